@@ -1,0 +1,1 @@
+"""A fast MXFP4 matrix multiply for small-batch inference."""

@@ -1,0 +1,1 @@
+"""The `mxfp4mm` command: one module a subcommand. Not a public interface."""

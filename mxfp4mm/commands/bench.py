@@ -1,0 +1,102 @@
+"""`mxfp4mm bench`."""
+
+import contextlib
+import json
+import statistics
+import sys
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from tabulate import tabulate
+from tqdm import tqdm
+
+from .. import reference
+from ..harness import baselines, entry, machine
+from ..harness.cases import Case, InputError
+from ..harness.timing import Contender, time_side_by_side
+from . import plot
+
+
+def _baselines(names: Sequence[str] | None) -> list[Contender]:
+    available = baselines.available()
+    for name in names or ():
+        if name not in available:
+            raise InputError(f"{name} is not installed, or does not run on this GPU")
+    return [contender for name, contender in available.items() if not names or name in names]
+
+
+def _runs_on(baseline: Contender, case: Case) -> bool:
+    """A peer may refuse a shape, or be broken. That is said, and leaves a gap in its column."""
+    try:
+        baseline.prepare(reference.generate_input(*case))()
+    except Exception as error:
+        tqdm.write(f"{baseline.name} does not run on {case}: {error!r}")
+        return False
+    return True
+
+
+def _measure(module: ModuleType, name: str, others: Sequence[Contender], case: Case, runs: int) -> dict[str, Any]:
+    verdict = entry.judge(module, case)
+    times = {}
+    if verdict.passed:
+        ours = Contender(name, lambda data: partial(module.custom_kernel, data))
+        contenders = [ours, *(other for other in others if _runs_on(other, case))]
+        for contender, timing in zip(contenders, time_side_by_side(contenders, case, runs), strict=True):
+            if not timing.error:
+                times[contender.name] = timing.microseconds
+            elif contender is ours:
+                verdict = verdict._replace(passed=False, message=timing.error)
+            else:
+                tqdm.write(f"{contender.name} is wrong on {case}: {timing.error}")
+    return case._asdict() | verdict._asdict() | {"microseconds": times}
+
+
+def _print_table(report: dict[str, Any], labels: Sequence[str], names: Sequence[str]) -> None:
+    means = report["geomean"]
+    times = [result["microseconds"] for result in report["cases"]]
+    rows = [[label, *map(row.get, names)] for label, row in zip(labels, [*times, means], strict=True)]
+    if names[0] in means:
+        rows.append([f"time / {names[0]}", *(means[name] / means[names[0]] if name in means else None for name in names)])
+    print(f"{machine.headline()}; microseconds, mean of {report['runs']} cold calls\n")
+    print(tabulate(rows, ["M,N,K", *names], tablefmt="pipe", floatfmt=".2f", missingval="-"), end="\n\n")
+    for name, note in report["notes"].items():
+        print(f"{name} {note}.")
+    for label, result in zip(labels, report["cases"], strict=False):
+        print(f"{label}: {result['path']}" + ("" if result["passed"] else f" FAIL: {result['message']}"))
+
+
+def run(
+    cases: Sequence[Case],
+    file: Path | None,
+    as_json: bool,
+    runs: int,
+    against: Sequence[str] | None,
+    picture: Path | None,
+) -> int:
+    if picture:
+        plot.require_drawable(picture)
+    with contextlib.redirect_stdout(sys.stderr):  # Peers and submissions print as they please.
+        module, others = entry.load(file), _baselines(against)
+        names = [file.name if file else "mxfp4mm", *(other.name for other in others)]
+        results = [_measure(module, names[0], others, case, runs) for case in tqdm(cases, disable=None, leave=False)]
+    times = [result["microseconds"] for result in results]
+    complete = [name for name in names if all(name in row for row in times)]
+    means = {name: statistics.geometric_mean(row[name] for row in times) for name in complete}
+    report: dict[str, Any] = machine.describe() | {
+        "runs": runs,
+        "passed": all(result["passed"] for result in results),
+        "cases": results,
+        "geomean": means,
+        "notes": {other.name: other.note for other in others if other.note},
+    }
+    labels = [*map(str, cases), "geomean"]
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        _print_table(report, labels, names)
+    if picture:
+        plot.draw(picture, machine.headline(), labels, names, [*times, means])
+    return 0 if report["passed"] else 1

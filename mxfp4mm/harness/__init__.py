@@ -1,0 +1,1 @@
+"""What the commands and the tests share: cases, timing, baselines, compiling. Not a public interface."""

@@ -1,0 +1,64 @@
+"""The runner's way to time a call: device events, cold caches, fresh inputs, checked results."""
+
+import gc
+import statistics
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import reference
+from ..task import input_t
+from .cases import Case
+
+# Far more than any cache, and long enough to fill that the host has queued the call by then.
+_FLUSH_BYTES = 2 << 30
+
+
+class Contender(NamedTuple):
+    """`prepare` does the untimed work for one input, and returns the call to time."""
+
+    name: str
+    prepare: Callable[[input_t], Callable[[], Tensor]]
+    checked: bool = True  # whether it computes the task's product
+    note: str = ""
+
+
+class Timing(NamedTuple):
+    """`error` describes the first wrong result, if there was one."""
+
+    microseconds: float
+    error: str
+
+
+def time_once(call: Callable[[], Tensor], flush: Tensor) -> tuple[float, Tensor]:
+    """The device time of `call` in microseconds, and its result."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    gc.disable()
+    try:
+        flush.zero_()
+        start.record()
+        output = call()
+        end.record()
+    finally:
+        gc.enable()
+    end.synchronize()
+    return start.elapsed_time(end) * 1000, output
+
+
+def time_side_by_side(contenders: Sequence[Contender], case: Case, runs: int) -> list[Timing]:
+    """The mean over `runs` inputs. Contenders take turns, so that drift reaches all alike."""
+    flush = torch.empty(min(_FLUSH_BYTES, torch.cuda.mem_get_info()[0] // 2) // 4, dtype=torch.int32, device="cuda")
+    samples: list[list[float]] = [[] for _ in contenders]
+    errors = [""] * len(contenders)
+    for run in range(runs + 1):  # The first compiles, and is not counted.
+        data = reference.generate_input(*case.shape, case.seed + 13 * run)
+        expected = reference.ref_kernel(data)
+        for turn in range(len(contenders)):
+            index = (turn + run) % len(contenders)
+            microseconds, output = time_once(contenders[index].prepare(data), flush)
+            samples[index].append(microseconds)
+            if contenders[index].checked and not errors[index]:
+                errors[index] = reference.compare(output, expected)[1]
+    return [Timing(statistics.fmean(times[1:]), error) for times, error in zip(samples, errors, strict=True)]
