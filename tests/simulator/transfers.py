@@ -1,0 +1,95 @@
+"""Loads and stores: scalar, buffer and LDS."""
+
+import re
+
+import numpy as np
+
+from .assembly import SimulationError
+from .wave import LANES
+
+_SIZES = {
+    "ubyte": 1, "byte": 1, "u8": 1, "b8": 1, "ushort": 2, "short": 2, "u16": 2, "b16": 2, "dword": 4, "b32": 4,
+    "dwordx2": 8, "b64": 8, "dwordx4": 16, "b128": 16, "dwordx8": 32,
+}  # fmt: skip
+_PLAIN_BUFFER_FORMAT = 0x27000
+
+
+def _to_registers(data):
+    """[lanes, bytes] to [registers, lanes], with zeros above a short load."""
+    padded = np.zeros((data.shape[0], max(data.shape[1], 4)), np.uint8)
+    padded[:, : data.shape[1]] = data
+    return padded.view(np.uint32).T
+
+
+def _to_bytes(wave, operand, size):
+    return np.ascontiguousarray(wave.read_all(operand, max(size // 4, 1)).T).view(np.uint8)[:, :size]
+
+
+def _scalar_load(size, target, base, offset):
+    def execute(wave):
+        address = np.array([wave.read_scalar(base, 2) + wave.read_scalar(offset)])
+        wave.issue("lgkmcnt", target, _to_registers(wave.memory.load(address, size)), in_order=False)
+
+    return execute
+
+
+def _buffer_access(is_load, size, operands, modifiers):
+    """A lane whose offset is past the descriptor's end loads zeros and stores nothing."""
+    data, lane_offsets, descriptor, scalar_offset = operands
+    fixed_offset = modifiers.pop("offset", 0)
+    if not modifiers.pop("offen", False) or scalar_offset != 0:
+        raise SimulationError("unknown kind of buffer address")
+
+    def execute(wave):
+        words = wave.read_scalar(descriptor, 4)
+        base, stride, end = words % 2**48, words >> 48 & 0xFFFF, words >> 64 & 0xFFFFFFFF
+        if stride or words >> 96 != _PLAIN_BUFFER_FORMAT:
+            raise SimulationError("unknown kind of buffer descriptor")
+        offsets = wave.read(lane_offsets).astype(np.int64) + fixed_offset
+        inside = offsets + size <= end
+        if is_load:
+            loaded = np.zeros((LANES, size), np.uint8)
+            if inside.any():
+                loaded[inside] = wave.memory.load(base + offsets[inside], size)
+            wave.issue("vmcnt", data, _to_registers(loaded))
+        else:
+            stored = _to_bytes(wave, data, size)
+            if inside.any():
+                wave.memory.store(base + offsets[inside], stored[inside])
+            wave.issue("vmcnt")
+
+    return execute
+
+
+def _lds_access(is_load, pairing, size, operands, modifiers):
+    if pairing:
+        unit = size * (64 if pairing == "2st64" else 1)
+        offsets = [unit * modifiers.pop(key, 0) for key in ("offset0", "offset1")]
+    else:
+        offsets = [modifiers.pop("offset", 0)]
+
+    def load(wave):
+        addresses = wave.read(operands[1])
+        parts = [wave.lds.load(wave.index, (addresses + offset).astype(np.int64), size) for offset in offsets]
+        wave.issue("lgkmcnt", operands[0], _to_registers(np.hstack(parts)))
+
+    def store(wave):
+        addresses = wave.read(operands[0])
+        for offset, data in zip(offsets, operands[1:], strict=True):
+            wave.lds.store(wave.index, (addresses + offset).astype(np.int64), _to_bytes(wave, data, size))
+        wave.issue("lgkmcnt")
+
+    return load if is_load else store
+
+
+def decode(name, operands, modifiers):
+    kind, _, width = name.rpartition("_")
+    if width not in _SIZES:
+        return None
+    if kind == "s_load":
+        return _scalar_load(_SIZES[width], *operands)
+    if kind in ("buffer_load", "buffer_store"):
+        return _buffer_access(kind == "buffer_load", _SIZES[width], operands, modifiers)
+    if match := re.fullmatch(r"ds_(read|write)(2|2st64)?", kind):
+        return _lds_access(match[1] == "read", match[2], _SIZES[width], operands, modifiers)
+    return None

@@ -1,0 +1,190 @@
+"""Vector arithmetic. `decode` takes the modifiers that it honours out of `modifiers`."""
+
+import functools
+import re
+
+import numpy as np
+
+from .assembly import SimulationError
+from .scalar import RELATIONS
+from .wave import LANES
+
+
+def _int(x):
+    return x.view(np.int32)
+
+
+def _float(x):
+    return x.view(np.float32)
+
+
+def _sign_extend(x, bits):
+    return (_int(x << (32 - bits)) >> _int(np.uint32(32 - bits))).view(np.uint32)
+
+
+def _permute_bytes(high, low, selectors):
+    pool = np.stack([low, high], 1).view(np.uint8)
+    choices = selectors.view(np.uint8).reshape(LANES, 4)
+    if ((choices >= 8) & (choices < 12)).any():
+        raise SimulationError("unknown selector")
+    picked = np.take_along_axis(pool, choices & 7, 1)
+    return np.where(choices < 8, picked, np.uint8(255) * (choices > 12)).view(np.uint32)[:, 0]
+
+
+def _to_bf16(x):
+    return np.where(np.isnan(_float(x)), x >> 16 | 0x40, (x + 0x7FFF + (x >> 16 & 1)) >> 16)
+
+
+def _truth_table(table, x, y, z):
+    result = np.zeros_like(x)
+    for row in range(8):
+        if table >> row & 1:
+            result |= (x if row & 4 else ~x) & (y if row & 2 else ~y) & (z if row & 1 else ~z)
+    return result
+
+
+# All on uint32 lanes. The two old 16-bit operations clear the high half.
+_OPERATIONS = {
+    "v_mov_b32": lambda x: x,
+    "v_accvgpr_read_b32": lambda x: x,
+    "v_accvgpr_write_b32": lambda x: x,
+    "v_accvgpr_mov_b32": lambda x: x,
+    "v_bfrev_b32": lambda x: sum((x >> bit & 1) << (31 - bit) for bit in range(32)),
+    "v_and_b32": lambda x, y: x & y,
+    "v_or_b32": lambda x, y: x | y,
+    "v_xor_b32": lambda x, y: x ^ y,
+    "v_or3_b32": lambda x, y, z: x | y | z,
+    "v_and_or_b32": lambda x, y, z: x & y | z,
+    "v_bfi_b32": lambda x, y, z: x & y | ~x & z,
+    "v_bfe_u32": lambda x, y, z: x >> (y & 31) & ((1 << (z & 31)) - 1),
+    "v_bfe_i32": lambda x, y, z: _sign_extend(x >> (y & 31), z & 31),
+    "v_perm_b32": _permute_bytes,
+    "v_lshlrev_b32": lambda x, y: y << (x & 31),
+    "v_lshrrev_b32": lambda x, y: y >> (x & 31),
+    "v_ashrrev_i32": lambda x, y: _int(y) >> _int(x & 31),
+    "v_lshlrev_b16": lambda x, y: y << (x & 15) & 0xFFFF,
+    "v_add_u16": lambda x, y: (x + y) & 0xFFFF,
+    "v_add_u32": lambda x, y: x + y,
+    "v_sub_u32": lambda x, y: x - y,
+    "v_add3_u32": lambda x, y, z: x + y + z,
+    "v_xad_u32": lambda x, y, z: (x ^ y) + z,
+    "v_add_lshl_u32": lambda x, y, z: (x + y) << (z & 31),
+    "v_lshl_add_u32": lambda x, y, z: (x << (y & 31)) + z,
+    "v_lshl_or_b32": lambda x, y, z: x << (y & 31) | z,
+    "v_mul_lo_u32": lambda x, y: x * y,
+    "v_mul_u32_u24": lambda x, y: (x & 0xFFFFFF) * (y & 0xFFFFFF),
+    "v_mad_u32_u24": lambda x, y, z: (x & 0xFFFFFF) * (y & 0xFFFFFF) + z,
+    "v_mad_i32_i24": lambda x, y, z: _sign_extend(x, 24) * _sign_extend(y, 24) + z,
+    "v_max_u32": np.maximum,
+    "v_max3_u32": lambda x, y, z: np.maximum(np.maximum(x, y), z),
+    "v_max_i32": lambda x, y: np.maximum(_int(x), _int(y)),
+    "v_min_i32": lambda x, y: np.minimum(_int(x), _int(y)),
+    "v_add_f32": lambda x, y: _float(x) + _float(y),
+    "v_mul_f32": lambda x, y: _float(x) * _float(y),
+    "v_cvt_pk_bf16_f32": lambda x, y: _to_bf16(x) | _to_bf16(y) << 16,
+}
+# These work on one half at a time: 16 bits of a register, or one register of two.
+_PACKED = {
+    "v_pk_max_u16": np.maximum,
+    "v_pk_lshrrev_b16": lambda x, y: y >> (x & 15),
+    "v_pk_add_f32": _OPERATIONS["v_add_f32"],
+    "v_pk_mul_f32": _OPERATIONS["v_mul_f32"],
+    "v_pk_fma_f32": lambda x, y, z: (_float(x).astype(np.float64) * _float(y) + _float(z)).astype(np.float32),
+}
+# SDWA's selections, as (first bit, bits).
+_SELECTIONS = {"DWORD": (0, 32), "WORD_0": (0, 16), "WORD_1": (16, 16)} | {f"BYTE_{i}": (8 * i, 8) for i in range(4)}
+
+
+def _source(operand, position, modifiers):
+    """A function that reads one 32-bit source, after SDWA's selection."""
+    first, bits = _SELECTIONS[modifiers.pop(f"src{position}_sel", "DWORD")]
+    if bits == 32:
+        return lambda wave: wave.read(operand)
+    if getattr(operand, "sign_extended", False):
+        return lambda wave: _sign_extend(wave.read(operand) >> first, bits)
+    return lambda wave: wave.read(operand) >> first & ((1 << bits) - 1)
+
+
+def _lanewise(operation, target, readers, modifiers):
+    first, bits = _SELECTIONS[modifiers.pop("dst_sel", "DWORD")]
+    if modifiers.get("dst_unused") == "UNUSED_PAD":
+        del modifiers["dst_unused"]
+
+    def execute(wave):
+        result = operation(*(reader(wave) for reader in readers)).view(np.uint32)
+        wave.write(target, (result & ((1 << bits) - 1)) << first)
+
+    return execute
+
+
+def _packed(name, target, sources, modifiers):
+    low_from, high_from = modifiers.pop("op_sel", (0, 0, 0)), modifiers.pop("op_sel_hi", (1, 1, 1))
+    is_wide = target.count == 2
+
+    def execute(wave):
+        if is_wide:
+            halves = [wave.read_all(source, 2) for source in sources]
+        else:
+            halves = [(x & 0xFFFF, x >> 16) for x in map(wave.read, sources)]
+        low, high = (
+            _PACKED[name](*(pair[choice] for pair, choice in zip(halves, choices, strict=False))).view(np.uint32)
+            for choices in (low_from, high_from)
+        )
+        wave.write(target, np.stack([low, high]) if is_wide else low | high << 16)
+
+    return execute
+
+
+def _compare(relation, kind, target, sources, modifiers):
+    dtype = {"i32": np.int32, "u32": np.uint32, "i64": np.int64}[kind]
+    if kind == "i64":
+        readers = [lambda wave, source=source: wave.read_wide(source) for source in sources]
+    else:
+        readers = [_source(source, position, modifiers) for position, source in enumerate(sources)]
+    return lambda wave: wave.write_mask(target, relation(*(reader(wave).view(dtype) for reader in readers)))
+
+
+def _multiply_add_wide(target, carry, x, y, z):
+    def execute(wave):
+        addend = wave.read_wide(z)
+        total = wave.read(x).astype(np.uint64) * wave.read(y) + addend
+        wave.write(target, total.view(np.uint32).reshape(LANES, 2).T)
+        wave.write_mask(carry, total < addend)
+
+    return execute
+
+
+def _move_in_quads(target, source, modifiers):
+    if (modifiers.pop("row_mask"), modifiers.pop("bank_mask")) != (0xF, 0xF):
+        raise SimulationError("unknown DPP mask")
+    lanes = np.arange(LANES) // 4 * 4 + np.tile(modifiers.pop("quad_perm"), LANES // 4)
+    return lambda wave: wave.write(target, wave.read(source)[lanes])
+
+
+def decode(name, operands, modifiers):
+    if not name.startswith("v_"):
+        return None
+    name = re.sub(r"_(e32|e64|sdwa)$", "", name)
+    target, *sources = operands
+    if name in _PACKED:
+        return _packed(name, target, sources, modifiers)
+    if match := re.fullmatch(r"v_cmp_(\w\w)_(i32|u32|i64)", name):
+        return _compare(RELATIONS[match[1]], match[2], target, sources, modifiers)
+    if name == "v_mad_u64_u32":
+        return _multiply_add_wide(*operands)
+    if name == "v_mov_b32_dpp" and "quad_perm" in modifiers:
+        return _move_in_quads(*operands, modifiers)
+
+    readers = [_source(source, position, modifiers) for position, source in enumerate(sources)]
+    if name == "v_cndmask_b32":
+        readers[2] = lambda wave: wave.read_mask(sources[2])
+        return _lanewise(lambda x, y, mask: np.where(mask, y, x), target, readers, modifiers)
+    if name == "v_sub_u32" and modifiers.pop("clamp", False):
+        return _lanewise(lambda x, y: np.maximum(x, y) - y, target, readers, modifiers)
+    if name == "v_bitop3_b32":
+        return _lanewise(functools.partial(_truth_table, modifiers.pop("bitop3")), target, readers, modifiers)
+    if name == "v_bitop3_b16":  # Unlike the old 16-bit operations, it keeps the high half.
+        table = modifiers.pop("bitop3")
+        readers.append(lambda wave: wave.registers[target.first] & 0xFFFF0000)
+        return _lanewise(lambda x, y, z, kept: _truth_table(table, x, y, z) & 0xFFFF | kept, target, readers, modifiers)
+    return _lanewise(_OPERATIONS[name], target, readers, modifiers) if name in _OPERATIONS else None
