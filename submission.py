@@ -1402,32 +1402,40 @@ DIMENSION_LIMIT = 1 << 20  # N and K stay below this, so that offsets inside a t
 CODE_TYPES = (torch.uint8, getattr(torch, "float4_e2m1fn_x2", torch.uint8))
 SCALE_TYPES = (torch.uint8, getattr(torch, "float8_e8m0fnu", torch.uint8))
 
+Names = tuple[str, str, str]  # what the caller calls the three tensors, for error messages
+_TASK_NAMES = ("A", "B_shuffle", "B_scale_sh")
+
 _MOST_PLANS = 4096
 _plans: dict[tuple, Plan] = {}
 _checked_gfx950: set[tuple] = set()
 _planning = threading.Lock()
 
 
-def _validate(a: Tensor, codes: Tensor, scales: Tensor) -> Shape:
-    arguments = (("A", a, (torch.bfloat16,)), ("B_shuffle", codes, CODE_TYPES), ("B_scale_sh", scales, SCALE_TYPES))
-    for name, tensor, dtypes in arguments:
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
-        if tensor.dtype not in dtypes:
-            raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
+def require_tensor(name: str, tensor: object, dtypes: tuple[torch.dtype, ...]) -> None:
+    """Raise a TypeError that names the argument, unless it is a tensor of one of `dtypes`."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
+
+
+def _validate(a: Tensor, codes: Tensor, scales: Tensor, names: Names) -> Shape:
+    a_name, codes_name, scales_name = names
+    for name, tensor, dtypes in zip(names, (a, codes, scales), ((torch.bfloat16,), CODE_TYPES, SCALE_TYPES), strict=True):
+        require_tensor(name, tensor, dtypes)
         if tensor.dim() != 2:
             raise ValueError(f"{name} must have 2 dimensions, got shape {list(tensor.shape)}")
         if tensor.device != a.device:
-            raise ValueError(f"{name} is on {tensor.device}, but A is on {a.device}")
+            raise ValueError(f"{name} is on {tensor.device}, but {a_name} is on {a.device}")
     if a.device.type not in ("cpu", "cuda", "xpu"):
-        raise ValueError(f"A is on {a.device}, where there is no kernel")
+        raise ValueError(f"{a_name} is on {a.device}, where there is no kernel")
     (m, k), n = a.shape, codes.shape[0]
     if 2 * codes.shape[1] != k:
-        raise ValueError(f"A has K={k}, but B_shuffle {list(codes.shape)} has K={2 * codes.shape[1]}")
+        raise ValueError(f"{a_name} has K={k}, but {codes_name} {list(codes.shape)} has K={2 * codes.shape[1]}")
     if any(size % 64 or not 0 < size < DIMENSION_LIMIT for size in (n, k)):
-        raise ValueError(f"B_shuffle has N={n}, K={k}; both must be multiples of 64, from 64 to below 2^20")
+        raise ValueError(f"{codes_name} has N={n}, K={k}; both must be multiples of 64, from 64 to below 2^20")
     if scales.shape != padded_scale_shape(n, k):
-        raise ValueError(f"B_scale_sh must be {list(padded_scale_shape(n, k))}, got {list(scales.shape)}")
+        raise ValueError(f"{scales_name} must be {list(padded_scale_shape(n, k))}, got {list(scales.shape)}")
     return m, n, k
 
 
@@ -1463,15 +1471,17 @@ def _build_plan(device: torch.device, m: int, n: int, k: int) -> tuple[Plan, boo
     return portable._replace(fallback=fault) if fault else config.build(m, n, k), True
 
 
-def plan_for(a: Tensor, codes: Tensor, scales: Tensor) -> Plan:
+def plan_for(a: Tensor, codes: Tensor, scales: Tensor, names: Names = _TASK_NAMES) -> Plan:
     """The plan for these arguments. It depends on their shapes, types and device, and nothing else."""
     try:
-        key = (a.shape, a.dtype, a.device, codes.shape, codes.dtype, codes.device)
-        key += (scales.shape, scales.dtype, scales.device)
+        key = (
+            a.shape, codes.shape, scales.shape, a.dtype, codes.dtype, scales.dtype,
+            a.device, codes.device, scales.device,
+        )  # fmt: skip
         return _plans[key]
     except (KeyError, AttributeError):
         pass
-    shape = _validate(a, codes, scales)
+    shape = _validate(a, codes, scales, names)
     with _planning, torch.accelerator.device_index(a.device.index):
         plan, keep = _build_plan(a.device, *shape)
         if len(_plans) >= _MOST_PLANS:
@@ -1489,9 +1499,9 @@ def _dense(tensor: Tensor) -> Tensor:
     return plain.clone(memory_format=torch.contiguous_format)
 
 
-def multiply(a: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+def multiply(a: Tensor, codes: Tensor, scales: Tensor, names: Names = _TASK_NAMES) -> Tensor:
     """A new bf16 C [M, N], from A, B_shuffle and B_scale_sh."""
-    run = plan_for(a, codes, scales).run
+    run = plan_for(a, codes, scales, names).run
     with torch.accelerator.device_index(a.device.index):
         return run(_dense(a), _dense(codes), _dense(scales))
 

@@ -1,1 +1,29 @@
-"""A fast MXFP4 matrix multiply for small-batch inference."""
+"""A fast MXFP4 matrix multiply for small-batch inference. The names below are the public interface."""
+
+from .conversion import convert
+from .formats import (
+    Weight,
+    dequantize,
+    pack,
+    quantize,
+    shuffle_codes,
+    shuffle_scales,
+    unshuffle_codes,
+    unshuffle_scales,
+)
+from .linear import Linear
+from .ops import matmul
+
+__all__ = [
+    "Linear",
+    "Weight",
+    "convert",
+    "dequantize",
+    "matmul",
+    "pack",
+    "quantize",
+    "shuffle_codes",
+    "shuffle_scales",
+    "unshuffle_codes",
+    "unshuffle_scales",
+]

@@ -1,0 +1,91 @@
+"""MXFP4 tensors: quantising, and aiter's shuffled layouts. Codes and scales come back as uint8."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import submission
+from .submission import CODE_TYPES, SCALE_TYPES, require_tensor
+
+FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+# The quantiser's temporaries are many times its input, so it takes this many values at a time.
+_PIECE = 1 << 22
+
+
+class Weight(NamedTuple):
+    """An [N, K] matrix as the kernels read it: the leaderboard's B_shuffle and B_scale_sh."""
+
+    codes: Tensor
+    scales: Tensor
+
+
+def _matrix_bytes(name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...], multiples: tuple[int, int]) -> Tensor:
+    require_tensor(name, tensor, dtypes)
+    if tensor.dim() != 2 or tensor.shape[0] % multiples[0] or tensor.shape[1] % multiples[1]:
+        raise ValueError(f"{name} must be a matrix whose sizes are multiples of {multiples}, got {list(tensor.shape)}")
+    return tensor.view(torch.uint8)
+
+
+def matching_bytes(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """Row-major codes and scales as uint8, once they are known to belong together."""
+    require_tensor("codes", codes, CODE_TYPES)
+    require_tensor("scales", scales, SCALE_TYPES)
+    if scales.dim() == 0 or codes.shape != (*scales.shape[:-1], 16 * scales.shape[-1]):
+        raise ValueError(
+            f"codes [..., K/2] need scales [..., K/32], got codes {list(codes.shape)} and scales {list(scales.shape)}"
+        )
+    if scales.device != codes.device:
+        raise ValueError(f"scales are on {scales.device}, but codes are on {codes.device}")
+    return codes.view(torch.uint8), scales.view(torch.uint8)
+
+
+def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Row-major codes [..., K/2] and scales [..., K/32] of `x` [..., K], as aiter makes them.
+
+    A group that holds NaN or Inf gets scale byte 255, which means NaN.
+    """
+    require_tensor("x", x, FLOAT_TYPES)
+    if x.dim() == 0 or x.shape[-1] % 32:
+        raise ValueError(f"the last dimension of x must be a multiple of 32, got shape {list(x.shape)}")
+    *leading, k = x.shape
+    codes, scales = zip(*map(submission.quantize, x.detach().reshape(-1, 32).split(_PIECE // 32)), strict=True)
+    return torch.cat(codes).view(*leading, k // 2), torch.cat(scales).view(*leading, k // 32)
+
+
+def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
+    """The float32 values [..., K] of row-major codes [..., K/2] and scales [..., K/32]."""
+    codes, scales = matching_bytes(codes, scales)
+    values = submission.dequantize(codes.reshape(-1, 16), scales.reshape(-1, 1))
+    return values.view(*codes.shape[:-1], 2 * codes.shape[-1])
+
+
+def shuffle_codes(codes: Tensor) -> Tensor:
+    """Row-major codes [N, K/2] in the order of aiter's `shuffle_weight(codes, (16, 16))`."""
+    return submission.shuffle_codes(_matrix_bytes("codes", codes, CODE_TYPES, (16, 16)))
+
+
+def unshuffle_codes(codes: Tensor) -> Tensor:
+    """The inverse of `shuffle_codes`."""
+    return submission.unshuffle_codes(_matrix_bytes("codes", codes, CODE_TYPES, (16, 16)))
+
+
+def shuffle_scales(scales: Tensor) -> Tensor:
+    """Row-major scales [N, K/32] in the order of aiter's `e8m0_shuffle`, padded with zeros."""
+    return submission.shuffle_scales(_matrix_bytes("scales", scales, SCALE_TYPES, (1, 1)))
+
+
+def unshuffle_scales(scales: Tensor, n: int, k: int) -> Tensor:
+    """The inverse of `shuffle_scales`, for an [n, k] matrix."""
+    scales = _matrix_bytes("scales", scales, SCALE_TYPES, (256, 8))
+    if k % 32 or scales.shape != submission.padded_scale_shape(n, k):
+        raise ValueError(f"scales {list(scales.shape)} are not the shuffled scales of n={n}, k={k}")
+    return submission.unshuffle_scales(scales, n, k).contiguous()
+
+
+def pack(codes: Tensor, scales: Tensor) -> Weight:
+    """Shuffle row-major codes and scales for `matmul`. N and K must be multiples of 64."""
+    codes, scales = matching_bytes(codes, scales)
+    if codes.dim() != 2 or codes.shape[0] % 64 or codes.shape[1] % 32:
+        raise ValueError(f"codes must be [N, K/2] with N and K multiples of 64, got {list(codes.shape)}; Linear pads")
+    return Weight(submission.shuffle_codes(codes), submission.shuffle_scales(scales))

@@ -1,0 +1,49 @@
+from pathlib import Path
+
+import hypothesis
+import numpy as np
+import pytest
+import torch
+
+from .paths import HAS_GPU, PATHS
+
+GOLDEN = Path(__file__).resolve().parents[2] / "shared" / "golden"
+
+hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+hypothesis.settings.load_profile("seeded")
+# The tests run in several processes, whose thread pools would only fight.
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=PATHS)
+def multiply(request):
+    """`custom_kernel`, on each of its paths."""
+    return request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+def _golden(name):
+    if not (GOLDEN / name).exists():
+        pytest.skip(f"aiter's golden vectors are not in {GOLDEN}")
+    with np.load(GOLDEN / name) as arrays:
+        tensors = {key: torch.from_numpy(array) for key, array in arrays.items()}
+    return {key: x.view(torch.bfloat16) if x.dtype == torch.uint16 else x for key, x in tensors.items()}
+
+
+@pytest.fixture
+def golden_quantiser():
+    return _golden("quantiser.npz")
+
+
+@pytest.fixture(params=["5x64x64", "16x192x320", "33x320x1024"])
+def golden_gemm(request):
+    return _golden(f"gemm_{request.param}.npz")

@@ -1,0 +1,94 @@
+"""Every way in which `custom_kernel` can run. Each takes CPU tensors, and returns C on the CPU."""
+
+import contextlib
+import functools
+import io
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+import triton
+
+from mxfp4mm import submission
+from mxfp4mm.submission import HopperDirect, HopperStaged
+
+from .simulator.device import SimulatedGpu
+
+HAS_GPU = torch.cuda.is_available()
+ARCHITECTURE = submission.architecture_of(torch.device("cuda" if HAS_GPU else "cpu"))
+
+needs_hopper = pytest.mark.skipif(ARCHITECTURE != "cuda:90", reason="needs an H100 or H200")
+needs_runner_triton = pytest.mark.skipif(
+    not triton.__version__.startswith("3.6."),
+    reason="the simulator knows the code of the runner's Triton: TRITON=3.6.0 ./run test",
+)
+
+
+@contextlib.contextmanager
+def dispatching(**replacements):
+    """Dispatch afresh, with some of the submission's names replaced."""
+    submission._gfx950_fault.cache_clear()
+    with mock.patch.multiple(submission, _plans={}, _checked_gfx950=set(), **replacements):
+        yield
+
+
+def _run_saved(saved):
+    data = torch.load(io.BytesIO(saved))
+    assert submission.plan_for(data[0], *data[3:]).path.endswith(("in the interpreter", "empty"))
+    return submission.custom_kernel(data).view(torch.int16).numpy()
+
+
+@functools.cache
+def _interpreter():
+    """Triton reads its switch on import, so the interpreter needs a process of its own."""
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+        pool.submit(int).result()
+    return pool
+
+
+def interpreted(data):
+    saved = io.BytesIO()
+    torch.save((data[0], None, None, data[3].view(torch.uint8), data[4].view(torch.uint8)), saved)
+    return torch.from_numpy(_interpreter().submit(_run_saved, saved.getvalue()).result()).view(torch.bfloat16)
+
+
+def simulated(data, gpu=None, fault=""):
+    """gfx950 without the first-contact check, so that a wrong kernel is not hidden by its fallback."""
+    with dispatching(_gfx950_fault=lambda *_: fault, load_aiter=lambda: None), (gpu or SimulatedGpu()).running(submission):
+        return submission.custom_kernel(data)
+
+
+def _to_gpu(tensor):
+    """`.cuda()` would lose the strides and the offset."""
+    whole = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).cuda()
+    if not whole.numel():
+        return tensor.cuda()
+    return whole.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def on_gpu(data, **replacements):
+    with dispatching(**replacements) if replacements else contextlib.nullcontext():
+        return submission.custom_kernel((_to_gpu(data[0]), None, None, _to_gpu(data[3]), _to_gpu(data[4]))).cpu()
+
+
+def _hopper(name, config):
+    run = functools.partial(on_gpu, choose_hopper=lambda *shape: config)
+    return pytest.param(run, id=name, marks=[pytest.mark.gpu, needs_hopper])
+
+
+PATHS = [
+    pytest.param(submission.custom_kernel, id="torch"),
+    pytest.param(interpreted, id="interpreter"),
+    pytest.param(simulated, id="gfx950-native", marks=needs_runner_triton),
+    pytest.param(functools.partial(simulated, fault="forced"), id="gfx950-portable", marks=needs_runner_triton),
+    pytest.param(on_gpu, id="gpu", marks=pytest.mark.gpu),
+    pytest.param(functools.partial(on_gpu, architecture_of=lambda _: "other"), id="gpu-portable", marks=pytest.mark.gpu),
+    _hopper("hopper-direct", HopperDirect(16, 16, 8)),
+    _hopper("hopper-staged", HopperStaged(64, 128, 1, 1, 3, False)),
+    _hopper("hopper-split", HopperStaged(8, 64, 2, 2, 3, False)),
+    _hopper("hopper-fused", HopperStaged(16, 64, 4, 3, 3, True)),
+]

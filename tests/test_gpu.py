@@ -1,0 +1,129 @@
+"""What only a real GPU can show."""
+
+import random
+
+import pytest
+import torch
+import triton
+
+from mxfp4mm import reference, submission
+from mxfp4mm.harness import cases, entry
+
+from .inputs import assert_right, replace_a, varied
+from .paths import dispatching, needs_hopper
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("case", cases.RANKED + cases.TESTED, ids=str)
+def test_the_leaderboard_shapes(case):
+    verdict = entry.judge(submission, case)
+    assert verdict.passed, verdict
+
+
+def _random_shape(draw):
+    return draw.randint(1, 2 ** draw.randint(1, 10)), 64 * draw.randint(1, 80), 64 * draw.randint(1, 120)
+
+
+@pytest.mark.parametrize("seed", range(32))
+def test_random_shapes(seed):
+    data = varied(*_random_shape(random.Random(seed)), seed, "cuda")
+    assert_right(data, submission.custom_kernel(data))
+
+
+@needs_hopper
+@pytest.mark.parametrize("seed", range(100, 132))
+def test_random_hopper_candidates(seed):
+    draw = random.Random(seed)
+    shape = _random_shape(draw)
+    config = draw.choice(list(submission.hopper_candidates(*shape)))
+    data = varied(*shape, seed, "cuda")
+    assert_right(data, config.build(*shape).run(data[0], *data[3:]))
+
+
+@pytest.mark.parametrize("case", cases.RANKED, ids=str)
+def test_two_streams_at_once(case):
+    inputs = [reference.generate_input(*case.shape, seed) for seed in range(2)]
+    expected = [submission.custom_kernel(data) for data in inputs]
+    streams, outputs = [torch.cuda.Stream(), torch.cuda.Stream()], []
+    torch.cuda.synchronize()
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(20_000_000)  # Both queues fill before either starts.
+    for turn in range(60):
+        with torch.cuda.stream(streams[turn % 2]):
+            outputs.append(submission.custom_kernel(inputs[turn % 2]))
+    torch.cuda.synchronize()
+    assert_right(inputs[0], expected[0])
+    assert all(torch.equal(output, expected[turn % 2]) for turn, output in enumerate(outputs))
+
+
+def test_a_gpu_that_is_not_the_current_one():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    data = varied(16, 2112, 7168, device="cuda:1")
+    with torch.cuda.device(0):
+        assert_right(data, submission.custom_kernel(data))
+        assert torch.cuda.current_device() == 0
+
+
+def test_a_capture_is_noticed():
+    device = torch.device("cuda", torch.cuda.current_device())
+    assert not submission._is_capturing(device)
+    graph, counter = torch.cuda.CUDAGraph(), torch.zeros(1, device=device)
+    with torch.cuda.graph(graph):
+        assert submission._is_capturing(device)
+        counter += 1
+    graph.replay()
+    assert counter.item() == 1
+
+
+@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize(
+    "shape", [(32769, 65536, 64), (2**20 + 1, 64, 4096), (3, 2**18 + 64, 16384)], ids=["C", "A", "B"]
+)
+def test_offsets_past_two_to_the_31(shape, portable):
+    m, n, k = shape
+    if torch.cuda.mem_get_info()[0] < 14 * 2**30:
+        pytest.skip("needs 14 GiB of free GPU memory")
+    # Only the last rows of A and B are real, so an offset that wraps finds zeros.
+    corner = varied(3, 64, k, device="cuda")
+    a = torch.zeros((m, k), dtype=torch.bfloat16, device="cuda")
+    codes = a.new_zeros((n, k // 2), dtype=torch.uint8)
+    scales = codes.new_zeros(submission.padded_scale_shape(n, k))
+    a[-3:], codes[-64:], scales[n - 64 : n] = corner[0], corner[3].view(torch.uint8), corner[4].view(torch.uint8)[:64]
+    with dispatching(**{"architecture_of": lambda _: "other"} if portable else {}):
+        output = submission.multiply(a, codes, scales)
+    assert_right(corner, output[-3:, -64:])
+    assert not output[:3, :64].any()
+    del a, codes, output
+    torch.cuda.empty_cache()
+
+
+def test_a_server_compiles_few_kernels_and_its_memory_does_not_grow():
+    data = varied(4096, 1088, 2176, device="cuda")
+    before, loaded = torch.cuda.memory_allocated(), []
+
+    def record(module, function, name, *_):
+        loaded.append(name)
+
+    triton.knobs.runtime.kernel_load_end_hook.add(record)
+    try:
+        for m in range(1, 4097):
+            submission.custom_kernel(replace_a(data, data[0][:m]))
+    finally:
+        triton.knobs.runtime.kernel_load_end_hook.remove(record)
+    assert 1 <= len(loaded) <= 12, loaded
+    assert torch.cuda.memory_allocated() == before
+
+
+@pytest.mark.parametrize("shape", [(4, 8192, 8192), (16, 2112, 7168), (512, 4096, 4096)], ids=str)
+def test_scratch_is_at_most_the_partials_and_a(shape):
+    m, n, k = shape
+    data = reference.generate_input(*shape, 0)
+    submission.custom_kernel(data)
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    torch.cuda.reset_peak_memory_stats()
+    submission.custom_kernel(data)
+    scratch = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - 2 * m * n
+    assert scratch <= 2 * max(m, 8) * 2 * k + (8 * 4 * m * n if m <= 256 else 0)

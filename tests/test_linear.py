@@ -1,0 +1,117 @@
+"""The layer, and its stored form."""
+
+import copy
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import mxfp4mm
+from mxfp4mm import reference
+
+from .inputs import assert_close
+
+SAVED = Path(__file__).with_name("data") / "linear_70x40_format1.safetensors"
+
+
+def _dense(k, n, bias=True, device="cpu"):
+    """Weights from a formula, so that the saved file can be checked on any torch."""
+    linear = nn.Linear(k, n, bias, device, torch.bfloat16)
+    row, column = torch.arange(n)[:, None], torch.arange(k)
+    with torch.no_grad():
+        linear.weight.copy_(((row * 37 + column * 11) % 29 - 14) / 16 * 2.0 ** ((row + column // 32) % 4 - 3))
+        if bias:
+            linear.bias.copy_(torch.arange(n) % 8 - 3.5)
+    return linear
+
+
+def _input(k, device="cpu", dtype=torch.bfloat16):
+    return torch.randn((6, k), generator=torch.Generator().manual_seed(0)).to(device, dtype)
+
+
+def _expected(linear, x):
+    def rounded(matrix):
+        padded = nn.functional.pad(matrix.detach(), (0, -matrix.shape[1] % 32))
+        return reference.dequantize(*reference.quantize(padded)).double()
+
+    product = (rounded(x) @ rounded(linear.weight).T).bfloat16().to(x.dtype)
+    return product if linear.bias is None else product + linear.bias.detach().to(x.dtype)
+
+
+def _assert_same_state(layer, other):
+    assert layer.state_dict().keys() == other.state_dict().keys()
+    for key, tensor in layer.state_dict().items():
+        assert torch.equal(tensor.cpu(), other.state_dict()[key].cpu()), key
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize(("k", "n"), [(64, 64), (1, 1), (70, 40), (300, 130)])
+def test_any_size_with_or_without_bias(device, k, n, bias, dtype):
+    linear, x = _dense(k, n, bias, device), _input(k, device, dtype)
+    output = mxfp4mm.Linear.from_linear(linear)(x.view(2, 3, k))
+    assert output.is_contiguous()
+    assert_close(output.view(6, n), _expected(linear, x))
+
+
+@pytest.mark.parametrize("form", ["rows", "gpt-oss blocks", "slices", "torch's types"])
+def test_from_a_checkpoint(form):
+    linear = _dense(96, 40)
+    codes, scales = reference.quantize(linear.weight.detach())
+    if form == "gpt-oss blocks":
+        codes = codes.view(40, 3, 16)
+    elif form == "slices":
+        codes, scales = (nn.functional.pad(x, (1, 2, 3, 4), value=255)[3:-4, 1:-2] for x in (codes, scales))
+    elif form == "torch's types":
+        codes, scales = codes.view(torch.float4_e2m1fn_x2), scales.view(torch.float8_e8m0fnu)
+    layer = mxfp4mm.Linear.from_quantized(codes, scales, linear.bias)
+    codes.view(torch.uint8).zero_()  # The layer holds a copy.
+    assert_close(layer(_input(96)), _expected(linear, _input(96)))
+
+
+def test_holds_4_25_bits_a_weight_through_moves_and_copies(device):
+    layer = mxfp4mm.Linear.from_linear(_dense(512, 256, bias=False))
+    moved = copy.deepcopy(layer).to(device).half().float().to(torch.bfloat16)
+    assert 8 * sum(tensor.untyped_storage().nbytes() for tensor in moved.state_dict().values()) == 4.25 * 512 * 256
+    _assert_same_state(moved, layer)
+    assert_close(moved(_input(512, device)).cpu(), layer(_input(512)))
+
+
+@pytest.mark.parametrize("on_meta", [False, True])
+def test_the_saved_file_loads_and_saves_as_the_same_bytes(on_meta):
+    layer = mxfp4mm.Linear(70, 40, device="meta" if on_meta else "cpu", dtype=torch.bfloat16)
+    layer.load_state_dict(safetensors.torch.load_file(SAVED), assign=on_meta)
+    assert_close(layer(_input(70)), _expected(_dense(70, 40), _input(70)))
+    _assert_same_state(layer, mxfp4mm.Linear.from_linear(_dense(70, 40)))
+    assert safetensors.torch.save(layer.state_dict()) == SAVED.read_bytes()
+
+
+def test_compiles_to_one_graph(device):
+    linear, x = _dense(70, 40, device=device), _input(70, device)
+    compiled = torch.compile(mxfp4mm.Linear.from_linear(linear), fullgraph=True, dynamic=True)
+    assert_close(compiled(x), _expected(linear, x))
+
+
+def test_follows_autocast(device):
+    linear, x = _dense(64, 64, device=device), _input(64, device, torch.float32)
+    with torch.autocast(device, torch.bfloat16):
+        output = mxfp4mm.Linear.from_linear(linear)(x)
+    assert_close(output, _expected(linear, x.bfloat16()))
+
+
+def test_bad_arguments_are_named():
+    layer = mxfp4mm.Linear(70, 40)
+    codes, scales = mxfp4mm.quantize(torch.ones(4, 64))
+    for call, message in [
+        (lambda: layer(_input(128)), r"x must be \[\.\.\., 70\]"),
+        (lambda: layer(_input(70).float()), "x must be torch.bfloat16 or torch.float16"),
+        (lambda: mxfp4mm.Linear(0, 4), "in_features"),
+        (lambda: mxfp4mm.Linear.from_linear(nn.Conv1d(1, 1, 1)), "linear must be"),
+        (lambda: mxfp4mm.Linear.from_quantized(codes, scales[:3]), r"scales \[3, 2\]"),
+        (lambda: mxfp4mm.Linear.from_quantized(codes[None], scales[None]), "codes must be"),
+        (lambda: mxfp4mm.Linear.from_quantized(codes, scales, torch.ones(5)), r"bias must be \[4\]"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            call()
