@@ -45,6 +45,7 @@ _INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 Shape = tuple[int, int, int]
 Multiply = Callable[[Tensor, Tensor, Tensor], Tensor]
+Gemm = Callable[[Tensor, Tensor, Tensor, Tensor], None]  # writes its last argument
 
 
 class Plan(NamedTuple):
@@ -82,6 +83,10 @@ def _prepare(
         raise RuntimeError(f"Triton {triton.__version__} lays out the shared memory of {compiled.name} in a new way")
     start = compiled[grid]
     return lambda *arguments: start(*arguments, *constants)
+
+
+def _by_address(start: Callable[..., None], m: int) -> Gemm:
+    return lambda a, codes, scales, out: start(a.data_ptr(), codes.data_ptr(), scales.data_ptr(), out.data_ptr(), m)
 
 
 # ------------------------------------------------------------------------------------------------
@@ -289,9 +294,7 @@ def _portable_kernel(
 
 
 @triton.jit
-def _reduce_kernel(
-    partials, out, size: tl.int64, SPLITS: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr
-):
+def _reduce_kernel(partials, out, size: tl.int64, SPLITS: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr):
     """A program adds BLOCK elements of the fp32 `partials` [SPLITS, size], always in one order.
 
     With EARLY it was launched before its producer ended, and waits for it.
@@ -306,6 +309,21 @@ def _reduce_kernel(
 
 
 _REDUCE_BLOCK = 512
+
+
+def _with_reduce(gemm: Gemm, m: int, n: int, splits: int) -> Multiply:
+    """`gemm` writes C, or fp32 partials [splits, M, N], which are then added."""
+    block = 16384 if _INTERPRETED else _REDUCE_BLOCK
+
+    def run(a: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+        out = a.new_empty((m, n))
+        partials = a.new_empty((splits, m, n), dtype=torch.float32) if splits > 1 else out
+        gemm(a, codes, scales, partials)
+        if splits > 1:
+            _reduce_kernel[(_cdiv(m * n, block),)](partials, out, m * n, splits, block, False)
+        return out
+
+    return run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -326,19 +344,12 @@ class Portable:
         if self.scaled_dot:
             options["matrix_instr_nonkdim"] = 16
 
-        # These go through the JIT each time: on AMD it picks other code for tensors over 2 GiB.
-        def run(a: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-            out = partials = a.new_empty((m, n))
-            if self.splits > 1:
-                partials = a.new_empty((self.splits, m, n), dtype=torch.float32)
+        # This goes through the JIT each time: on AMD it picks other code for tensors over 2 GiB.
+        def gemm(a: Tensor, codes: Tensor, scales: Tensor, out: Tensor) -> None:
             inputs = (a.view(torch.int16), codes.view(torch.uint8), scales.view(torch.uint8))
-            _portable_kernel[grid](*inputs, partials, m, *constants, **options)
-            if self.splits > 1:
-                block = 16384 if _INTERPRETED else _REDUCE_BLOCK
-                _reduce_kernel[(_cdiv(m * n, block),)](partials, out, m * n, self.splits, block, False)
-            return out
+            _portable_kernel[grid](*inputs, out, m, *constants, **options)
 
-        return Plan(f"{self}{' in the interpreter' if _INTERPRETED else ''}", run)
+        return Plan(f"{self}{' in the interpreter' if _INTERPRETED else ''}", _with_reduce(gemm, m, n, self.splits))
 
 
 # ------------------------------------------------------------------------------------------------
@@ -513,7 +524,7 @@ def _convert_groups(pairs):
     largest = gl.maximum(largest >> 16, largest & 0xFFFF)
     largest = gl.convert_layout(largest, columns[0].type.layout, assert_trivial=True)
     scales = _scale_byte(largest)
-    operands = columns + (scales << 23,) + (gl.zeros_like(scales),) * 4  # noqa: RUF005
+    operands = columns + (scales << 23,) + (gl.zeros_like(scales),) * 4
     w = gl.inline_asm_elementwise(_CONVERT_GROUP, _CONVERT_OPERANDS, operands, (gl.int32,) * 4, True, 1)
     words = gl.join(gl.join(w[0], w[2]), gl.join(w[1], w[3]))
     codes = gl.join(gl.join(words, words >> 16), gl.join(words >> 8, words >> 24)).to(gl.uint8)
@@ -583,8 +594,9 @@ def _gfx950_kernel(
     BLOCK_M: tl.constexpr,
     STRIPS: tl.constexpr,
     DEPTH: tl.constexpr,
+    SPLITS: tl.constexpr,
 ):
-    """A workgroup holds a tile of C; its waves take turns along K, a chunk each.
+    """A workgroup holds a tile of C over one share of K; its waves take turns, a chunk each.
 
     Lane 16 g + r of a wave holds group g of row r, of A and of every strip of B. So a lane
     quantises alone, and 16 bytes of B_shuffle land in the MFMA's registers as they are.
@@ -593,7 +605,8 @@ def _gfx950_kernel(
     """
     WAVES: tl.constexpr = gl.num_warps()
     PADDED: tl.constexpr = triton.next_power_of_2(STRIPS)
-    SPAN: tl.constexpr = 128 * WAVES * DEPTH
+    SPAN: tl.constexpr = 128 * WAVES * DEPTH * SPLITS
+    split = gl.program_id(2) if SPLITS > 1 else 0
     # Workgroups go to the eight XCDs in turn, so those that share a tile of B lie eight apart.
     tile = gl.program_id(1) * 8 + (gl.program_id(0) & 7)
     if N // (16 * STRIPS) % 8 != 0 and tile >= N // (16 * STRIPS):
@@ -610,7 +623,7 @@ def _gfx950_kernel(
     for turn in range((K + SPAN - 1) // SPAN):
         loaded = ()
         for step in gl.static_range(DEPTH):
-            chunk = (turn * DEPTH + step) * WAVES + wave
+            chunk = ((turn * SPLITS + split) * DEPTH + step) * WAVES + wave
             loaded += (
                 _load_chunk(
                     a, codes, scales, chunk, m - first_row, first_column & 16,
@@ -621,43 +634,35 @@ def _gfx950_kernel(
             total = _multiply_chunk(loaded[step][0], loaded[step][1], loaded[step][2], total)
 
     parts = total.reshape(PADDED, WAVES, 16, BLOCK_M).permute(1, 3, 0, 2)
-    result, row, column = _sum_parts(parts.reshape(WAVES, BLOCK_M, 16 * PADDED), gl.bfloat16, 64)
-    out += first_row.to(gl.int64) * N + first_column
+    result, row, column = _sum_parts(parts.reshape(WAVES, BLOCK_M, 16 * PADDED), out.dtype.element_ty, 64)
+    out += (split * m.to(gl.int64) + first_row) * N + first_column
     cdna4.buffer_store(result, out, row * N + column, (row < m - first_row) & (column < 16 * STRIPS))
 
 
 @dataclasses.dataclass(frozen=True)
 class Gfx950:
-    """The native kernel: one launch, with the hardware's FP4 conversion."""
+    """The native kernel, with the hardware's FP4 conversion."""
 
     block_m: int  # 16 or 32
     strips: int  # strips of B in a tile; must divide N / 16
     waves: int  # waves that share K
     depth: int  # chunks that a wave loads before it uses the first
+    splits: int = 1  # workgroups that share K; more than one needs the reduce kernel
 
     def workgroups(self, m: int, n: int) -> int:
-        return _cdiv(m, self.block_m) * n // (16 * self.strips)
+        return _cdiv(m, self.block_m) * n // (16 * self.strips) * self.splits
 
     def build(self, m: int, n: int, k: int) -> Plan:
         if not (gl and cdna4):
             raise RuntimeError("this Triton has no Gluon for CDNA 4")
         start = _prepare(
             _gfx950_kernel,
-            (8 * _cdiv(m, self.block_m), _cdiv(n, 8 * 16 * self.strips), 1),
-            (torch.int32, torch.uint8, torch.uint8, torch.bfloat16, m),
-            (n, k, self.block_m, self.strips, self.depth),
+            (8 * _cdiv(m, self.block_m), _cdiv(n, 8 * 16 * self.strips), self.splits),
+            (torch.int32, torch.uint8, torch.uint8, torch.float32 if self.splits > 1 else torch.bfloat16, m),
+            (n, k, self.block_m, self.strips, self.depth, self.splits),
             num_warps=self.waves,
         )
-        return Plan(str(self), _single_launch(start, m, n))
-
-
-def _single_launch(start: Callable[..., None], m: int, n: int) -> Multiply:
-    def run(a: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-        out = a.new_empty((m, n))
-        start(a.data_ptr(), codes.data_ptr(), scales.data_ptr(), out.data_ptr(), m)
-        return out
-
-    return run
+        return Plan(str(self), _with_reduce(_by_address(start, m), m, n, self.splits))
 
 
 # ------------------------------------------------------------------------------------------------
@@ -740,9 +745,7 @@ def _round_to_mxfp4(pairs):
     byte = _scale_byte(gl.maximum(largest & 0x7FFF, (largest >> 16) & 0x7FFF))[:, None]
     inverse = (254 - byte) * 0x00800080
     to_magic = ((0x42C0 - byte * 0x80) & 0xFFFF) * 0x00010001
-    rounded = gl.inline_asm_elementwise(
-        _ROUND_PAIR, "=r,r,r,r", [groups, inverse, to_magic], gl.int32, True, 1
-    )
+    rounded = gl.inline_asm_elementwise(_ROUND_PAIR, "=r,r,r,r", [groups, inverse, to_magic], gl.int32, True, 1)
     values = _unpair(_pair_mul(rounded, _scale_pair(byte))).reshape(P, R, 4, W, 2, 2, 2)
     return values.permute(0, 5, 1, 3, 6, 2, 4).reshape(P, 2, R, 16 * W)
 
@@ -796,9 +799,7 @@ def _store_parts(out, parts, m, N: tl.constexpr):
 
 
 @_gluon_jit
-def _load_direct(
-    a, codes, scales, step, rows_left, K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
-):
+def _load_direct(a, codes, scales, step, rows_left, K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
     """Every warp's two groups of A, B and the scales."""
     WARPS: tl.constexpr = gl.num_warps()
     WHOLE: tl.constexpr = K % (64 * WARPS) == 0
@@ -883,7 +884,7 @@ class HopperDirect:
             # Told that registers are plentiful, ptxas issues the loads early.
             maxnreg=min(255, 2048 // self.warps),
         )
-        return Plan(str(self), _single_launch(start, m, n))
+        return Plan(str(self), _with_reduce(_by_address(start, m), m, n, splits=1))
 
 
 # ------------------------------------------------------------------------------------------------
@@ -1078,9 +1079,7 @@ def _staged_step(total, weights, progress, slabs, a, source, place, T: tl.conste
     next_stage = 0 if stage == T.stages - 1 else stage + 1
     word_layout: tl.constexpr = weights[0].type.layout
     is_low = _index(2, 1, 3, word_layout) == 1
-    factor = gl.where(
-        is_low, _weight_factor(weights[2] >> 8 & 0xFF, SMALL), _weight_factor(weights[2] & 0xFF, SMALL)
-    )
+    factor = gl.where(is_low, _weight_factor(weights[2] >> 8 & 0xFF, SMALL), _weight_factor(weights[2] & 0xFF, SMALL))
     first_slab = ((step if T.fused else stage) * T.parts + part) * 4
     for i in gl.static_range(4):
         values = _decode_words(weights[i % 2], factor, i // 2, SMALL).reshape(WARPS, 8, 4, 2, 2, 2, 2)
@@ -1248,19 +1247,18 @@ Config = Portable | Aiter | Gfx950 | HopperConfig
 
 GFX950_TABLE: dict[Shape, Gfx950 | Aiter] = {
     (4, 2880, 512): Gfx950(block_m=16, strips=1, waves=4, depth=1),
-    (16, 2112, 7168): Gfx950(block_m=16, strips=1, waves=8, depth=7),
+    (16, 2112, 7168): Gfx950(block_m=16, strips=6, waves=4, depth=1, splits=14),
     (32, 4096, 512): Gfx950(block_m=16, strips=2, waves=4, depth=1),
     (32, 2880, 512): Gfx950(block_m=16, strips=1, waves=4, depth=1),
     (64, 7168, 2048): Gfx950(block_m=16, strips=7, waves=8, depth=2),
     (256, 3072, 1536): Gfx950(block_m=32, strips=6, waves=4, depth=3),
-    (8, 2112, 7168): Gfx950(block_m=16, strips=1, waves=8, depth=7),
+    (8, 2112, 7168): Gfx950(block_m=16, strips=6, waves=4, depth=1, splits=14),
     (16, 3072, 1536): Gfx950(block_m=16, strips=1, waves=4, depth=3),
     (64, 3072, 1536): Gfx950(block_m=16, strips=3, waves=4, depth=3),
     (256, 2880, 512): Gfx950(block_m=32, strips=6, waves=4, depth=1),
 }
 
-HOPPER_TABLE: dict[Shape, HopperConfig] = {
-}
+HOPPER_TABLE: dict[Shape, HopperConfig] = {}
 
 # For any other GPU. We have measured none.
 PORTABLE_TABLE: dict[Shape, Portable] = {}
@@ -1307,7 +1305,9 @@ def hopper_estimate(config: HopperConfig, m: int, n: int, k: int) -> float:
     rounding = steps * config.parts * config.block_m / 250 if config.fused else 0
     waves = _cdiv(blocks * config.splits, _HOPPER_MULTIPROCESSORS)
     reduce = 1.3 + config.splits * m * n / 500e3 if config.splits > 1 else 0
-    return (4.5 if config.fused else 6) + waves * (1.2 + rounding + steps * step) + reduce + abs(config.stages - 4) / 100
+    return (
+        (4.5 if config.fused else 6) + waves * (1.2 + rounding + steps * step) + reduce + abs(config.stages - 4) / 100
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -1328,11 +1328,13 @@ def choose_gfx950(m: int, n: int, k: int) -> Gfx950 | Aiter:
 
 
 def native_gfx950(m: int, n: int, k: int) -> Gfx950:
-    """The table's entry, else the widest tile that leaves no compute unit idle."""
+    """The table's entry, else the widest tile that leaves no compute unit idle, else a split of a long K."""
     if isinstance(config := GFX950_TABLE.get((m, n, k)), Gfx950):
         return config
     block_m = 16 if m <= 64 else 32
     tiles = _power_of_two(_cdiv(m, block_m), 1, 256) * n // 16
+    if tiles < _GFX950_COMPUTE_UNITS and k >= 4096:
+        return Gfx950(block_m, strips=4, waves=4, depth=1, splits=min(k // 512, 14))
     strips = next((strips for strips in (4, 2) if tiles >= strips * _GFX950_COMPUTE_UNITS), 1)
     waves = _power_of_two(k // 128, 1, 8 if strips == 1 else 4)
     return Gfx950(block_m, strips, waves, depth=min(_cdiv(k, 128 * waves), 2))
@@ -1421,7 +1423,9 @@ def require_tensor(name: str, tensor: object, dtypes: tuple[torch.dtype, ...]) -
 
 def _validate(a: Tensor, codes: Tensor, scales: Tensor, names: Names) -> Shape:
     a_name, codes_name, scales_name = names
-    for name, tensor, dtypes in zip(names, (a, codes, scales), ((torch.bfloat16,), CODE_TYPES, SCALE_TYPES), strict=True):
+    for name, tensor, dtypes in zip(
+        names, (a, codes, scales), ((torch.bfloat16,), CODE_TYPES, SCALE_TYPES), strict=True
+    ):
         require_tensor(name, tensor, dtypes)
         if tensor.dim() != 2:
             raise ValueError(f"{name} must have 2 dimensions, got shape {list(tensor.shape)}")

@@ -35,7 +35,9 @@ def convert(model: Model, skip: str | Iterable[str] = ()) -> Model:
         if not any(_matches(name, pattern) for name in modules):
             raise ValueError(f"skip: {pattern!r} matches no module of the model")
 
-    places = {name: module for name, module in modules.items() if _is_replaceable(module, modules[name.rpartition(".")[0]])}
+    places = {
+        name: module for name, module in modules.items() if _is_replaceable(module, modules[name.rpartition(".")[0]])
+    }
     if not places and not any(isinstance(module, Linear) for module in modules.values()):
         raise ValueError("model holds no torch.nn.Linear that can be replaced")
     skipped = {module for name, module in places.items() if any(_matches(name, pattern) for pattern in patterns)}

@@ -58,7 +58,10 @@ def interpreted(data):
 
 def simulated(data, gpu=None, fault=""):
     """gfx950 without the first-contact check, so that a wrong kernel is not hidden by its fallback."""
-    with dispatching(_gfx950_fault=lambda *_: fault, load_aiter=lambda: None), (gpu or SimulatedGpu()).running(submission):
+    with (
+        dispatching(_gfx950_fault=lambda *_: fault, load_aiter=lambda: None),
+        (gpu or SimulatedGpu()).running(submission),
+    ):
         return submission.custom_kernel(data)
 
 
@@ -86,7 +89,9 @@ PATHS = [
     pytest.param(simulated, id="gfx950-native", marks=needs_runner_triton),
     pytest.param(functools.partial(simulated, fault="forced"), id="gfx950-portable", marks=needs_runner_triton),
     pytest.param(on_gpu, id="gpu", marks=pytest.mark.gpu),
-    pytest.param(functools.partial(on_gpu, architecture_of=lambda _: "other"), id="gpu-portable", marks=pytest.mark.gpu),
+    pytest.param(
+        functools.partial(on_gpu, architecture_of=lambda _: "other"), id="gpu-portable", marks=pytest.mark.gpu
+    ),
     _hopper("hopper-direct", HopperDirect(16, 16, 8)),
     _hopper("hopper-staged", HopperStaged(64, 128, 1, 1, 3, False)),
     _hopper("hopper-split", HopperStaged(8, 64, 2, 2, 3, False)),

@@ -9,7 +9,9 @@ import mxfp4mm
 from mxfp4mm import formats, reference
 
 # Any bf16 value that the quantiser's rule covers: below 1.75 * 2^127.
-_bf16_bits = strategies.builds(lambda size, sign: size | sign << 15, strategies.integers(0, 0x7F5F), strategies.integers(0, 1))
+_bf16_bits = strategies.builds(
+    lambda size, sign: size | sign << 15, strategies.integers(0, 0x7F5F), strategies.integers(0, 1)
+)
 matrices = arrays.arrays("uint16", strategies.sampled_from([(1, 32), (3, 64)]), elements=_bf16_bits).map(
     lambda bits: torch.from_numpy(bits).view(torch.bfloat16)
 )

@@ -35,7 +35,9 @@ def test_every_fp16_value_is_rounded_once(device):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_opcheck(device, dtype):
     data = varied(6, 64, 320, device=device)
-    results = torch.library.opcheck(torch.ops.mxfp4mm.matmul.default, (data[0].to(dtype).view(2, 3, 320), *_weight(data)))
+    results = torch.library.opcheck(
+        torch.ops.mxfp4mm.matmul.default, (data[0].to(dtype).view(2, 3, 320), *_weight(data))
+    )
     assert set(results.values()) == {"SUCCESS"}
 
 

@@ -35,7 +35,10 @@ def test_a_failure_gives_the_count_and_the_worst_element():
     expected = torch.ones(4, 8, dtype=torch.bfloat16)
     output = expected.clone()
     output[0, 0], output[1, 2], output[3, 5] = 1.015625, 1.03125, 3
-    assert reference.compare(output, expected) == (False, "2 of 32 elements differ; the worst is C[3, 5] = 3, expected 1")
+    assert reference.compare(output, expected) == (
+        False,
+        "2 of 32 elements differ; the worst is C[3, 5] = 3, expected 1",
+    )
 
 
 @pytest.mark.parametrize(

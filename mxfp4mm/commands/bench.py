@@ -59,7 +59,9 @@ def _print_table(report: dict[str, Any], labels: Sequence[str], names: Sequence[
     times = [result["microseconds"] for result in report["cases"]]
     rows = [[label, *map(row.get, names)] for label, row in zip(labels, [*times, means], strict=True)]
     if names[0] in means:
-        rows.append([f"time / {names[0]}", *(means[name] / means[names[0]] if name in means else None for name in names)])
+        rows.append(
+            [f"time / {names[0]}", *(means[name] / means[names[0]] if name in means else None for name in names)]
+        )
     print(f"{machine.headline()}; microseconds, mean of {report['runs']} cold calls\n")
     print(tabulate(rows, ["M,N,K", *names], tablefmt="pipe", floatfmt=".2f", missingval="-"), end="\n\n")
     for name, note in report["notes"].items():

@@ -19,6 +19,7 @@ from ..harness.cases import Case
 from ..harness.timing import Contender, time_side_by_side
 from ..submission import Aiter, Config, Gfx950, Portable, Shape
 
+_SPLITS = (1, 2, 4, 7, 8, 14)
 _BATCH = 16
 _HEAT_RUNS = 6
 _FINALISTS = 6
@@ -37,15 +38,16 @@ def candidates(target: GPUTarget, shape: Shape) -> tuple[str, list[Config]]:
         if Aiter.serves(*shape):
             found.append(Aiter())
         native = [
-            Gfx950(block_m, strips, waves, depth)
-            for block_m, strips, waves in itertools.product((16, 32), range(1, 9), (1, 2, 4, 8, 16))
-            if n % (16 * strips) == 0 and block_m <= max(m, 16) and 128 * waves <= max(k, 128)
-            for depth in {1, min(triton.cdiv(k, 128 * waves), 2), min(triton.cdiv(k, 128 * waves), 8)}
+            Gfx950(block_m, strips, waves, depth, splits)
+            for block_m, strips, waves, splits in itertools.product((16, 32), range(1, 9), (1, 2, 4, 8, 16), _SPLITS)
+            if n % (16 * strips) == 0 and block_m <= max(m, 16) and 128 * waves * splits <= max(k, 128)
+            if splits == 1 or k >= 2048
+            for depth in {min(triton.cdiv(k, 128 * waves * splits), most) for most in (2, 8)}
         ]
-        found += sorted(native, key=lambda c: (abs(c.workgroups(m, n) - 256), -c.waves * c.depth))
+        found += sorted(native, key=lambda c: abs(c.workgroups(m, n) - 256) + 16 * c.splits)
     else:
         table, found = "PORTABLE_TABLE", [submission.choose_portable(*shape)]
-        tiles = itertools.product((16, 32, 64), (32, 64, 128), (128, 256), (4, 8), (1, 2, 4, 8))
+        tiles = itertools.product((16, 32, 64), (32, 64, 128), (128, 256), (4, 8), _SPLITS)
         found += [Portable(*tile) for tile in tiles if tile[0] <= max(m, 16) and tile[2] * tile[4] <= max(k, 128)]
     return table, list(dict.fromkeys(found))
 
@@ -61,7 +63,7 @@ def compile_fault(target: GPUTarget, shape: Shape, config: Config) -> str:
     return "spills" if any(map(resources.spills, launches)) else ""
 
 
-def _race(configs: Sequence[Config], case: Case, runs: int) -> dict[Config, float]:
+def race(configs: Sequence[Config], case: Case, runs: int) -> dict[Config, float]:
     """The times of the configs that launch and are right."""
     entrants = {}
     for config in configs:
@@ -80,18 +82,20 @@ def _race(configs: Sequence[Config], case: Case, runs: int) -> dict[Config, floa
     return times
 
 
-def search(target: GPUTarget, configs: Sequence[Config], case: Case, deadline: float, pool: Executor) -> dict[Config, float]:
+def search(
+    target: GPUTarget, configs: Sequence[Config], case: Case, deadline: float, pool: Executor
+) -> dict[Config, float]:
     """Heats until the deadline (at least one), then a final among the fastest."""
     heats: dict[Config, float] = {}
     with tqdm(total=len(configs), desc=str(case), unit="config", disable=None, leave=False) as progress:
         for first in range(0, len(configs), _BATCH):
             batch = configs[first : first + _BATCH]
             faults = pool.map(partial(compile_fault, target, case.shape), batch)
-            heats |= _race([config for config, fault in zip(batch, faults, strict=True) if not fault], case, _HEAT_RUNS)
+            heats |= race([config for config, fault in zip(batch, faults, strict=True) if not fault], case, _HEAT_RUNS)
             progress.update(len(batch))
             if time.monotonic() > deadline:
                 break
-    return _race(sorted(heats, key=heats.__getitem__)[:_FINALISTS], case, _FINAL_RUNS)
+    return race(sorted(heats, key=heats.__getitem__)[:_FINALISTS], case, _FINAL_RUNS)
 
 
 def run(cases: Sequence[Case], seconds: int) -> int:

@@ -1,6 +1,5 @@
 """A stand-in MI355X: Triton compiles and launches as usual, and the launches are simulated."""
 
-import collections
 import contextlib
 import itertools
 from unittest import mock
@@ -45,7 +44,7 @@ class SimulatedGpu:
     def __init__(self, select=None, edit=None):
         self.select, self.edit = select, edit
         self.launches = []
-        self.executed = collections.Counter()
+        self.executed = []  # for each launch, its instructions by name
         self._log = None
 
     def _argument_block(self, launch, program):
@@ -68,7 +67,7 @@ class SimulatedGpu:
         workgroups = [ids[::-1] for ids in itertools.product(*map(range, launch.grid[::-1]))]
         for workgroup in self.select(launch, workgroups) if self.select else workgroups:
             kernel.run(workgroup, Memory([*regions, block]), block)
-        self.executed += kernel.executed
+        self.executed.append(kernel.executed)
         for region in regions:
             if region.is_output and not self.select and not region.written.all():
                 raise SimulationError(f"{launch.name} left {(~region.written).sum()} bytes of an output never written")

@@ -43,7 +43,7 @@ def _truth_table(table, x, y, z):
     return result
 
 
-# All on uint32 lanes. The two old 16-bit operations clear the high half.
+# All on uint32 lanes. The old 16-bit operations clear the high half.
 _OPERATIONS = {
     "v_mov_b32": lambda x: x,
     "v_accvgpr_read_b32": lambda x: x,
@@ -63,6 +63,7 @@ _OPERATIONS = {
     "v_lshrrev_b32": lambda x, y: y >> (x & 31),
     "v_ashrrev_i32": lambda x, y: _int(y) >> _int(x & 31),
     "v_lshlrev_b16": lambda x, y: y << (x & 15) & 0xFFFF,
+    "v_lshrrev_b16": lambda x, y: (y & 0xFFFF) >> (x & 15),
     "v_add_u16": lambda x, y: (x + y) & 0xFFFF,
     "v_add_u32": lambda x, y: x + y,
     "v_sub_u32": lambda x, y: x - y,
@@ -136,12 +137,12 @@ def _packed(name, target, sources, modifiers):
 
 
 def _compare(relation, kind, target, sources, modifiers):
-    dtype = {"i32": np.int32, "u32": np.uint32, "i64": np.int64}[kind]
+    dtype = {"u16": np.uint16, "i32": np.int32, "u32": np.uint32, "i64": np.int64}[kind]
     if kind == "i64":
         readers = [lambda wave, source=source: wave.read_wide(source) for source in sources]
     else:
         readers = [_source(source, position, modifiers) for position, source in enumerate(sources)]
-    return lambda wave: wave.write_mask(target, relation(*(reader(wave).view(dtype) for reader in readers)))
+    return lambda wave: wave.write_mask(target, relation(*(reader(wave).astype(dtype) for reader in readers)))
 
 
 def _multiply_add_wide(target, carry, x, y, z):
@@ -161,6 +162,19 @@ def _move_in_quads(target, source, modifiers):
     return lambda wave: wave.write(target, wave.read(source)[lanes])
 
 
+def _swap_rows(width, first, second):
+    """The odd rows of `width` lanes in `first` change places with the even rows in `second`."""
+    odd = np.arange(LANES) // width % 2 == 1
+
+    def execute(wave):
+        x, y = wave.read(first), wave.read(second)
+        x[odd], y[~odd] = y[~odd], x[odd]
+        wave.write(first, x)
+        wave.write(second, y)
+
+    return execute
+
+
 def decode(name, operands, modifiers):
     if not name.startswith("v_"):
         return None
@@ -168,10 +182,12 @@ def decode(name, operands, modifiers):
     target, *sources = operands
     if name in _PACKED:
         return _packed(name, target, sources, modifiers)
-    if match := re.fullmatch(r"v_cmp_(\w\w)_(i32|u32|i64)", name):
+    if match := re.fullmatch(r"v_cmp_(\w\w)_(u16|i32|u32|i64)", name):
         return _compare(RELATIONS[match[1]], match[2], target, sources, modifiers)
     if name == "v_mad_u64_u32":
         return _multiply_add_wide(*operands)
+    if match := re.fullmatch(r"v_permlane(16|32)_swap_b32", name):
+        return _swap_rows(int(match[1]), *operands)
     if name == "v_mov_b32_dpp" and "quad_perm" in modifiers:
         return _move_in_quads(*operands, modifiers)
 

@@ -61,7 +61,11 @@ class Kernel:
         preloaded = argument_block.bytes.view(np.uint32)[: descriptor["user_sgpr_kernarg_preload_length"]]
         wave.write_scalar(Registers(0, 2), argument_block.address)
         wave.registers[2 : 2 + len(preloaded)] = preloaded[:, None]
-        ids = [value for axis, value in zip("xyz", workgroup, strict=True) if descriptor[f"system_sgpr_workgroup_id_{axis}"]]
+        ids = [
+            value
+            for axis, value in zip("xyz", workgroup, strict=True)
+            if descriptor[f"system_sgpr_workgroup_id_{axis}"]
+        ]
         for number, value in enumerate(ids, start=descriptor["user_sgpr_count"]):
             wave.registers[number] = value
         wave.registers[VGPR] = wave.index * LANES + np.arange(LANES)

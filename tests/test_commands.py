@@ -1,0 +1,125 @@
+"""The commands, as a user runs them."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from mxfp4mm import submission
+from mxfp4mm.commands import cli, plot, tune
+from mxfp4mm.harness import offline
+from mxfp4mm.harness.cases import Case, InputError
+
+from .paths import HAS_GPU
+
+ROOT = Path(__file__).resolve().parents[1]
+WRONG_SUBMISSION = """
+from task import input_t
+from reference import ref_kernel
+print("loading")
+def custom_kernel(data: input_t):
+    if len(data[0]) == 3:
+        raise RuntimeError("three rows")
+    out = ref_kernel(data)
+    out[1, 5] += 100
+    return out
+"""
+
+
+def _command(*arguments):
+    return subprocess.run(
+        [sys.executable, "-m", "mxfp4mm", *map(str, arguments)], cwd=ROOT, capture_output=True, text=True
+    )
+
+
+def test_check_says_what_ran_where(tmp_path):
+    (tmp_path / "cases.txt").write_text("m: 2; n: 64; k: 2048; seed: 3")
+    result = _command("check", "5,128,64", "--cases", tmp_path / "cases.txt")
+    assert result.returncode == 0, result.stderr
+    assert "[2/2] 2,64,2048" in result.stdout
+    assert result.stdout.endswith("2 passed, 0 failed\n")
+    assert ("No GPU found" in result.stdout) == ("in the interpreter" in result.stdout) == (not HAS_GPU)
+
+
+@pytest.mark.parametrize("command", ["check", pytest.param("bench", marks=pytest.mark.gpu)])
+def test_a_wrong_submission_fails_with_details(tmp_path, command):
+    (tmp_path / "wrong.py").write_text(WRONG_SUBMISSION)
+    result = _command(command, "2,64,64", "3,64,64", "--submission", tmp_path / "wrong.py", "--json")
+    report = json.loads(result.stdout)
+    assert (result.returncode, report["passed"]) == (1, False)
+    assert "1 of 128 elements differ; the worst is C[1, 5]" in report["cases"][0]["message"]
+    assert "three rows" in report["cases"][1]["message"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["check", "4,100,64"], "N must be a multiple of 64"),
+        (["check", "4,64"], "is not a shape"),
+        (["check", "1000000,1000000,1000000"], "is too large"),
+        (["check", "--cases", "missing.txt"], "cannot read missing.txt"),
+        (["inspect", "0,64,64"], "nothing to inspect"),
+        (["export", "missing/submission.py"], "not a folder"),
+        *([] if HAS_GPU else [(["bench"], "needs a GPU"), (["tune"], "needs a GPU")]),
+    ],
+)
+def test_bad_input_is_refused_at_once(capsys, arguments, cause):
+    assert cli.main(arguments) == 2
+    assert cause in capsys.readouterr().err
+
+
+def test_inspect_prints_figures_and_code(capsys):
+    assert cli.main(["inspect", "32,4096,512", "--asm"]) == 0
+    code, _, table = capsys.readouterr().out.partition("Compiled for gfx950, not run")
+    header, _, row = ([cell.strip() for cell in line.split("|")] for line in table.splitlines()[-3:])
+    figures = dict(zip(header, row, strict=True))
+    assert (figures["workgroups"], figures["spills"], figures["barriers"]) == ("256", "0", "1")
+    assert int(figures["MFMA"]) == code.count("v_mfma_scale") == 2
+
+
+def test_export_writes_the_submission_and_overwrites_nothing(tmp_path):
+    assert cli.main(["export", str(tmp_path)]) == 0
+    assert (tmp_path / "submission.py").read_bytes() == (ROOT / "submission.py").read_bytes()
+    (tmp_path / "submission.py").write_text("mine")
+    assert cli.main(["export", str(tmp_path)]) == 2
+    assert (tmp_path / "submission.py").read_text() == "mine"
+
+
+def test_the_plot_shows_each_time_and_overwrites_nothing(tmp_path):
+    file = tmp_path / "times.svg"
+    plot.draw(file, "a card", ["1,64,64", "geomean"], ["ours", "peer"], [{"ours": 5.5, "peer": 7.75}, {"ours": 6.5}])
+    assert all(text in file.read_text() for text in ["a card", "peer", "5.5", "7.8", "6.5"])
+    for bad, cause in [(file, "exists"), (tmp_path / "times.txt", "suffix")]:
+        with pytest.raises(InputError, match=cause):
+            plot.require_drawable(bad)
+
+
+@pytest.mark.parametrize("target", [offline.HOPPER, offline.GFX950], ids=["sm90", "gfx950"])
+def test_the_tuner_starts_from_the_table_and_prints_what_the_table_takes(target, monkeypatch):
+    monkeypatch.setattr(submission, "load_aiter", lambda: object())
+    table, configs = tune.candidates(target, (256, 3072, 1536))
+    assert configs[0] == getattr(submission, table)[256, 3072, 1536]
+    assert (submission.Aiter() in configs) == (target == offline.GFX950)
+    assert [eval(str(config), vars(submission)) for config in configs] == configs
+
+
+@pytest.mark.gpu
+def test_the_tuner_drops_a_wrong_config():
+    class Zeros:
+        def build(self, m, n, k):
+            return submission.Plan("zeros", lambda a, codes, scales: a.new_zeros((m, n)))
+
+    right = submission.choose_portable(4, 64, 64)
+    assert list(tune.race([Zeros(), right], Case(4, 64, 64), runs=2)) == [right]
+
+
+@pytest.mark.gpu
+def test_bench_times_the_submission_beside_its_baselines():
+    result = _command("bench", "4,2880,512", "--runs", 3, "--against", "bf16", "--against", "floor", "--json")
+    report = json.loads(result.stdout)
+    assert (result.returncode, report["device"]) == (0, torch.cuda.get_device_name())
+    assert report["geomean"] == pytest.approx(report["cases"][0]["microseconds"])
+    assert len(report["geomean"]) == 3

@@ -1,0 +1,42 @@
+"""Everything compiles for its own target, on whichever Triton runs the tests."""
+
+import pytest
+import triton
+
+from mxfp4mm import submission
+from mxfp4mm.commands import tune
+from mxfp4mm.harness import offline, resources
+from mxfp4mm.submission import GFX950_TABLE, HOPPER_TABLE, HopperStaged
+
+TABLES = [(offline.GFX950, GFX950_TABLE), (offline.HOPPER, HOPPER_TABLE)]
+OTHER_SHAPES = [(1, 2880, 2880), (48, 4096, 14336), (4096, 4096, 4096)]
+CONFIGS = [
+    *((target, shape, config) for target, table in TABLES for shape, config in table.items()),
+    *((offline.HOPPER, shape, submission.choose_hopper(*shape)) for shape in OTHER_SHAPES),
+    *((offline.GFX950, shape, submission.native_gfx950(*shape)) for shape in OTHER_SHAPES),
+    *((offline.GFX950, shape, submission.choose_portable(*shape, scaled_dot=True)) for shape in OTHER_SHAPES),
+    (offline.HOPPER, OTHER_SHAPES[0], submission.choose_portable(*OTHER_SHAPES[0])),
+    (offline.HOPPER, (16, 320, 2880), HopperStaged(16, 128, 2, 3, 3, True)),
+]
+
+
+@pytest.mark.parametrize(
+    ("target", "shape", "config"), CONFIGS, ids=[f"{t.arch}-{shape}-{type(c).__name__}" for t, shape, c in CONFIGS]
+)
+def test_compiles_and_on_the_runners_triton_without_spills(target, shape, config):
+    launches = offline.compile_launches(target, config, shape)
+    assert {launch.metadata.target for launch in launches} == {target}
+    if triton.__version__.startswith("3.6."):
+        assert not any(map(resources.spills, launches))
+
+
+@pytest.mark.parametrize(
+    ("target", "config", "fault"),
+    [
+        (offline.GFX950, submission.Gfx950(32, 4, 16, 8), "spills"),
+        (offline.HOPPER, submission.HopperDirect(16, 64, 32), "spills"),
+        (offline.HOPPER, submission.HopperDirect(24, 16, 8), "does not compile"),
+    ],
+)
+def test_the_tuner_drops_what_spills_or_fails(target, config, fault):
+    assert tune.compile_fault(target, (64, 64, 16384), config).startswith(fault)
