@@ -621,7 +621,7 @@ def _gfx950_kernel(
     mfma: tl.constexpr = gl.amd.AMDMFMALayout(4, [16, 16, 128], False, [WAVES, 1])
     total = gl.zeros([PADDED * WAVES * 16, BLOCK_M], gl.float32, mfma)
     for turn in range((K + SPAN - 1) // SPAN):
-        loaded = ()
+        loaded = ()  # type: tuple
         for step in gl.static_range(DEPTH):
             chunk = ((turn * SPLITS + split) * DEPTH + step) * WAVES + wave
             loaded += (
@@ -981,7 +981,7 @@ _SYNC_ANY = tl.constexpr("""{
     selp.b32 $0, 1, 0, set;
 }""")
 # Gluon renamed both of these after Triton 3.6.
-_block_barrier = getattr(gl, "barrier", None) or getattr(gl, "thread_barrier", None)
+_block_barrier: Any = getattr(gl, "barrier", None) or getattr(gl, "thread_barrier", None)
 _HAS_REINTERPRET = tl.constexpr(bool(gl) and hasattr(gl.shared_memory_descriptor, "reinterpret"))
 
 
@@ -1132,7 +1132,7 @@ def _staged_kernel(a, codes, scales, out, m, T: tl.constexpr):
         first_step,
     )
 
-    loaded = ()
+    loaded = ()  # type: tuple
     for step in gl.static_range(T.steps if T.fused else 0):
         loaded += (_load_pairs(a, m, first_step + step, T),)
     if not T.fused or m > 0:  # Always so. The branch keeps A's loads ahead of the flood of B.

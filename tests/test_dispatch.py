@@ -88,10 +88,10 @@ def test_both_tables_hold_the_ten_shapes():
 )
 def test_the_path_follows_tritons_target(target, path):
     launches = []
-    with dispatching(_gfx950_fault=lambda *_: "", _is_capturing=lambda _: False):
-        with offline.standing_in(target, launches.append):
-            plan, _ = submission._build_plan(torch.device("cuda"), 4, 2880, 512)
-            plan.run(_bf16(4, 512), _bytes(2880, 256), _bytes(3072, 16))
+    unchecked = dispatching(_gfx950_fault=lambda *_: "", _is_capturing=lambda _: False)
+    with unchecked, offline.standing_in(target, launches.append):
+        plan, _ = submission._build_plan(torch.device("cuda"), 4, 2880, 512)
+        plan.run(_bf16(4, 512), _bytes(2880, 256), _bytes(3072, 16))
     assert plan.path.startswith(path)
     assert [launch.metadata.target for launch in launches] == [target]
 

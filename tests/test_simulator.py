@@ -32,7 +32,7 @@ def _plain_scaled_dot(a, a_scales, b, b_scales, out, M: tl.constexpr, N: tl.cons
     tl.store(out + row * N + column.T, product)
 
 
-@pytest.mark.parametrize(("m", "n", "k", "warps"), [(16, 16, 128, 1), (32, 64, 256, 4), (64, 64, 512, 2)])
+@pytest.mark.parametrize(("m", "n", "k", "warps"), [(16, 32, 256, 2), (32, 64, 256, 4), (64, 64, 512, 2)])
 def test_calibration_on_tritons_own_scaled_dot(m, n, k, warps):
     generator = torch.Generator().manual_seed(0)
 

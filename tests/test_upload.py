@@ -31,7 +31,8 @@ sys.modules.update(dict.fromkeys([*sys.argv[1:], "mxfp4mm", "task", "reference"]
 import torch, submission
 device = "cuda" if torch.cuda.is_available() else "cpu"
 a = torch.ones((2, 64), dtype=torch.bfloat16, device=device)
-ones, scales = (torch.full(size, byte, dtype=torch.uint8, device=device) for size, byte in [((64, 32), 0x22), ((256, 8), 127)])
+ones = torch.full((64, 32), 0x22, dtype=torch.uint8, device=device)
+scales = ones.new_full((256, 8), 127)
 print(submission.custom_kernel((a, None, None, ones, scales)).unique().item())
 """
 GLUON = "triton.experimental.gluon"

@@ -1,6 +1,7 @@
 """A stand-in MI355X: Triton compiles and launches as usual, and the launches are simulated."""
 
 import contextlib
+import functools
 import itertools
 from unittest import mock
 
@@ -78,9 +79,10 @@ class SimulatedGpu:
         self._log = _TensorLog()
         with contextlib.ExitStack() as stack:
             if submission:
-                ask_triton = submission.architecture_of
-                gpu = torch.device("cuda")
-                stack.enter_context(mock.patch.object(submission, "architecture_of", lambda _: ask_triton(gpu)))
+                ask_triton = functools.partial(submission.architecture_of, torch.device("cuda"))
+                stack.enter_context(
+                    mock.patch.object(submission, "architecture_of", side_effect=lambda _: ask_triton())
+                )
             stack.enter_context(offline.standing_in(offline.GFX950, self._simulate))
             stack.enter_context(self._log)
             yield self

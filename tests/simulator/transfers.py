@@ -82,10 +82,17 @@ def _lds_access(is_load, pairing, size, operands, modifiers):
     return load if is_load else store
 
 
+def _gather_lanes(target, addresses, data, modifiers):
+    offset = modifiers.pop("offset", 0)
+    return lambda wave: wave.issue("lgkmcnt", target, wave.read(data)[(wave.read(addresses) + offset) // 4 % LANES])
+
+
 def decode(name, operands, modifiers):
     kind, _, width = name.rpartition("_")
     if width not in _SIZES:
         return None
+    if name == "ds_bpermute_b32":
+        return _gather_lanes(*operands, modifiers)
     if kind == "s_load":
         return _scalar_load(_SIZES[width], *operands)
     if kind in ("buffer_load", "buffer_store"):
