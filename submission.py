@@ -1285,7 +1285,7 @@ def hopper_candidates(m: int, n: int, k: int) -> Iterator[HopperConfig]:
         blocks = _cdiv(m, block_m) * _cdiv(n, block_n) * splits
         if (
             tiling.shared_bytes <= _HOPPER_SHARED_BYTES
-            and block_m * config.warps <= 2048  # The sums must fit in registers.
+            and (block_m <= 64 or config.warps <= 8)  # The sums must fit in registers.
             and stages <= max(tiling.steps, 3)
             and (splits == 1 or blocks <= 3 * _HOPPER_MULTIPROCESSORS)
             and (splits - 1) * tiling.steps * parts * 128 < k
@@ -1295,19 +1295,24 @@ def hopper_candidates(m: int, n: int, k: int) -> Iterator[HopperConfig]:
 
 
 def hopper_estimate(config: HopperConfig, m: int, n: int, k: int) -> float:
-    """A rough time in microseconds, fitted to measurements on an H100."""
+    """A rough time in microseconds, with constants from measurements on an H100."""
     blocks = _cdiv(m, config.block_m) * _cdiv(n, config.block_n)
     if isinstance(config, HopperDirect):
-        work = k * (config.block_n + 2 * config.block_m) / 55e3
-        return 4.5 + _cdiv(blocks, _HOPPER_MULTIPROCESSORS) * (0.2 + work * (1.2 if config.warps < 16 else 1))
-    steps = config.tiling(n, k).steps
-    step = (0.13 + config.block_m / 470) * config.warps / 4 + 0.06
-    rounding = steps * config.parts * config.block_m / 250 if config.fused else 0
-    waves = _cdiv(blocks * config.splits, _HOPPER_MULTIPROCESSORS)
-    reduce = 1.3 + config.splits * m * n / 500e3 if config.splits > 1 else 0
-    return (
-        (4.5 if config.fused else 6) + waves * (1.2 + rounding + steps * step) + reduce + abs(config.stages - 4) / 100
-    )
+        fixed = 5.0
+        per_block = 0.2 + k * (config.block_n + 2 * config.block_m) / (52e3 if config.warps == 16 else 46e3)
+    else:
+        blocks *= config.splits
+        fixed = (4.5 if config.fused else 6.0) + config.stages / 20
+        if config.splits > 1:
+            fixed += 1.3 + config.splits * m * n / 500e3
+        tiling = config.tiling(n, k)
+        instructions = 0.06 + (0.13 + config.block_m / 470) * config.warps / 4
+        from_l2 = (tiling.a_stage_bytes + tiling.b_stage_bytes) * min(blocks, _HOPPER_MULTIPROCESSORS) / 8e6
+        step = max(instructions, from_l2, 0.8 / (config.stages - 1))  # The last hides a load's latency.
+        rounding = config.parts * config.block_m / 250 if config.fused else 0
+        per_block = 1.2 + tiling.steps * (step + rounding)
+    computing, loading = _cdiv(blocks, _HOPPER_MULTIPROCESSORS) * per_block, n * k / 5e6
+    return fixed + max(computing, loading) + min(computing, loading) / 20
 
 
 @functools.lru_cache(maxsize=1024)
