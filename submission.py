@@ -1258,7 +1258,18 @@ GFX950_TABLE: dict[Shape, Gfx950 | Aiter] = {
     (256, 2880, 512): Gfx950(block_m=32, strips=6, waves=4, depth=1),
 }
 
-HOPPER_TABLE: dict[Shape, HopperConfig] = {}
+HOPPER_TABLE: dict[Shape, HopperConfig] = {
+    (4, 2880, 512): HopperDirect(block_m=8, block_n=32, warps=8),
+    (16, 2112, 7168): HopperStaged(block_m=16, block_n=64, parts=4, splits=4, stages=4, fused=True),
+    (32, 4096, 512): HopperDirect(block_m=32, block_n=32, warps=8),
+    (32, 2880, 512): HopperDirect(block_m=32, block_n=32, warps=8),
+    (64, 7168, 2048): HopperStaged(block_m=64, block_n=64, parts=2, splits=1, stages=3, fused=False),
+    (256, 3072, 1536): HopperStaged(block_m=128, block_n=64, parts=1, splits=1, stages=3, fused=False),
+    (8, 2112, 7168): HopperDirect(block_m=8, block_n=16, warps=16),
+    (16, 3072, 1536): HopperDirect(block_m=16, block_n=32, warps=16),
+    (64, 3072, 1536): HopperStaged(block_m=32, block_n=64, parts=4, splits=1, stages=3, fused=False),
+    (256, 2880, 512): HopperStaged(block_m=128, block_n=64, parts=1, splits=1, stages=3, fused=False),
+}
 
 # For any other GPU. We have measured none.
 PORTABLE_TABLE: dict[Shape, Portable] = {}
