@@ -173,20 +173,20 @@ def _multiply_in_torch(a: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
 
 
 @triton.jit
-def _code_offset(row, group, K: tl.constexpr):
+def _code_offset(row: tl.tensor, group: tl.tensor, K: tl.constexpr) -> tl.tensor:
     """The byte of B_shuffle at which a row's group starts."""
     return row // 16 * (8 * K) + row % 16 * 16 + group * 256
 
 
 @triton.jit
-def _scale_offset(row, group, K: tl.constexpr):
+def _scale_offset(row: tl.tensor, group: tl.tensor, K: tl.constexpr) -> tl.tensor:
     """The byte of the shuffled scales that belongs to a row's group."""
     row_part = row // 32 * ((K + 255) // 256 * 256) + row % 16 * 4 + row // 16 % 2
     return row_part + (group // 8 * 256 + group % 4 * 64 + group // 4 % 2 * 2)
 
 
 @triton.jit
-def _scale_byte(largest):
+def _scale_byte(largest: tl.tensor) -> tl.tensor:
     """The scale of a group, from the bf16 bits of its largest magnitude."""
     return tl.maximum(((largest + 0x20) >> 7) - 2, 0)
 
@@ -197,7 +197,7 @@ def _scale_byte(largest):
 
 
 @triton.jit
-def _encode(bits):
+def _encode(bits: tl.tensor) -> tl.tuple:
     """Codes [R, K/2] and scales [R, K/32] of the bf16 bit patterns `bits` [R, K]."""
     R: tl.constexpr = bits.shape[0]
     K: tl.constexpr = bits.shape[1]
@@ -218,7 +218,7 @@ def _encode(bits):
 
 
 @triton.jit
-def _decode(codes, scales):
+def _decode(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
     """The values [R, K] of codes [R, K/2] and scales [R, K/32], ready for `tl.dot`."""
     R: tl.constexpr = scales.shape[0]
     GROUPS: tl.constexpr = scales.shape[1]
@@ -235,7 +235,7 @@ def _decode(codes, scales):
 
 
 @triton.jit
-def _narrow(total, dtype: tl.constexpr):
+def _narrow(total: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """`total` in the output's type."""
     if _INTERPRETED and dtype == tl.bfloat16:  # Triton 3.6 interprets this cast as truncation.
         bits = total.to(tl.uint32, bitcast=True)
@@ -248,11 +248,11 @@ def _narrow(total, dtype: tl.constexpr):
 
 @triton.jit(do_not_specialize=["m"])
 def _portable_kernel(
-    a,
-    codes,
-    scales,
-    out,
-    m,
+    a: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    m: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -260,7 +260,7 @@ def _portable_kernel(
     BLOCK_K: tl.constexpr,
     SPLITS: tl.constexpr,
     SCALED_DOT: tl.constexpr,
-):
+) -> None:
     """A program holds one tile of C over one share of K, and writes it to out[split]."""
     STEPS: tl.constexpr = (K + BLOCK_K * SPLITS - 1) // (BLOCK_K * SPLITS)
     WHOLE: tl.constexpr = K % (BLOCK_K * SPLITS) == 0
@@ -294,7 +294,9 @@ def _portable_kernel(
 
 
 @triton.jit
-def _reduce_kernel(partials, out, size: tl.int64, SPLITS: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr):
+def _reduce_kernel(
+    partials: tl.tensor, out: tl.tensor, size: tl.int64, SPLITS: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr
+) -> None:
     """A program adds BLOCK elements of the fp32 `partials` [SPLITS, size], always in one order.
 
     With EARLY it was launched before its producer ended, and waits for it.
@@ -358,7 +360,7 @@ class Portable:
 
 
 @triton.jit(do_not_specialize=["m"])
-def _quantize_kernel(a, codes, scales, m, K: tl.constexpr):
+def _quantize_kernel(a: tl.tensor, codes: tl.tensor, scales: tl.tensor, m: tl.tensor, K: tl.constexpr) -> None:
     """A program holds 32 rows by 256 values of A: one run of shuffled scales, padding included."""
     first_row = tl.program_id(0) * 32
     row = first_row + tl.arange(0, 32)[:, None]
@@ -420,7 +422,7 @@ class Aiter:
 
 
 @_compile_time
-def _axis_layout(layout, rank, axis):
+def _axis_layout(layout: object, rank: int, axis: int) -> object:
     for other in reversed(range(rank)):
         if other != axis:
             layout = gl.SliceLayout(other, layout)
@@ -428,7 +430,7 @@ def _axis_layout(layout, rank, axis):
 
 
 @_gluon_jit
-def _index(size: tl.constexpr, axis: tl.constexpr, rank: tl.constexpr, layout: tl.constexpr):
+def _index(size: tl.constexpr, axis: tl.constexpr, rank: tl.constexpr, layout: tl.constexpr) -> tl.tensor:
     """0 .. size - 1 along `axis`, ready to broadcast over the other axes of `layout`."""
     index = gl.arange(0, size, _axis_layout(layout, rank, axis))
     for other in gl.static_range(rank):
@@ -438,7 +440,7 @@ def _index(size: tl.constexpr, axis: tl.constexpr, rank: tl.constexpr, layout: t
 
 
 @_compile_time
-def _row_major_layout(shape, width, warps, lanes=32, first_axis=0):
+def _row_major_layout(shape: list[int], width: int, warps: int, lanes: int = 32, first_axis: int = 0) -> object:
     """Threads in address order, `width` elements each. Axes before `first_axis` stay in a thread."""
     rank = len(shape)
     per_thread, per_warp, per_block = [1] * (rank - 1) + [width], [1] * rank, [1] * rank
@@ -452,7 +454,7 @@ def _row_major_layout(shape, width, warps, lanes=32, first_axis=0):
 
 
 @_gluon_jit
-def _sum_parts(parts, dtype: tl.constexpr, LANES: tl.constexpr):
+def _sum_parts(parts: tl.tensor, dtype: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
     """Add the warps' `parts` [P, rows, columns] in a fixed order, through shared memory.
 
     Returns the [1, rows, columns] sum in address order, and its row and column indices.
@@ -478,7 +480,7 @@ def _sum_parts(parts, dtype: tl.constexpr, LANES: tl.constexpr):
 
 
 @tl.core.extern
-def _thread_in_workgroup(_semantic=None):
+def _thread_in_workgroup(_semantic: object = None) -> tl.tensor:
     intrinsic = {(): ("llvm.amdgcn.workitem.id.x", tl.int32)}
     return tl.core.extern_elementwise("", "", [], intrinsic, is_pure=True, _semantic=_semantic)
 
@@ -499,7 +501,7 @@ _CONVERT_OPERANDS = tl.constexpr("=&v," * 4 + "v," * 17 + "0,1,2,3")
 
 
 @_gluon_jit
-def _unstack(x):
+def _unstack(x: tl.tensor) -> tl.tuple:
     """The slices of [R, G, 2^i] along the last axis, which lies in one lane."""
     if x.shape[2] == 2:
         slices = gl.split(x)
@@ -510,12 +512,12 @@ def _unstack(x):
 
 
 @_gluon_jit
-def _larger_halves(x, y):
+def _larger_halves(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     return gl.inline_asm_elementwise("v_pk_max_u16 $0, $1, $2", "=v,0,v", [x, y], gl.int32, True, 1)
 
 
 @_gluon_jit
-def _convert_groups(pairs):
+def _convert_groups(pairs: tl.tensor) -> tl.tuple:
     """Codes [R, 64] and scales [R, 4] of a chunk's `pairs` [R, 4, 16]; a lane holds a group."""
     # All that follows depends on this mask, so the clobber keeps it behind every earlier load.
     mask = gl.inline_asm_elementwise("s_mov_b32 $0, 0x7fff7fff", "=s,~{memory}", [], gl.int32, False, 1)
@@ -533,18 +535,18 @@ def _convert_groups(pairs):
 
 @_gluon_jit
 def _load_chunk(
-    a,
-    codes,
-    scales,
-    chunk,
-    rows_left,
-    first_column,
+    a: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    chunk: tl.tensor,
+    rows_left: tl.tensor,
+    first_column: tl.tensor,
     mfma: tl.constexpr,
     K: tl.constexpr,
     BLOCK_M: tl.constexpr,
     STRIPS: tl.constexpr,
     WHOLE: tl.constexpr,
-):
+) -> tl.tuple:
     """One wave's chunk of A, B and the scales, each where the MFMA wants it."""
     WAVES: tl.constexpr = gl.num_warps()
     ROWS: tl.constexpr = triton.next_power_of_2(STRIPS) * WAVES * 16
@@ -573,7 +575,7 @@ def _load_chunk(
 
 
 @_gluon_jit
-def _multiply_chunk(pairs, b_codes, b_scales, total):
+def _multiply_chunk(pairs: tl.tensor, b_codes: tl.tensor, b_scales: tl.tensor, total: tl.tensor) -> tl.tensor:
     layout: tl.constexpr = gl.DotOperandLayout(1, total.type.layout, 16)
     a_codes, a_scales = _convert_groups(pairs)
     a_codes = gl.convert_layout(a_codes.permute(1, 0), layout, assert_trivial=True)
@@ -584,18 +586,18 @@ def _multiply_chunk(pairs, b_codes, b_scales, total):
 
 @_gluon_jit(do_not_specialize=["m"])
 def _gfx950_kernel(
-    a,
-    codes,
-    scales,
-    out,
-    m,
+    a: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    m: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
     BLOCK_M: tl.constexpr,
     STRIPS: tl.constexpr,
     DEPTH: tl.constexpr,
     SPLITS: tl.constexpr,
-):
+) -> None:
     """A workgroup holds a tile of C over one share of K; its waves take turns, a chunk each.
 
     Lane 16 g + r of a wave holds group g of row r, of A and of every strip of B. So a lane
@@ -676,35 +678,35 @@ class Gfx950:
 
 
 @_compile_time
-def _constraints(types):
+def _constraints(types: tl.tuple_type) -> str:
     return ",".join(["=r"] + ["l" if kind.is_ptr() else "r" for kind in types.types])
 
 
 @_gluon_jit
-def _ptx(text: tl.constexpr, operands):
+def _ptx(text: tl.constexpr, operands: tl.tuple) -> tl.tensor:
     """Run PTX on scalars. $0 is an int32 result, if the text sets it; operands start at $1."""
     return gl.inline_asm_elementwise(text, _constraints(operands.type), operands, gl.int32, False, 1)
 
 
 @_gluon_jit
-def _pair_mul(x, y):
+def _pair_mul(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     return gl.inline_asm_elementwise("mul.rn.bf16x2 $0, $1, $2;", "=r,r,r", [x, y], gl.int32, True, 1)
 
 
 @_gluon_jit
-def _pair_fma(x, y, z):
+def _pair_fma(x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tensor:
     text: tl.constexpr = "fma.rn.bf16x2 $0, $1, $2, $3;"
     return gl.inline_asm_elementwise(text, "=r,r,r,r", [x, y, z], gl.int32, True, 1)
 
 
 @_gluon_jit
-def _pair_larger_magnitude(x, y):
+def _pair_larger_magnitude(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     text: tl.constexpr = "max.xorsign.abs.bf16x2 $0, $1, $2;"
     return gl.inline_asm_elementwise(text, "=r,r,r", [x, y], gl.int32, True, 1)
 
 
 @_gluon_jit
-def _unpair(pairs):
+def _unpair(pairs: tl.tensor) -> tl.tensor:
     """The two bf16 values of each pair, along a new last axis."""
     text: tl.constexpr = "mov.b32 {$0, $1}, $2;"
     low, high = gl.inline_asm_elementwise(text, "=h,=h,r", [pairs], (gl.bfloat16,) * 2, True, 1)
@@ -712,7 +714,7 @@ def _unpair(pairs):
 
 
 @_gluon_jit
-def _scale_pair(byte):
+def _scale_pair(byte: tl.tensor) -> tl.tensor:
     """2^(byte - 127) twice over. Byte 0 gives a denormal, and 255 infinity."""
     return gl.maximum(byte * 0x00800080, 0x00400040)
 
@@ -732,7 +734,7 @@ _ROUND_PAIR = tl.constexpr("""{
 
 
 @_gluon_jit
-def _round_to_mxfp4(pairs):
+def _round_to_mxfp4(pairs: tl.tensor) -> tl.tensor:
     """A's `pairs` [P, R, 16 W] as MXFP4 values [P, 2, R, 16 W], in the decoder's order.
 
     NaN and Inf stay what they are, and so spoil their row of C.
@@ -751,7 +753,7 @@ def _round_to_mxfp4(pairs):
 
 
 @_gluon_jit
-def _weight_factor(byte, SMALL: tl.constexpr):
+def _weight_factor(byte: tl.tensor, SMALL: tl.constexpr) -> tl.tensor:
     """What `_decode_words` multiplies by. SMALL promises bytes below 128."""
     if SMALL:
         factor = (byte + 126) * 0x00800080
@@ -762,7 +764,7 @@ def _weight_factor(byte, SMALL: tl.constexpr):
 
 
 @_gluon_jit
-def _decode_words(words, factor, U: tl.constexpr, SMALL: tl.constexpr):
+def _decode_words(words: tl.tensor, factor: tl.tensor, U: tl.constexpr, SMALL: tl.constexpr) -> tl.tensor:
     """Bytes U and U + 2 of each word as bf16, along two new axes (h, p).
 
     A code `seem` placed as `s000000e em000000` reads as its value times 2^-126. Both nibbles of
@@ -780,7 +782,7 @@ def _decode_words(words, factor, U: tl.constexpr, SMALL: tl.constexpr):
 
 
 @_gluon_jit
-def _store_parts(out, parts, m, N: tl.constexpr):
+def _store_parts(out: tl.tensor, parts: tl.tensor, m: tl.tensor, N: tl.constexpr) -> None:
     """Write the sum of `parts` [P, BLOCK_M, BLOCK_N] to this block's tile of out[split]."""
     first_row = gl.program_id(0) * parts.shape[1]
     first_column = gl.program_id(1) * parts.shape[2]
@@ -799,7 +801,16 @@ def _store_parts(out, parts, m, N: tl.constexpr):
 
 
 @_gluon_jit
-def _load_direct(a, codes, scales, step, rows_left, K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+def _load_direct(
+    a: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    step: tl.tensor,
+    rows_left: tl.tensor,
+    K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> tl.tuple:
     """Every warp's two groups of A, B and the scales."""
     WARPS: tl.constexpr = gl.num_warps()
     WHOLE: tl.constexpr = K % (64 * WARPS) == 0
@@ -822,7 +833,7 @@ def _load_direct(a, codes, scales, step, rows_left, K: tl.constexpr, BLOCK_M: tl
 
 
 @_gluon_jit
-def _multiply_direct(loaded, total):
+def _multiply_direct(loaded: tl.tuple, total: tl.tensor) -> tl.tensor:
     pairs, words, scale_bytes = loaded
     mma: tl.constexpr = total.type.layout
     halves = gl.split(_round_to_mxfp4(pairs).permute(0, 3, 2, 1))
@@ -840,8 +851,16 @@ def _multiply_direct(loaded, total):
 
 @_gluon_jit(do_not_specialize=["m"])
 def _direct_kernel(
-    a, codes, scales, out, m, N: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
-):
+    a: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    m: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
     """A block holds a tile of C; its warps take turns along K, two groups each.
 
     Lane 4 r + c holds quarter c of those 64 values, for rows r, r + 8, ... of both A and B.
@@ -896,14 +915,16 @@ class HopperDirect:
 
 
 @_gluon_jit
-def _round_to_slabs(pairs):
+def _round_to_slabs(pairs: tl.tensor) -> tl.tensor:
     """A's chunks `pairs` [P, R, 64] as slabs [4 P, R, 32]."""
     values = _round_to_mxfp4(pairs).reshape(2 * pairs.shape[0], pairs.shape[1], 2, 32)
     return values.permute(0, 2, 1, 3).reshape(4 * pairs.shape[0], pairs.shape[1], 32)
 
 
 @_gluon_jit(do_not_specialize=["m", "chunks", "block_m"])
-def _round_kernel(a, slabs, m, row_pairs, chunks, block_m):
+def _round_kernel(
+    a: tl.tensor, slabs: tl.tensor, m: tl.tensor, row_pairs: tl.tensor, chunks: tl.tensor, block_m: tl.tensor
+) -> None:
     """A block rounds eight rows by two chunks of A, and writes slabs as shared memory wants them.
 
     `slabs` is [tile of block_m rows][slab][row][32], with zeros past M and K.
@@ -986,7 +1007,7 @@ _HAS_REINTERPRET = tl.constexpr(bool(gl) and hasattr(gl.shared_memory_descriptor
 
 
 @_gluon_jit
-def _copy_weights(source, step, stage, place, T: tl.constexpr):
+def _copy_weights(source: tl.tuple, step: tl.tensor, stage: tl.tensor, place: tl.tuple, T: tl.constexpr) -> None:
     """Start copying this thread's share of a step of B: one group of two rows, and their scales."""
     codes, scales, groups_left, first_step = source
     shared, thread, _, part = place
@@ -1005,12 +1026,12 @@ def _copy_weights(source, step, stage, place, T: tl.constexpr):
 
 
 @_compile_time
-def _await_copies(pending):
+def _await_copies(pending: int) -> str:
     return f"cp.async.wait_group {pending}; bar.warp.sync -1;"
 
 
 @_gluon_jit
-def _read_weights(chunk, stage, place, T: tl.constexpr):
+def _read_weights(chunk: tl.tensor, stage: tl.tensor, place: tl.tuple, T: tl.constexpr) -> tl.tuple:
     """This lane's words 0, 1 and 2, 3 as two [thread, row, word] tensors, and its two scales."""
     shared, thread, _, _ = place
     THREADS: tl.constexpr = T.b_stage_bytes // 36
@@ -1031,7 +1052,9 @@ def _read_weights(chunk, stage, place, T: tl.constexpr):
 
 
 @_gluon_jit
-def _copy_slabs(a, step, stage, wanted, place, T: tl.constexpr):
+def _copy_slabs(
+    a: tl.tensor, step: tl.tensor, stage: tl.tensor, wanted: tl.tensor, place: tl.tuple, T: tl.constexpr
+) -> None:
     """One thread starts copying a step of rounded A. The stage's barrier counts the bytes."""
     shared, _, warp, _ = place
     operands = (
@@ -1045,7 +1068,7 @@ def _copy_slabs(a, step, stage, wanted, place, T: tl.constexpr):
 
 
 @_gluon_jit
-def _load_pairs(a, m, step, T: tl.constexpr):
+def _load_pairs(a: tl.tensor, m: tl.tensor, step: tl.tensor, T: tl.constexpr) -> tl.tensor:
     """A step of unrounded A as [part, row, 64]. Four lanes hold a row's four groups, or parts of them."""
     WIDTH: tl.constexpr = min(max(T.block_m * 32 // T.block_n, 4), 16)
     layout: tl.constexpr = _row_major_layout([T.parts, T.block_m, 64], WIDTH, gl.num_warps())
@@ -1056,7 +1079,7 @@ def _load_pairs(a, m, step, T: tl.constexpr):
 
 
 @_gluon_jit
-def _store_slabs(slabs, step: tl.constexpr, pairs, T: tl.constexpr):
+def _store_slabs(slabs: "gl.shared_memory_descriptor", step: tl.constexpr, pairs: tl.tensor, T: tl.constexpr) -> None:
     ROWS: tl.constexpr = 4 * T.parts * T.block_m
     shape: tl.constexpr = [T.shared_bytes // T.a_stage_bytes, ROWS, 32]
     if _HAS_REINTERPRET:
@@ -1067,7 +1090,17 @@ def _store_slabs(slabs, step: tl.constexpr, pairs, T: tl.constexpr):
 
 
 @_gluon_jit
-def _staged_step(total, weights, progress, slabs, a, source, place, T: tl.constexpr, SMALL: tl.constexpr):
+def _staged_step(
+    total: tl.tensor,
+    weights: tl.tuple,
+    progress: tl.tuple,
+    slabs: "gl.shared_memory_descriptor",
+    a: tl.tensor,
+    source: tl.tuple,
+    place: tl.tuple,
+    T: tl.constexpr,
+    SMALL: tl.constexpr,
+) -> tl.tuple:
     """Multiply one step, and meanwhile refill the rings and read the next step's weights.
 
     Also returns whether any of the block's next scales is too large for the SMALL decoder.
@@ -1103,7 +1136,9 @@ def _staged_step(total, weights, progress, slabs, a, source, place, T: tl.conste
 
 
 @_gluon_jit(do_not_specialize=["m"])
-def _staged_kernel(a, codes, scales, out, m, T: tl.constexpr):
+def _staged_kernel(
+    a: tl.tensor, codes: tl.tensor, scales: tl.tensor, out: tl.tensor, m: tl.tensor, T: tl.constexpr
+) -> None:
     """A block holds a tile of C over one share of K. Its warps form `parts` that share that again.
 
     A warp holds 16 rows of B: eight from each of two strips, whose scales lie side by side.

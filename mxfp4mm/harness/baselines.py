@@ -18,7 +18,7 @@ _FLOOR_BLOCK = 1024
 
 
 @triton.jit
-def _xor_share(source, mixed, SIZE: tl.constexpr, PROGRAMS: tl.constexpr):
+def _xor_share(source: tl.tensor, mixed: tl.tensor, SIZE: tl.constexpr, PROGRAMS: tl.constexpr) -> tl.tensor:
     BLOCK: tl.constexpr = mixed.shape[0]
     for turn in tl.static_range(0, SIZE, PROGRAMS * BLOCK):
         index = turn + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -28,17 +28,17 @@ def _xor_share(source, mixed, SIZE: tl.constexpr, PROGRAMS: tl.constexpr):
 
 @triton.jit
 def _floor_kernel(
-    a,
-    codes,
-    scales,
-    out,
+    a: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
     A_SIZE: tl.constexpr,
     CODES_SIZE: tl.constexpr,
     SCALES_SIZE: tl.constexpr,
     OUT_SIZE: tl.constexpr,
     PROGRAMS: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     """A thread reads its 16-byte pieces of each input, and writes their XOR to its pieces of C."""
     mixed = _xor_share(codes, tl.zeros((BLOCK,), tl.int32), CODES_SIZE, PROGRAMS)
     mixed = _xor_share(scales, _xor_share(a, mixed, A_SIZE, PROGRAMS), SCALES_SIZE, PROGRAMS)
