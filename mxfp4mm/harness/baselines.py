@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import json
 from collections.abc import Callable
 from functools import partial
 
@@ -86,8 +87,11 @@ def _humming(data: input_t) -> Callable[[], Tensor]:
     )
     layer.cuda().load_from_unquantized(b)
     layer.transform()
-    layer(a)  # A new layer sets itself up in its first call.
-    return partial(layer, a)
+    # Its own choice for this M. Left alone, it would first compile its kernels for every other M too.
+    choices = importlib.import_module("humming.tune").get_heuristics_config(layer.humming_config)
+    call = partial(layer, a, tuning_config=json.dumps([row for row in choices if row[0] < a.shape[0] <= row[1]]))
+    call()  # A new layer sets itself up in its first call.
+    return call
 
 
 def _gemlite(data: input_t) -> Callable[[], Tensor]:
