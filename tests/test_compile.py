@@ -1,5 +1,8 @@
 """Everything compiles for its own target, on whichever Triton runs the tests."""
 
+import subprocess
+import sys
+
 import pytest
 import triton
 
@@ -40,3 +43,13 @@ def test_compiles_and_on_the_runners_triton_without_spills(target, shape, config
 )
 def test_the_tuner_drops_what_spills_or_fails(target, config, fault):
     assert tune.compile_fault(target, (64, 64, 16384), config).startswith(fault)
+
+
+def test_the_tuners_processes_agree_on_cache_keys():
+    script = (
+        "import sys; from mxfp4mm import submission; from mxfp4mm.commands import tune; tune.settle_cache_keys(); "
+        "print(sorted((name, getattr(submission, name).cache_key) for name in sys.argv[1:]))"
+    )
+    kernels = ["_direct_kernel", "_staged_kernel", "_round_kernel", "_reduce_kernel"]
+    keys = [subprocess.check_output([sys.executable, "-c", script, *order]) for order in (kernels, kernels[::-1])]
+    assert keys[0] == keys[1]

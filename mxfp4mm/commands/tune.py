@@ -1,5 +1,6 @@
 """`mxfp4mm tune`."""
 
+import contextlib
 import itertools
 import multiprocessing
 import os
@@ -52,6 +53,13 @@ def candidates(target: GPUTarget, shape: Shape) -> tuple[str, list[Config]]:
     return table, list(dict.fromkeys(found))
 
 
+def settle_cache_keys() -> None:
+    """Triton's key for a kernel depends on what it hashed before. One order lets processes share its cache."""
+    for name in ("_direct_kernel", "_staged_kernel", "_round_kernel", "_gfx950_kernel", "_portable_kernel"):
+        with contextlib.suppress(AttributeError):  # This Triton may lack a vendor's part of Gluon.
+            hash(getattr(submission, name))
+
+
 def compile_fault(target: GPUTarget, shape: Shape, config: Config) -> str:
     """Why `config` is not worth timing, or "". This also fills Triton's cache on disk."""
     if isinstance(config, Aiter):
@@ -102,7 +110,8 @@ def run(cases: Sequence[Case], seconds: int) -> int:
     target = triton.runtime.driver.active.get_current_target()
     end, status = time.monotonic() + seconds, 0
     workers = min(len(os.sched_getaffinity(0)), _BATCH)
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+    settle_cache_keys()
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), settle_cache_keys) as pool:
         for index, case in enumerate(cases):
             table, configs = candidates(target, case.shape)
             if index == 0:
