@@ -318,7 +318,7 @@ def _with_reduce(gemm: Gemm, m: int, n: int, splits: int) -> Multiply:
     block = 16384 if _INTERPRETED else _REDUCE_BLOCK
 
     def run(a: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-        out = a.new_empty((m, n))
+        out = a.new_empty(m, n)
         partials = a.new_empty((splits, m, n), dtype=torch.float32) if splits > 1 else out
         gemm(a, codes, scales, partials)
         if splits > 1:
@@ -688,6 +688,22 @@ def _ptx(text: tl.constexpr, operands: tl.tuple) -> tl.tensor:
     return gl.inline_asm_elementwise(text, _constraints(operands.type), operands, gl.int32, False, 1)
 
 
+# A barrier that returns whether $1 is set in any thread. The vote shows ptxas that it is uniform.
+_SYNC_ANY = tl.constexpr("""{
+    .reg .pred set;
+    setp.ne.b32 set, $1, 0;
+    bar.red.or.pred set, 0, set;
+    vote.sync.any.pred set, set, -1;
+    selp.b32 $0, 1, 0, set;
+}""")
+_WARP_ANY = tl.constexpr("""{
+    .reg .pred set;
+    setp.ne.b32 set, $1, 0;
+    vote.sync.any.pred set, set, -1;
+    selp.b32 $0, 1, 0, set;
+}""")
+
+
 @_gluon_jit
 def _pair_mul(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     return gl.inline_asm_elementwise("mul.rn.bf16x2 $0, $1, $2;", "=r,r,r", [x, y], gl.int32, True, 1)
@@ -734,22 +750,24 @@ _ROUND_PAIR = tl.constexpr("""{
 
 
 @_gluon_jit
-def _round_to_mxfp4(pairs: tl.tensor) -> tl.tensor:
-    """A's `pairs` [P, R, 16 W] as MXFP4 values [P, 2, R, 16 W], in the decoder's order.
-
-    NaN and Inf stay what they are, and so spoil their row of C.
-    """
+def _in_decoder_order(pairs: tl.tensor) -> tl.tensor:
+    """A's `pairs` [P, R, 16 W] as bf16 values [P, 2, R, 16 W]."""
     P: tl.constexpr = pairs.shape[0]
     R: tl.constexpr = pairs.shape[1]
     W: tl.constexpr = pairs.shape[2] // 16
-    groups = pairs.reshape(P * R * W, 16)
+    return _unpair(pairs).reshape(P, R, 4, W, 2, 2, 2).permute(0, 5, 1, 3, 6, 2, 4).reshape(P, 2, R, 16 * W)
+
+
+@_gluon_jit
+def _round_to_mxfp4(pairs: tl.tensor) -> tl.tensor:
+    """A's `pairs` as MXFP4 values, `_in_decoder_order`. NaN and Inf stay, and so spoil their row of C."""
+    groups = pairs.reshape(pairs.numel // 16, 16)
     largest = gl.reduce(groups, 1, _pair_larger_magnitude)
     byte = _scale_byte(gl.maximum(largest & 0x7FFF, (largest >> 16) & 0x7FFF))[:, None]
     inverse = (254 - byte) * 0x00800080
     to_magic = ((0x42C0 - byte * 0x80) & 0xFFFF) * 0x00010001
     rounded = gl.inline_asm_elementwise(_ROUND_PAIR, "=r,r,r,r", [groups, inverse, to_magic], gl.int32, True, 1)
-    values = _unpair(_pair_mul(rounded, _scale_pair(byte))).reshape(P, R, 4, W, 2, 2, 2)
-    return values.permute(0, 5, 1, 3, 6, 2, 4).reshape(P, 2, R, 16 * W)
+    return _in_decoder_order(_pair_mul(rounded, _scale_pair(byte)).reshape(pairs.shape))
 
 
 @_gluon_jit
@@ -800,53 +818,109 @@ def _store_parts(out: tl.tensor, parts: tl.tensor, m: tl.tensor, N: tl.constexpr
 # ------------------------------------------------------------------------------------------------
 
 
+# 1.5 times a group's scale, twice over. $1 is the largest pair of this lane's half of the group.
+_LEAST_BINADE = tl.constexpr("""{
+    .reg .b32 top, other;
+    shfl.sync.bfly.b32 other, $1, 1, 31, -1;
+    max.xorsign.abs.bf16x2 top, $1, other;
+    prmt.b32 other, top, 0, 0x1032;
+    max.xorsign.abs.bf16x2 top, top, other;
+    add.s32 top, top, 0x00200020;
+    lop3.b32 top, top, 0x7F807F80, 0x00400040, 0xEA;
+    mov.b32 other, 0x3E803E80;
+    mul.rn.bf16x2 top, top, other;
+    mov.b32 other, 0x00600060;
+    max.bf16x2 $0, top, other;
+}""")
+# As _ROUND_PAIR, but without the detour through units of the scale: the magic number is 64 times
+# 1.5 times the binade, which is at least $2. That overflows for values from 2^122.
+_ROUND_SMALL_PAIR = tl.constexpr("""{
+    .reg .b32 binade, times;
+    lop3.b32 binade, $1, 0x7F807F80, 0x00400040, 0xEA;
+    max.bf16x2 binade, binade, $2;
+    mov.b32 times, 0x42804280;
+    fma.rn.bf16x2 $0, binade, times, $1;
+    mov.b32 times, 0xC280C280;
+    fma.rn.bf16x2 $0, binade, times, $0;
+}""")
+
+
 @_gluon_jit
-def _load_direct(
-    a: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    step: tl.tensor,
-    rows_left: tl.tensor,
-    K: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-) -> tl.tuple:
-    """Every warp's two groups of A, B and the scales."""
+def _own_indices(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    """Indices into what one thread holds: [1, ROWS, 1, 1, WIDTH] of [warp, row / 8, r, c, column]."""
+    layout: tl.constexpr = gl.BlockedLayout(
+        [1, ROWS, 1, 1, WIDTH], [1, 1, 8, 4, 1], [gl.num_warps(), 1, 1, 1, 1], [4, 3, 2, 1, 0]
+    )
+    return _index(ROWS, 1, 5, layout), _index(WIDTH, 4, 5, layout)
+
+
+@_gluon_jit
+def _of_all_threads(own: tl.tensor) -> tl.tensor:
+    """What the threads hold, as one [warp, row, c, column] tensor. Nothing moves."""
+    whole = own.broadcast_to(gl.num_warps(), own.shape[1], 8, 4, own.shape[4])
+    return whole.reshape(gl.num_warps(), 8 * own.shape[1], 4, own.shape[4])
+
+
+@_gluon_jit
+def _load_in_order(pointers: tl.tensor, text: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """ptxas keeps relaxed loads in order. It delays plain ones until it has waited for others."""
+    return gl.inline_asm_elementwise(text, "=r," * WIDTH + "l," * (WIDTH - 1) + "l", [pointers], gl.int32, False, WIDTH)
+
+
+@_gluon_jit
+def _load_direct(source: tl.tuple, step: tl.tensor) -> tl.tuple:
+    """This thread's share of a step of A, B and the scales. A is needed first, so it is asked for last."""
+    a, codes, scales = source
     WARPS: tl.constexpr = gl.num_warps()
-    WHOLE: tl.constexpr = K % (64 * WARPS) == 0
-    FILL: tl.constexpr = None if WHOLE else 0
-
-    layout: tl.constexpr = gl.BlockedLayout([1, 1, 1, 2], [1, 8, 4, 1], [WARPS, 1, 1, 1], [3, 2, 1, 0])
-    column = _index(BLOCK_N, 1, 4, layout)
-    lane = _index(4, 2, 4, layout)
-    group = (step * WARPS + _index(WARPS, 0, 4, layout)) * 2 + lane // 2
-    present = None if WHOLE else group < K // 32
-    word = column // 16 * (2 * K) + column % 16 * 4 + group * 64 + lane % 2 * 2 + _index(2, 3, 4, layout)
-    words = gl.load(codes + word, present, FILL)
-    scale_bytes = gl.load(scales + _scale_offset(column, group, K), present, FILL)
-
-    a_layout: tl.constexpr = gl.BlockedLayout([1, 1, 8], [1, 8, 4], [WARPS, 1, 1], [2, 1, 0])
-    row = gl.minimum(_index(BLOCK_M, 1, 3, a_layout), rows_left - 1)
-    pair = (step * WARPS + _index(WARPS, 0, 3, a_layout)) * 32 + _index(32, 2, 3, a_layout)
-    pairs = gl.load(a + (row * (K // 2) + pair), None if WHOLE else pair < K // 2, FILL)
+    words = _load_in_order(codes + step * (128 * WARPS), "ld.relaxed.cta.global.v2.b32 {$0, $1}, [$2];", 2)
+    scale_bytes = _load_in_order(scales + step * (64 * WARPS), "ld.relaxed.cta.global.u8 $0, [$1];", 1)
+    pairs = _load_in_order(a + step * (32 * WARPS), "ld.relaxed.cta.global.v4.b32 {$0, $1, $2, $3}, [$4];", 4)
     return pairs, words, scale_bytes
 
 
 @_gluon_jit
-def _multiply_direct(loaded: tl.tuple, total: tl.tensor) -> tl.tensor:
+def _multiply_direct(loaded: tl.tuple, total: tl.tensor, large: tl.tensor, SMALL: tl.constexpr) -> tl.tuple:
+    """Add a step to `total`. With SMALL, `large` passes 127 if a value breaks that promise."""
     pairs, words, scale_bytes = loaded
+    WARPS: tl.constexpr = gl.num_warps()
+    if SMALL:
+        largest = gl.expand_dims(gl.reduce(pairs, 4, _pair_larger_magnitude), 4)
+        least = gl.inline_asm_elementwise(_LEAST_BINADE, "=r,r", [largest], gl.int32, True, 1)
+        pairs = gl.inline_asm_elementwise(_ROUND_SMALL_PAIR, "=r,r,r", [pairs, least], gl.int32, True, 1)
+        values = _in_decoder_order(_of_all_threads(pairs).reshape(WARPS, total.shape[2], 32))
+        # The top byte of `least` is 123 or more for a group with a value from 2^122.
+        large = gl.maximum(large, gl.maximum(gl.max(scale_bytes), (gl.max(least) >> 24) + 5))
+    else:
+        values = _round_to_mxfp4(_of_all_threads(pairs).reshape(WARPS, total.shape[2], 32))
+    halves = gl.split(values.permute(0, 3, 2, 1))
+    words = _of_all_threads(words)
+    factor = gl.convert_layout(_of_all_threads(_weight_factor(scale_bytes, SMALL)), words.type.layout, True)
     mma: tl.constexpr = total.type.layout
-    halves = gl.split(_round_to_mxfp4(pairs).permute(0, 3, 2, 1))
-    factor = _weight_factor(scale_bytes.to(gl.int32), False)
     for u in gl.static_range(2):
-        weights = _decode_words(words, factor, u, False).permute(0, 1, 3, 5, 2, 4)
-        weights = weights.reshape(words.shape[0], words.shape[1], 32)
+        weights = _decode_words(words, factor, u, SMALL).permute(0, 1, 3, 5, 2, 4)
+        weights = weights.reshape(WARPS, total.shape[1], 32)
         total = hopper.mma_v2(
             gl.convert_layout(weights, gl.DotOperandLayout(0, mma, 2), assert_trivial=True),
             gl.convert_layout(halves[u], gl.DotOperandLayout(1, mma, 2), assert_trivial=True),
             total,
         )
-    return total
+    return total, large
+
+
+@_gluon_jit
+def _sum_direct(source: tl.tuple, steps: tl.tensor, K: tl.constexpr, SMALL: tl.constexpr) -> tl.tuple:
+    """Every warp's sum over its `steps`, as [warp, BLOCK_M, BLOCK_N]. Loads run a step ahead."""
+    mma: tl.constexpr = gl.NVMMADistributedLayout([2, 0], [gl.num_warps(), 1, 1], [1, 16, 8])
+    total = gl.zeros([gl.num_warps(), 8 * source[1].shape[1], 8 * source[0].shape[1]], gl.float32, mma)
+    large = gl.to_tensor(0)
+    if steps > 0:
+        loaded = _load_direct(source, 0)
+        for step in range(1, steps):
+            following = _load_direct(source, step)
+            total, large = _multiply_direct(loaded, total, large, SMALL)
+            loaded = following
+        total, large = _multiply_direct(loaded, total, large, SMALL)
+    return total.permute(0, 2, 1), large
 
 
 @_gluon_jit(do_not_specialize=["m"])
@@ -867,22 +941,27 @@ def _direct_kernel(
     Only the final sum over the warps goes through shared memory.
     """
     WARPS: tl.constexpr = gl.num_warps()
-    first_row = gl.program_id(0) * BLOCK_M
-    first_column = (gl.program_id(1) * BLOCK_N).to(gl.int64)
-    a += first_row.to(gl.int64) * (K // 2)
-    codes += first_column * (K // 8)
-    scales += _scale_offset(first_column, 0, K)
+    thread = _ptx("mov.u32 $0, %tid.x;", ()).to(gl.uint32)  # This scalar differs between threads.
+    r, quarter = thread >> 2 & 7, thread >> 5 << 2 | thread & 3
+    first_column = gl.program_id(1).to(gl.uint32) * BLOCK_N
 
-    mma: tl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
-    total = gl.zeros([WARPS, BLOCK_N, BLOCK_M], gl.float32, mma)
-    loaded = _load_direct(a, codes, scales, 0, m - first_row, K, BLOCK_M, BLOCK_N)
-    for step in range(1, (K + 64 * WARPS - 1) // (64 * WARPS)):
-        following = _load_direct(a, codes, scales, step, m - first_row, K, BLOCK_M, BLOCK_N)
-        if first_row < m:  # Always so. The branch stops ptxas from delaying the loads above.
-            total = _multiply_direct(loaded, total)
-        loaded = following
-    total = _multiply_direct(loaded, total)
-    _store_parts(out, total.permute(0, 2, 1), m, N)
+    row, word = _own_indices(BLOCK_N // 8, 2)
+    codes += first_column.to(gl.int64) * (K // 8) + (quarter // 2 * 64 + r * 4 + quarter % 2 * 2)
+    codes += _code_offset(8 * row, 0, K) // 4 + word
+    scales += _scale_offset(first_column.to(gl.int64), 0, K) + _scale_offset(r, quarter // 2, K)
+    scales += _scale_offset(8 * _own_indices(BLOCK_N // 8, 1)[0], 0, K)
+    row, pair = _own_indices(BLOCK_M // 8, 8)
+    row = gl.minimum(gl.program_id(0) * BLOCK_M + r.to(gl.int32) + 8 * row, m - 1)
+    source = (a + 8 * quarter + row.to(gl.int64) * (K // 2) + pair, codes, scales)
+
+    steps = gl.to_tensor(K // (64 * WARPS))
+    if K % (64 * WARPS) != 0:  # The vote shows ptxas that a warp's lanes agree.
+        steps += _ptx(_WARP_ANY, ((thread < K // 2 % (32 * WARPS)).to(gl.int32),))
+    # The cheaper arithmetic is tried first. A block that met a large value writes its tile again.
+    parts, large = _sum_direct(source, steps, K, True)
+    _store_parts(out, parts, m, N)
+    if _ptx(_SYNC_ANY, (large & 0x80,)) != 0:
+        _store_parts(out, _sum_direct(source, steps, K, False)[0], m, N)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -891,7 +970,7 @@ class HopperDirect:
 
     block_m: int  # 8, 16 or 32
     block_n: int  # 16, 32 or 64
-    warps: int  # warps that share K
+    warps: int  # warps that share K; at least four
 
     def build(self, m: int, n: int, k: int) -> Plan:
         start = _prepare(
@@ -992,14 +1071,6 @@ _AWAIT_BARRIER = tl.constexpr("""{
     .reg .pred done;
     again: mbarrier.try_wait.parity.shared.b64 done, [$1], $2;
     @!done bra.uni again;
-}""")
-# A barrier that returns whether $1 is set in any thread. The vote shows ptxas that it is uniform.
-_SYNC_ANY = tl.constexpr("""{
-    .reg .pred set;
-    setp.ne.b32 set, $1, 0;
-    bar.red.or.pred set, 0, set;
-    vote.sync.any.pred set, set, -1;
-    selp.b32 $0, 1, 0, set;
 }""")
 # Gluon renamed both of these after Triton 3.6.
 _block_barrier: Any = getattr(gl, "barrier", None) or getattr(gl, "thread_barrier", None)
@@ -1201,6 +1272,7 @@ def _staged_kernel(
 
 
 _HOPPER_SHARED_BYTES = 227 * 1024
+_HOPPER_MULTIPROCESSORS = 132
 
 
 @dataclasses.dataclass(frozen=True)
@@ -1224,8 +1296,10 @@ class HopperStaged:
         a_stage, b_stage = 256 * self.parts * self.block_m, 36 * 32 * self.warps
         b_ring = a_stage * (steps if self.fused else self.stages)
         sum_bytes = self.parts * self.block_m * self.block_n * (4 if span > 128 else 2)
-        # Over half of the shared memory, or early launches pile up on a few multiprocessors.
-        barriers = max(b_ring + self.stages * b_stage, sum_bytes, _HOPPER_SHARED_BYTES // 2 + 512)
+        barriers = max(b_ring + self.stages * b_stage, sum_bytes)
+        if _cdiv(n, self.block_n) * self.splits <= _HOPPER_MULTIPROCESSORS:
+            # Over half of the shared memory, or early launches pile up on a few multiprocessors.
+            barriers = max(barriers, _HOPPER_SHARED_BYTES // 2 + 512)
         unit = a_stage if self.fused else 64 * self.block_m
         shared_bytes = _cdiv(barriers + (0 if self.fused else 8 * self.stages), unit) * unit
         whole = k % span == 0 and n % self.block_n == 0
@@ -1259,7 +1333,7 @@ class HopperStaged:
             start_reduce = _prepare(_reduce_kernel, grid, types, constants, launch_pdl=True)
 
         def run(a: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-            out = a.new_empty((m, n))
+            out = a.new_empty(m, n)
             scratch = a.new_empty(scratch_size) if scratch_size else out
             source, partials = a.data_ptr(), scratch.data_ptr() + slab_bytes
             if not fused:
@@ -1295,7 +1369,7 @@ GFX950_TABLE: dict[Shape, Gfx950 | Aiter] = {
 
 HOPPER_TABLE: dict[Shape, HopperConfig] = {
     (4, 2880, 512): HopperDirect(block_m=8, block_n=32, warps=8),
-    (16, 2112, 7168): HopperStaged(block_m=16, block_n=64, parts=4, splits=4, stages=4, fused=True),
+    (16, 2112, 7168): HopperDirect(block_m=8, block_n=32, warps=16),
     (32, 4096, 512): HopperDirect(block_m=32, block_n=32, warps=8),
     (32, 2880, 512): HopperDirect(block_m=32, block_n=32, warps=8),
     (64, 7168, 2048): HopperStaged(block_m=64, block_n=64, parts=2, splits=1, stages=3, fused=False),
@@ -1309,7 +1383,6 @@ HOPPER_TABLE: dict[Shape, HopperConfig] = {
 # For any other GPU. We have measured none.
 PORTABLE_TABLE: dict[Shape, Portable] = {}
 
-_HOPPER_MULTIPROCESSORS = 132
 _GFX950_COMPUTE_UNITS = 256
 
 
@@ -1344,21 +1417,25 @@ def hopper_estimate(config: HopperConfig, m: int, n: int, k: int) -> float:
     """A rough time in microseconds, with constants from measurements on an H100."""
     blocks = _cdiv(m, config.block_m) * _cdiv(n, config.block_n)
     if isinstance(config, HopperDirect):
-        fixed = 5.0
-        per_block = 0.2 + k * (config.block_n + 2 * config.block_m) / (52e3 if config.warps == 16 else 46e3)
+        fixed = 5.2 - 0.075 * config.warps
+        per_block = 0.075 * config.warps + k * (config.block_n + 2 * config.block_m) / (46e3 + 750 * config.warps)
     else:
         blocks *= config.splits
         fixed = (4.5 if config.fused else 6.0) + config.stages / 20
         if config.splits > 1:
             fixed += 1.3 + config.splits * m * n / 500e3
         tiling = config.tiling(n, k)
-        instructions = 0.06 + (0.13 + config.block_m / 470) * config.warps / 4
+        # Blocks that share a multiprocessor hide each other's latencies.
+        together = min(
+            _HOPPER_SHARED_BYTES // tiling.shared_bytes, 16 // config.warps, _cdiv(blocks, _HOPPER_MULTIPROCESSORS)
+        )
+        instructions = 0.06 / together + (0.13 + config.block_m / 470) * config.warps / 4
         from_l2 = (tiling.a_stage_bytes + tiling.b_stage_bytes) * min(blocks, _HOPPER_MULTIPROCESSORS) / 8e6
-        step = max(instructions, from_l2, 0.8 / (config.stages - 1))  # The last hides a load's latency.
+        latency = 0.8 / (config.stages - 1) / together
         rounding = config.parts * config.block_m / 250 if config.fused else 0
-        per_block = 1.2 + tiling.steps * (step + rounding)
+        per_block = 1.2 / together + tiling.steps * (max(instructions, from_l2, latency) + rounding)
     computing, loading = _cdiv(blocks, _HOPPER_MULTIPROCESSORS) * per_block, n * k / 5e6
-    return fixed + max(computing, loading) + min(computing, loading) / 20
+    return fixed + max(computing, loading) + min(computing, loading) / 5
 
 
 @functools.lru_cache(maxsize=1024)
@@ -1557,7 +1634,9 @@ def _dense(tensor: Tensor) -> Tensor:
 def multiply(a: Tensor, codes: Tensor, scales: Tensor, names: Names = _TASK_NAMES) -> Tensor:
     """A new bf16 C [M, N], from A, B_shuffle and B_scale_sh."""
     run = plan_for(a, codes, scales, names).run
-    with torch.accelerator.device_index(a.device.index):
+    if a.is_cpu or a.get_device() == torch.accelerator.current_device_index():
+        return run(_dense(a), _dense(codes), _dense(scales))
+    with torch.accelerator.device_index(a.get_device()):
         return run(_dense(a), _dense(codes), _dense(scales))
 
 

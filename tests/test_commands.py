@@ -10,7 +10,7 @@ import torch
 
 from mxfp4mm import submission
 from mxfp4mm.commands import cli, plot, tune
-from mxfp4mm.harness import offline
+from mxfp4mm.harness import offline, timing
 from mxfp4mm.harness.cases import Case, InputError
 
 from .paths import HAS_GPU
@@ -104,6 +104,13 @@ def test_the_tuner_starts_from_the_table_and_prints_what_the_table_takes(target,
     assert configs[0] == getattr(submission, table)[256, 3072, 1536]
     assert (submission.Aiter() in configs) == (target == offline.GFX950)
     assert [eval(str(config), vars(submission)) for config in configs] == configs
+
+
+def test_a_rare_stall_of_the_host_does_not_count_but_a_habit_does():
+    punctual, late = timing.Sample(10, False), timing.Sample(310, True)
+    assert timing.mean_time([punctual] * 9 + [late]) == 10
+    assert timing.mean_time([punctual] * 2 + [late]) == 110
+    assert timing.mean_time([late]) == 310
 
 
 @pytest.mark.gpu

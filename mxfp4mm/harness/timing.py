@@ -32,8 +32,22 @@ class Timing(NamedTuple):
     error: str
 
 
-def time_once(call: Callable[[], Tensor], flush: Tensor) -> tuple[float, Tensor]:
-    """The device time of `call` in microseconds, and its result."""
+class Sample(NamedTuple):
+    """`late` means that the fill ended before the call was queued, so that the time includes the host's."""
+
+    microseconds: float
+    late: bool
+
+
+def mean_time(samples: Sequence[Sample]) -> float:
+    """A few late samples are stalls of the host, and do not count. Many are the contender's own doing."""
+    punctual = [sample for sample in samples if not sample.late]
+    counted = punctual if len(punctual) >= 0.8 * len(samples) else samples
+    return statistics.fmean(sample.microseconds for sample in counted)
+
+
+def time_once(call: Callable[[], Tensor], flush: Tensor) -> tuple[Sample, Tensor]:
+    """The device time of `call`, and its result."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     gc.disable()
     try:
@@ -41,24 +55,25 @@ def time_once(call: Callable[[], Tensor], flush: Tensor) -> tuple[float, Tensor]
         start.record()
         output = call()
         end.record()
+        late = start.query()
     finally:
         gc.enable()
     end.synchronize()
-    return start.elapsed_time(end) * 1000, output
+    return Sample(start.elapsed_time(end) * 1000, late), output
 
 
 def time_side_by_side(contenders: Sequence[Contender], case: Case, runs: int) -> list[Timing]:
     """The mean over `runs` inputs. Contenders take turns, so that drift reaches all alike."""
     flush = torch.empty(min(_FLUSH_BYTES, torch.cuda.mem_get_info()[0] // 2) // 4, dtype=torch.int32, device="cuda")
-    samples: list[list[float]] = [[] for _ in contenders]
+    samples: list[list[Sample]] = [[] for _ in contenders]
     errors = [""] * len(contenders)
     for run in range(runs + 1):  # The first compiles, and is not counted.
         data = reference.generate_input(*case.shape, case.seed + 13 * run)
         expected = reference.ref_kernel(data)
         for turn in range(len(contenders)):
             index = (turn + run) % len(contenders)
-            microseconds, output = time_once(contenders[index].prepare(data), flush)
-            samples[index].append(microseconds)
+            sample, output = time_once(contenders[index].prepare(data), flush)
+            samples[index].append(sample)
             if contenders[index].checked and not errors[index]:
                 errors[index] = reference.compare(output, expected)[1]
-    return [Timing(statistics.fmean(times[1:]), error) for times, error in zip(samples, errors, strict=True)]
+    return [Timing(mean_time(times[1:]), error) for times, error in zip(samples, errors, strict=True)]
