@@ -818,6 +818,12 @@ def _store_parts(out: tl.tensor, parts: tl.tensor, m: tl.tensor, N: tl.constexpr
 # ------------------------------------------------------------------------------------------------
 
 
+# Weights are read once, so they should be the first to leave L2.
+_LOAD_ONCE = tl.constexpr("""{
+    .reg .b64 policy;
+    createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
+    ld.relaxed.cta.global.L2::cache_hint.v2.b32 {$0, $1}, [$2], policy;
+}""")
 # 1.5 times a group's scale, twice over. $1 is the largest pair of this lane's half of the group.
 _LEAST_BINADE = tl.constexpr("""{
     .reg .b32 top, other;
@@ -872,9 +878,9 @@ def _load_direct(source: tl.tuple, step: tl.tensor) -> tl.tuple:
     """This thread's share of a step of A, B and the scales. A is needed first, so it is asked for last."""
     a, codes, scales = source
     WARPS: tl.constexpr = gl.num_warps()
-    words = _load_in_order(codes + step * (128 * WARPS), "ld.relaxed.cta.global.v2.b32 {$0, $1}, [$2];", 2)
-    scale_bytes = _load_in_order(scales + step * (64 * WARPS), "ld.relaxed.cta.global.u8 $0, [$1];", 1)
     pairs = _load_in_order(a + step * (32 * WARPS), "ld.relaxed.cta.global.v4.b32 {$0, $1, $2, $3}, [$4];", 4)
+    words = _load_in_order(codes + step * (128 * WARPS), _LOAD_ONCE, 2)
+    scale_bytes = _load_in_order(scales + step * (64 * WARPS), "ld.relaxed.cta.global.u8 $0, [$1];", 1)
     return pairs, words, scale_bytes
 
 
@@ -909,11 +915,21 @@ def _multiply_direct(loaded: tl.tuple, total: tl.tensor, large: tl.tensor, SMALL
 
 @_gluon_jit
 def _sum_direct(source: tl.tuple, steps: tl.tensor, K: tl.constexpr, SMALL: tl.constexpr) -> tl.tuple:
-    """Every warp's sum over its `steps`, as [warp, BLOCK_M, BLOCK_N]. Loads run a step ahead."""
+    """Every warp's sum over its `steps`, as [warp, BLOCK_M, BLOCK_N]. Loads run ahead of the arithmetic."""
     mma: tl.constexpr = gl.NVMMADistributedLayout([2, 0], [gl.num_warps(), 1, 1], [1, 16, 8])
     total = gl.zeros([gl.num_warps(), 8 * source[1].shape[1], 8 * source[0].shape[1]], gl.float32, mma)
     large = gl.to_tensor(0)
-    if steps > 0:
+    STEPS: tl.constexpr = (K + 64 * gl.num_warps() - 1) // (64 * gl.num_warps())
+    HELD: tl.constexpr = source[0].numel + source[1].numel + source[2].numel  # registers for a step
+    # Inside a loop ptxas waits for all loads at once. So a short K is unrolled, if the registers allow.
+    if SMALL and STEPS > 1 and STEPS <= 8 and HELD * gl.num_warps() <= 448:
+        queued = ()  # type: tuple
+        for step in gl.static_range(STEPS + 2):
+            if step < STEPS:
+                queued += (_load_direct(source, step if step < STEPS - 1 else steps - 1),)
+            if step >= 2 and (step - 2 < K // (64 * gl.num_warps()) or steps == STEPS):
+                total, large = _multiply_direct(queued[step - 2], total, large, SMALL)
+    elif steps > 0:
         loaded = _load_direct(source, 0)
         for step in range(1, steps):
             following = _load_direct(source, step)
@@ -1016,7 +1032,10 @@ def _round_kernel(
     pairs = gl.load(a + row.to(gl.int64) * row_pairs + pair, (row < m) & (pair < row_pairs), 0)
 
     out_layout: tl.constexpr = _row_major_layout([8, 32, 8], 8, gl.num_warps())
-    values = gl.convert_layout(_round_to_slabs(pairs).reshape(8, 32, 8), out_layout)
+    # The spare room makes the driver configure all of the shared memory, so that the multiply can start beside us.
+    room = gl.allocate_shared_memory(gl.bfloat16, [3, 8, 32, 8], gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0]))
+    room.index(0).store(_round_to_slabs(pairs).reshape(8, 32, 8))
+    values = room.index(0).load(out_layout)
     slabs += (first_row & -block_m).to(gl.int64) * chunks * 128 + (first_row & (block_m - 1)) * 32
     slab = gl.program_id(1) * 8 + _index(8, 0, 3, out_layout)
     piece = _index(32, 1, 3, out_layout)
@@ -1326,7 +1345,7 @@ class HopperStaged:
         if not fused:
             grid = (row_tiles * block_m // 8, _cdiv(chunks, 2), 1)
             example = (torch.int32, torch.bfloat16, m, k // 2, chunks, block_m)
-            start_round = _prepare(_round_kernel, grid, example, (), num_warps=8)
+            start_round = _prepare(_round_kernel, grid, example, (), num_warps=4)
         if splits > 1:
             grid = (_cdiv(m * n, _REDUCE_BLOCK), 1, 1)
             types, constants = (torch.float32, torch.bfloat16, m * n), (splits, _REDUCE_BLOCK, True)
@@ -1368,16 +1387,16 @@ GFX950_TABLE: dict[Shape, Gfx950 | Aiter] = {
 }
 
 HOPPER_TABLE: dict[Shape, HopperConfig] = {
-    (4, 2880, 512): HopperDirect(block_m=8, block_n=32, warps=8),
-    (16, 2112, 7168): HopperDirect(block_m=8, block_n=32, warps=16),
-    (32, 4096, 512): HopperDirect(block_m=32, block_n=32, warps=8),
-    (32, 2880, 512): HopperDirect(block_m=32, block_n=32, warps=8),
+    (4, 2880, 512): HopperDirect(block_m=8, block_n=16, warps=8),
+    (16, 2112, 7168): HopperDirect(block_m=16, block_n=16, warps=16),
+    (32, 4096, 512): HopperDirect(block_m=16, block_n=32, warps=8),
+    (32, 2880, 512): HopperDirect(block_m=16, block_n=32, warps=8),
     (64, 7168, 2048): HopperStaged(block_m=64, block_n=64, parts=2, splits=1, stages=3, fused=False),
-    (256, 3072, 1536): HopperStaged(block_m=128, block_n=64, parts=1, splits=1, stages=3, fused=False),
+    (256, 3072, 1536): HopperStaged(block_m=128, block_n=64, parts=1, splits=1, stages=4, fused=False),
     (8, 2112, 7168): HopperDirect(block_m=8, block_n=16, warps=16),
-    (16, 3072, 1536): HopperDirect(block_m=16, block_n=32, warps=16),
-    (64, 3072, 1536): HopperStaged(block_m=32, block_n=64, parts=4, splits=1, stages=3, fused=False),
-    (256, 2880, 512): HopperStaged(block_m=128, block_n=64, parts=1, splits=1, stages=3, fused=False),
+    (16, 3072, 1536): HopperDirect(block_m=16, block_n=32, warps=8),
+    (64, 3072, 1536): HopperStaged(block_m=32, block_n=64, parts=2, splits=1, stages=3, fused=False),
+    (256, 2880, 512): HopperStaged(block_m=128, block_n=64, parts=1, splits=1, stages=4, fused=False),
 }
 
 # For any other GPU. We have measured none.
