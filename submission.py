@@ -869,13 +869,14 @@ def _of_all_threads(own: tl.tensor) -> tl.tensor:
 
 @_gluon_jit
 def _load_in_order(pointers: tl.tensor, text: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """ptxas keeps relaxed loads in order. It delays plain ones until it has waited for others."""
-    return gl.inline_asm_elementwise(text, "=r," * WIDTH + "l," * (WIDTH - 1) + "l", [pointers], gl.int32, False, WIDTH)
+    """Run a load of WIDTH words. ptxas keeps relaxed loads in order; plain ones it may delay past a wait."""
+    constraints: tl.constexpr = "=r," * WIDTH + "l," * (WIDTH - 1) + "l"
+    return gl.inline_asm_elementwise(text, constraints, [pointers], gl.int32, False, WIDTH)
 
 
 @_gluon_jit
 def _load_direct(source: tl.tuple, step: tl.tensor) -> tl.tuple:
-    """This thread's share of a step of A, B and the scales. A is needed first, so it is asked for last."""
+    """This thread's share of a step of A, B and the scales."""
     a, codes, scales = source
     WARPS: tl.constexpr = gl.num_warps()
     pairs = _load_in_order(a + step * (32 * WARPS), "ld.relaxed.cta.global.v4.b32 {$0, $1, $2, $3}, [$4];", 4)
@@ -886,7 +887,10 @@ def _load_direct(source: tl.tuple, step: tl.tensor) -> tl.tuple:
 
 @_gluon_jit
 def _multiply_direct(loaded: tl.tuple, total: tl.tensor, large: tl.tensor, SMALL: tl.constexpr) -> tl.tuple:
-    """Add a step to `total`. With SMALL, `large` passes 127 if a value breaks that promise."""
+    """Add a step to `total`.
+
+    SMALL assumes that B's scale bytes are below 128 and A is below 2^122. If not, `large` passes 127.
+    """
     pairs, words, scale_bytes = loaded
     WARPS: tl.constexpr = gl.num_warps()
     if SMALL:
@@ -919,16 +923,18 @@ def _sum_direct(source: tl.tuple, steps: tl.tensor, K: tl.constexpr, SMALL: tl.c
     mma: tl.constexpr = gl.NVMMADistributedLayout([2, 0], [gl.num_warps(), 1, 1], [1, 16, 8])
     total = gl.zeros([gl.num_warps(), 8 * source[1].shape[1], 8 * source[0].shape[1]], gl.float32, mma)
     large = gl.to_tensor(0)
+    SHARED_STEPS: tl.constexpr = K // (64 * gl.num_warps())  # Only some warps have a step after these.
     STEPS: tl.constexpr = (K + 64 * gl.num_warps() - 1) // (64 * gl.num_warps())
+    AHEAD: tl.constexpr = 2
     HELD: tl.constexpr = source[0].numel + source[1].numel + source[2].numel  # registers for a step
     # Inside a loop ptxas waits for all loads at once. So a short K is unrolled, if the registers allow.
     if SMALL and STEPS > 1 and STEPS <= 8 and HELD * gl.num_warps() <= 448:
         queued = ()  # type: tuple
-        for step in gl.static_range(STEPS + 2):
+        for step in gl.static_range(STEPS + AHEAD):
             if step < STEPS:
                 queued += (_load_direct(source, step if step < STEPS - 1 else steps - 1),)
-            if step >= 2 and (step - 2 < K // (64 * gl.num_warps()) or steps == STEPS):
-                total, large = _multiply_direct(queued[step - 2], total, large, SMALL)
+            if step >= AHEAD and (step - AHEAD < SHARED_STEPS or steps == STEPS):
+                total, large = _multiply_direct(queued[step - AHEAD], total, large, SMALL)
     elif steps > 0:
         loaded = _load_direct(source, 0)
         for step in range(1, steps):
@@ -1032,7 +1038,7 @@ def _round_kernel(
     pairs = gl.load(a + row.to(gl.int64) * row_pairs + pair, (row < m) & (pair < row_pairs), 0)
 
     out_layout: tl.constexpr = _row_major_layout([8, 32, 8], 8, gl.num_warps())
-    # The spare room makes the driver configure all of the shared memory, so that the multiply can start beside us.
+    # Spare room invites the driver to set up much shared memory, which the multiply needs to start beside us.
     room = gl.allocate_shared_memory(gl.bfloat16, [3, 8, 32, 8], gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0]))
     room.index(0).store(_round_to_slabs(pairs).reshape(8, 32, 8))
     values = room.index(0).load(out_layout)
@@ -1367,7 +1373,7 @@ class HopperStaged:
 
 
 # ------------------------------------------------------------------------------------------------
-# The choice of tiles. `mxfp4mm tune` prints rows for the tables.
+# The choice of tiles. `mxfp4mm tune` prints rows for the tables; Hopper's are from an H100.
 # ------------------------------------------------------------------------------------------------
 
 HopperConfig = HopperDirect | HopperStaged
