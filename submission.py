@@ -875,13 +875,14 @@ def _load_in_order(pointers: tl.tensor, text: tl.constexpr, WIDTH: tl.constexpr)
 
 
 @_gluon_jit
-def _load_direct(source: tl.tuple, step: tl.tensor) -> tl.tuple:
+def _load_direct(source: tl.tuple, step: tl.tensor, K: tl.constexpr) -> tl.tuple:
     """This thread's share of a step of A, B and the scales."""
     a, codes, scales = source
     WARPS: tl.constexpr = gl.num_warps()
     pairs = _load_in_order(a + step * (32 * WARPS), "ld.relaxed.cta.global.v4.b32 {$0, $1, $2, $3}, [$4];", 4)
     words = _load_in_order(codes + step * (128 * WARPS), _LOAD_ONCE, 2)
-    scale_bytes = _load_in_order(scales + step * (64 * WARPS), "ld.relaxed.cta.global.u8 $0, [$1];", 1)
+    scales += _scale_offset(0, step * (2 * WARPS), K)
+    scale_bytes = _load_in_order(scales, "ld.relaxed.cta.global.u8 $0, [$1];", 1)
     return pairs, words, scale_bytes
 
 
@@ -932,13 +933,13 @@ def _sum_direct(source: tl.tuple, steps: tl.tensor, K: tl.constexpr, SMALL: tl.c
         queued = ()  # type: tuple
         for step in gl.static_range(STEPS + AHEAD):
             if step < STEPS:
-                queued += (_load_direct(source, step if step < STEPS - 1 else steps - 1),)
+                queued += (_load_direct(source, step if step < STEPS - 1 else steps - 1, K),)
             if step >= AHEAD and (step - AHEAD < SHARED_STEPS or steps == STEPS):
                 total, large = _multiply_direct(queued[step - AHEAD], total, large, SMALL)
     elif steps > 0:
-        loaded = _load_direct(source, 0)
+        loaded = _load_direct(source, 0, K)
         for step in range(1, steps):
-            following = _load_direct(source, step)
+            following = _load_direct(source, step, K)
             total, large = _multiply_direct(loaded, total, large, SMALL)
             loaded = following
         total, large = _multiply_direct(loaded, total, large, SMALL)
@@ -992,7 +993,7 @@ class HopperDirect:
 
     block_m: int  # 8, 16 or 32
     block_n: int  # 16, 32 or 64
-    warps: int  # warps that share K; at least four
+    warps: int  # warps that share K
 
     def build(self, m: int, n: int, k: int) -> Plan:
         start = _prepare(

@@ -41,6 +41,12 @@ def test_random_hopper_candidates(seed):
     assert_right(data, config.build(*shape).run(data[0], *data[3:]))
 
 
+@needs_hopper
+def test_a_direct_step_shorter_than_a_run_of_scales():
+    data = varied(3, 64, 1216, device="cuda")
+    assert_right(data, submission.HopperDirect(8, 32, 2).build(3, 64, 1216).run(data[0], *data[3:]))
+
+
 @pytest.mark.parametrize("case", cases.RANKED, ids=str)
 def test_two_streams_at_once(case):
     inputs = [reference.generate_input(*case.shape, seed) for seed in range(2)]
