@@ -31,8 +31,10 @@ def host_microseconds(call: Callable[[], object]) -> float:
 
 
 def main() -> None:
-    if not machine.has_gpu():
-        sys.exit(f"This needs a GPU, and torch {torch.__version__} finds none.")
+    try:
+        machine.require_gpu("host_time.py")
+    except cases.InputError as error:
+        sys.exit(str(error))
     rows = []
     for case in (*cases.RANKED, THREE_LAUNCHES):
         data = reference.generate_input(*case)

@@ -1,8 +1,16 @@
 """Inputs for the tests, and the one comparison."""
 
+import pytest
 import torch
 
-from mxfp4mm import reference
+from mxfp4mm import reference, submission
+
+# Each is named after the tensor whose offsets get that far.
+PAST_TWO_TO_THE_31 = [
+    pytest.param((32769, 65536, 64), id="C"),
+    pytest.param((2**20 + 1, 64, 4096), id="A"),
+    pytest.param((3, 2**18 + 64, 16384), id="B"),
+]
 
 
 def from_matrices(a, b):
@@ -21,6 +29,17 @@ def varied(m, n, k, seed=0, device="cpu"):
         return (torch.randn((rows, k // 32, 32), **draw) * sizes).flatten(1).bfloat16()
 
     return from_matrices(matrix(m), matrix(n) * (1 if seed % 2 else 0.5))
+
+
+def ending_in(corner, m, n, allocate):
+    """A, codes and scales of m and n rows from `allocate`. Their last rows are `corner`, whose N is 64."""
+    (rows, k), device = corner[0].shape, corner[0].device
+    a = allocate((m, k), dtype=torch.bfloat16, device=device)
+    codes = allocate((n, k // 2), dtype=torch.uint8, device=device)
+    scales = allocate(submission.padded_scale_shape(n, k), dtype=torch.uint8, device=device)
+    a[-rows:], codes[-64:] = corner[0], corner[3].view(torch.uint8)
+    scales[n - 64 : n] = corner[4].view(torch.uint8)[:64]
+    return a, codes, scales
 
 
 def replace_a(data, a):

@@ -12,7 +12,7 @@ from mxfp4mm import reference, submission
 from mxfp4mm.harness import cases, offline, resources
 from mxfp4mm.submission import GFX950_TABLE, Portable
 
-from .inputs import assert_close, assert_right, varied
+from .inputs import PAST_TWO_TO_THE_31, assert_close, assert_right, ending_in, varied
 from .paths import needs_runner_triton, simulated
 from .simulator.device import SimulatedGpu
 
@@ -63,22 +63,14 @@ def test_first_last_and_random_tiles(case):
     _assert_tiles_right(data, simulated(data, gpu, "forced"), tiles, config.block_m, config.block_n)
 
 
-@pytest.mark.parametrize(
-    "shape", [(32769, 65536, 64), (2**20 + 1, 64, 4096), (3, 2**18 + 64, 16384)], ids=["C", "A", "B"]
-)
+@pytest.mark.parametrize("shape", PAST_TWO_TO_THE_31)
 def test_offsets_past_two_to_the_31(shape):
     """Only the last tile runs, so the rest of these gigabytes is never touched."""
     m, n, k = shape
     config = submission.native_gfx950(*shape)
     rows, columns = (m - 1) % config.block_m + 1, 16 * config.strips
     corner = varied(rows, 64, k)
-    a, codes = torch.empty((m, k), dtype=torch.bfloat16), torch.empty((n, k // 2), dtype=torch.uint8)
-    scales = codes.new_empty(submission.padded_scale_shape(n, k))
-    a[-rows:], codes[-64:], scales[n - 64 : n] = (
-        corner[0],
-        corner[3].view(torch.uint8),
-        corner[4].view(torch.uint8)[:64],
-    )
+    a, codes, scales = ending_in(corner, m, n, torch.empty)
     last = ((m - 1) // config.block_m, n // columns - 1)
     gpu = SimulatedGpu(lambda launch, workgroups: [w for w in workgroups if _native_tile(w) == last])
     output = simulated((a, None, None, codes, scales), gpu)

@@ -9,7 +9,7 @@ import triton
 from mxfp4mm import reference, submission
 from mxfp4mm.harness import cases, entry
 
-from .inputs import assert_right, replace_a, varied
+from .inputs import PAST_TWO_TO_THE_31, assert_right, ending_in, replace_a, varied
 from .paths import dispatching, needs_hopper
 
 pytestmark = pytest.mark.gpu
@@ -85,19 +85,14 @@ def test_a_capture_is_noticed():
 
 
 @pytest.mark.parametrize("portable", [False, True])
-@pytest.mark.parametrize(
-    "shape", [(32769, 65536, 64), (2**20 + 1, 64, 4096), (3, 2**18 + 64, 16384)], ids=["C", "A", "B"]
-)
+@pytest.mark.parametrize("shape", PAST_TWO_TO_THE_31)
 def test_offsets_past_two_to_the_31(shape, portable):
     m, n, k = shape
     if torch.cuda.mem_get_info()[0] < 14 * 2**30:
         pytest.skip("needs 14 GiB of free GPU memory")
     # Only the last rows of A and B are real, so an offset that wraps finds zeros.
     corner = varied(3, 64, k, device="cuda")
-    a = torch.zeros((m, k), dtype=torch.bfloat16, device="cuda")
-    codes = a.new_zeros((n, k // 2), dtype=torch.uint8)
-    scales = codes.new_zeros(submission.padded_scale_shape(n, k))
-    a[-3:], codes[-64:], scales[n - 64 : n] = corner[0], corner[3].view(torch.uint8), corner[4].view(torch.uint8)[:64]
+    a, codes, scales = ending_in(corner, m, n, torch.zeros)
     with dispatching(**{"architecture_of": lambda _: "other"} if portable else {}):
         output = submission.multiply(a, codes, scales)
     assert_right(corner, output[-3:, -64:])

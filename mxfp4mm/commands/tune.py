@@ -55,9 +55,10 @@ def candidates(target: GPUTarget, shape: Shape) -> tuple[str, list[Config]]:
 
 def settle_cache_keys() -> None:
     """Triton's key for a kernel depends on what it hashed before. One order lets processes share its cache."""
-    for name in ("_direct_kernel", "_staged_kernel", "_round_kernel", "_gfx950_kernel", "_portable_kernel"):
-        with contextlib.suppress(AttributeError):  # This Triton may lack a vendor's part of Gluon.
-            hash(getattr(submission, name))
+    for value in vars(submission).values():
+        if isinstance(value, triton.JITFunction):
+            with contextlib.suppress(AttributeError):  # This Triton may lack a vendor's part of Gluon.
+                hash(value)
 
 
 def compile_fault(target: GPUTarget, shape: Shape, config: Config) -> str:
