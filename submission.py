@@ -37,6 +37,11 @@ try:
     from triton.experimental.gluon.language.nvidia import hopper
 except ImportError:
     hopper = None
+# The allocator that torch.compile's own code calls. It skips the dispatcher, but is not public.
+try:
+    from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
+except ImportError:
+    _empty_strided_cuda = None
 
 _gluon_jit = gluon.jit if gl else triton.jit
 _compile_time = gluon.constexpr_function if gl else triton.constexpr_function
@@ -75,18 +80,14 @@ def _prepare(
 ) -> Callable[..., None]:
     """Compile `kernel`, and return a way to start it that skips the JIT's dispatch.
 
-    `example` has a dtype for each pointer. Those are later given as 16-byte aligned addresses.
+    `example` has a dtype for each pointer. Those are later given as 16-byte aligned addresses,
+    and the `constants` follow the other arguments again.
     A kernel that addresses shared memory itself states in `shared_bytes` how much it allocates.
     """
     compiled = kernel.warmup(*example, *constants, grid=grid, **options)
     if shared_bytes not in (None, compiled.metadata.shared):
         raise RuntimeError(f"Triton {triton.__version__} lays out the shared memory of {compiled.name} in a new way")
-    start = compiled[grid]
-    return lambda *arguments: start(*arguments, *constants)
-
-
-def _by_address(start: Callable[..., None], m: int) -> Gemm:
-    return lambda a, codes, scales, out: start(a.data_ptr(), codes.data_ptr(), scales.data_ptr(), out.data_ptr(), m)
+    return compiled[grid]
 
 
 # ------------------------------------------------------------------------------------------------
@@ -657,14 +658,19 @@ class Gfx950:
     def build(self, m: int, n: int, k: int) -> Plan:
         if not (gl and cdna4):
             raise RuntimeError("this Triton has no Gluon for CDNA 4")
+        constants = (n, k, self.block_m, self.strips, self.depth, self.splits)
         start = _prepare(
             _gfx950_kernel,
             (8 * _cdiv(m, self.block_m), _cdiv(n, 8 * 16 * self.strips), self.splits),
             (torch.int32, torch.uint8, torch.uint8, torch.float32 if self.splits > 1 else torch.bfloat16, m),
-            (n, k, self.block_m, self.strips, self.depth, self.splits),
+            constants,
             num_warps=self.waves,
         )
-        return Plan(str(self), _with_reduce(_by_address(start, m), m, n, self.splits))
+
+        def gemm(a: Tensor, codes: Tensor, scales: Tensor, out: Tensor) -> None:
+            start(a.data_ptr(), codes.data_ptr(), scales.data_ptr(), out.data_ptr(), m, *constants)
+
+        return Plan(str(self), _with_reduce(gemm, m, n, self.splits))
 
 
 # ------------------------------------------------------------------------------------------------
@@ -800,17 +806,39 @@ def _decode_words(words: tl.tensor, factor: tl.tensor, U: tl.constexpr, SMALL: t
 
 
 @_gluon_jit
-def _store_parts(out: tl.tensor, parts: tl.tensor, m: tl.tensor, N: tl.constexpr) -> None:
-    """Write the sum of `parts` [P, BLOCK_M, BLOCK_N] to this block's tile of out[split]."""
-    first_row = gl.program_id(0) * parts.shape[1]
-    first_column = gl.program_id(1) * parts.shape[2]
-    total, row, column = _sum_parts(parts, out.dtype.element_ty, 32)
+def _place_in_c(first_row: tl.tensor, row: tl.tensor, column: tl.tensor, m: tl.tensor, N: tl.constexpr) -> tl.tuple:
+    """For rows of this block's columns: their corner in C, the offsets from there, and which exist."""
+    first_column = gl.program_id(1) * column.numel
     present = row < m - first_row
-    if N % parts.shape[2] != 0:
+    if N % column.numel != 0:
         present = present & (column < N - first_column)
-    if out.dtype.element_ty == gl.float32:
-        out += gl.program_id(2).to(gl.int64) * m * N
-    gl.store(out + (first_row.to(gl.int64) * N + first_column) + (row * N + column), total, present)
+    return first_row.to(gl.int64) * N + first_column, row * N + column, present
+
+
+@_gluon_jit
+def _store_parts(out: tl.tensor, parts: tl.tensor, m: tl.tensor, N: tl.constexpr) -> tl.tensor:
+    """Write the sum of `parts` [P, BLOCK_M, BLOCK_N] to this block's tile of `out` [M, N], and return it."""
+    first_row = gl.program_id(0) * parts.shape[1]
+    total, row, column = _sum_parts(parts, out.dtype.element_ty, 32)
+    corner, offsets, present = _place_in_c(first_row, row, column, m, N)
+    gl.store(out + corner + offsets, total, present)
+    return total
+
+
+def _new_matrix(like: Tensor, rows: int, columns: int) -> Tensor:
+    """Unwritten bf16 memory on the device of `like`, which is current."""
+    if _empty_strided_cuda and like.is_cuda:
+        return _empty_strided_cuda((rows, columns), (columns, 1), torch.bfloat16)
+    return like.new_empty(rows, columns)
+
+
+def _in_one_launch(start: Callable[..., None], m: int, n: int, *rest: object) -> Multiply:
+    def run(a: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+        out = _new_matrix(a, m, n)
+        start(a.data_ptr(), codes.data_ptr(), scales.data_ptr(), out.data_ptr(), *rest)
+        return out
+
+    return run
 
 
 # ------------------------------------------------------------------------------------------------
@@ -996,16 +1024,17 @@ class HopperDirect:
     warps: int  # warps that share K
 
     def build(self, m: int, n: int, k: int) -> Plan:
+        constants = (n, k, self.block_m, self.block_n)
         start = _prepare(
             _direct_kernel,
             (_cdiv(m, self.block_m), n // self.block_n, 1),
             (torch.int32, torch.int32, torch.uint8, torch.bfloat16, m),
-            (n, k, self.block_m, self.block_n),
+            constants,
             num_warps=self.warps,
             # Told that registers are plentiful, ptxas issues the loads early.
             maxnreg=min(255, 2048 // self.warps),
         )
-        return Plan(str(self), _with_reduce(_by_address(start, m), m, n, splits=1))
+        return Plan(str(self), _in_one_launch(start, m, n, m, *constants))
 
 
 # ------------------------------------------------------------------------------------------------
@@ -1023,20 +1052,35 @@ def _round_to_slabs(pairs: tl.tensor) -> tl.tensor:
     return values.permute(0, 2, 1, 3).reshape(4 * pairs.shape[0], pairs.shape[1], 32)
 
 
-@_gluon_jit(do_not_specialize=["m", "chunks", "block_m"])
+@_gluon_jit(do_not_specialize=["m", "chunks", "block_m", "counters"])
 def _round_kernel(
-    a: tl.tensor, slabs: tl.tensor, m: tl.tensor, row_pairs: tl.tensor, chunks: tl.tensor, block_m: tl.tensor
+    a: tl.tensor,
+    slabs: tl.tensor,
+    arrivals: tl.tensor,
+    m: tl.tensor,
+    row_pairs: tl.tensor,
+    chunks: tl.tensor,
+    block_m: tl.tensor,
+    counters: tl.tensor,
 ) -> None:
     """A block rounds eight rows by two chunks of A, and writes slabs as shared memory wants them.
 
-    `slabs` is [tile of block_m rows][slab][row][32], with zeros past M and K.
+    `slabs` is [tile of block_m rows][slab][row][32], with zeros past M and K. Where K is split,
+    the blocks also clear the `counters` words of `arrivals`; else that is None.
     """
-    _ptx("griddepcontrol.launch_dependents;", ())
+    # In this order, because the multiply reads B at once, and the launch before ours may be writing it.
+    _ptx("griddepcontrol.wait; griddepcontrol.launch_dependents;", ())
     first_row = gl.program_id(0) * 8
     layout: tl.constexpr = _row_major_layout([2, 8, 64], 4, gl.num_warps())
     row = first_row + _index(8, 1, 3, layout)
     pair = gl.program_id(1) * 128 + _index(2, 0, 3, layout) * 64 + _index(64, 2, 3, layout)
     pairs = gl.load(a + row.to(gl.int64) * row_pairs + pair, (row < m) & (pair < row_pairs), 0)
+
+    if arrivals is not None:
+        block = gl.program_id(1) * gl.num_programs(0) + gl.program_id(0)
+        for first in range(128 * block, counters, 128 * gl.num_programs(0) * gl.num_programs(1)):
+            counter = first + gl.arange(0, 128, _row_major_layout([128], 1, gl.num_warps()))
+            gl.store(arrivals + counter, 0, counter < counters)
 
     out_layout: tl.constexpr = _row_major_layout([8, 32, 8], 8, gl.num_warps())
     # Spare room invites the driver to set up much shared memory, which the multiply needs to start beside us.
@@ -1059,6 +1103,7 @@ class _Tiling:
     block_m: int
     block_n: int
     parts: int  # sets of warps that share K inside a block
+    splits: int  # blocks that share K
     steps: int  # a step is one chunk for each part
     stages: int
     fused: bool
@@ -1097,6 +1142,19 @@ _AWAIT_BARRIER = tl.constexpr("""{
     .reg .pred done;
     again: mbarrier.try_wait.parity.shared.b64 done, [$1], $2;
     @!done bra.uni again;
+}""")
+# Publishes what a warp has written, counts it in at $1, and returns whether the $2 others came before it.
+_ARRIVES_LAST = tl.constexpr("""{
+    .reg .pred leader, last;
+    .reg .b32 earlier;
+    mov.b32 earlier, -1;
+    bar.warp.sync -1;
+    elect.sync _|leader, -1;
+    @leader atom.acq_rel.gpu.global.add.u32 earlier, [$1], 1;
+    bar.warp.sync -1;
+    setp.eq.b32 last, earlier, $2;
+    vote.sync.any.pred last, last, -1;
+    selp.b32 $0, 1, 0, last;
 }""")
 # Gluon renamed both of these after Triton 3.6.
 _block_barrier: Any = getattr(gl, "barrier", None) or getattr(gl, "thread_barrier", None)
@@ -1232,9 +1290,47 @@ def _staged_step(
     return total, following, (step + 1, next_stage, phase ^ 1 if next_stage == 0 else phase), large
 
 
+@_gluon_jit
+def _add_splits(
+    out: tl.tensor,
+    partials: tl.tensor,
+    arrivals: tl.tensor,
+    share: tl.tensor,
+    m: tl.tensor,
+    warp: tl.tensor,
+    T: tl.constexpr,
+) -> None:
+    """Help to add a tile of `partials` [splits, M, N] into C. This block has just written its `share`.
+
+    Warp w holds the same piece of the tile in every split. The last of those to arrive adds that
+    piece, always in one order. Nobody waits, so the blocks need not run at the same time.
+    """
+    arrivals += (gl.program_id(1) * gl.num_programs(0) + gl.program_id(0)) * gl.num_warps() + warp
+    if _ptx(_ARRIVES_LAST, (arrivals, gl.to_tensor(T.splits - 1))) != 0:
+        # A band has some rows for every warp, and needs no more registers than the MMAs did.
+        ROWS: tl.constexpr = min(T.block_m, max(16384 // (T.block_n * triton.next_power_of_2(T.splits)), 8 * T.parts))
+        layout: tl.constexpr = share.type.layout
+        row, column = _index(ROWS, 1, 3, layout), _index(T.block_n, 2, 3, layout)
+        for band in range(T.block_m // ROWS):
+            corner, offsets, present = _place_in_c(gl.program_id(0) * T.block_m + band * ROWS, row, column, m, T.n)
+            total = gl.load(partials + corner + offsets, present, cache_modifier=".cg")
+            for split in gl.static_range(1, T.splits):
+                total += gl.load(
+                    partials + (m.to(gl.int64) * T.n * split + corner) + offsets, present, cache_modifier=".cg"
+                )
+            gl.store(out + corner + offsets, total.to(gl.bfloat16), present)
+
+
 @_gluon_jit(do_not_specialize=["m"])
 def _staged_kernel(
-    a: tl.tensor, codes: tl.tensor, scales: tl.tensor, out: tl.tensor, m: tl.tensor, T: tl.constexpr
+    a: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    partials: tl.tensor,
+    arrivals: tl.tensor,
+    m: tl.tensor,
+    T: tl.constexpr,
 ) -> None:
     """A block holds a tile of C over one share of K. Its warps form `parts` that share that again.
 
@@ -1243,7 +1339,9 @@ def _staged_kernel(
     A's slabs serve all warps of a part. They come through a ring from `_round_kernel`, which
     may still be running; or, if `fused`, the block rounds its whole share of A first.
     """
-    if out.dtype.element_ty == gl.float32:
+    if not T.fused:  # B is read before this kernel's own wait, so no older copy of it may linger in L1.
+        _ptx("fence.acquire.gpu;", ())
+    elif T.splits > 1:
         _ptx("griddepcontrol.launch_dependents;", ())
     slab_shape: tl.constexpr = [T.shared_bytes // (64 * T.block_m), T.block_m, 32]
     slabs = gl.allocate_shared_memory(gl.bfloat16, slab_shape, gl.NVMMASharedLayout(64, 16))
@@ -1294,7 +1392,13 @@ def _staged_kernel(
         total, weights, progress, large = _staged_step(total, weights, progress, slabs, a, source, place, T, False)
 
     parts = hopper.warpgroup_mma_wait(0, deps=[total]).reshape(T.parts, T.block_n // 32, 2, 2, 8, T.block_m)
-    _store_parts(out, parts.permute(0, 5, 1, 3, 2, 4).reshape(T.parts, T.block_m, T.block_n), m, T.n)
+    parts = parts.permute(0, 5, 1, 3, 2, 4).reshape(T.parts, T.block_m, T.block_n)
+    if T.splits == 1:
+        _store_parts(out, parts, m, T.n)
+    else:
+        share = _store_parts(partials + gl.program_id(2).to(gl.int64) * m * T.n, parts, m, T.n)
+        if not T.fused:  # Else no launch came first to clear `arrivals`, and the reduce kernel follows.
+            _add_splits(out, partials, arrivals, share, m, warp, T)
 
 
 _HOPPER_SHARED_BYTES = 227 * 1024
@@ -1303,12 +1407,12 @@ _HOPPER_MULTIPROCESSORS = 132
 
 @dataclasses.dataclass(frozen=True)
 class HopperStaged:
-    """Warpgroup MMAs. Up to three overlapping launches: round A, multiply, reduce."""
+    """Warpgroup MMAs, in at most two overlapping launches."""
 
     block_m: int  # 8 to 256
     block_n: int  # 64, 128 or 256
     parts: int  # sets of block_n / 16 warps that share K inside a block
-    splits: int  # blocks that share K; more than one needs the reduce kernel
+    splits: int  # blocks that share K
     stages: int  # steps that the rings hold
     fused: bool  # each block rounds its share of A, which must fit in shared memory
 
@@ -1330,47 +1434,73 @@ class HopperStaged:
         shared_bytes = _cdiv(barriers + (0 if self.fused else 8 * self.stages), unit) * unit
         whole = k % span == 0 and n % self.block_n == 0
         return _Tiling(
-            n, k, self.block_m, self.block_n, self.parts, steps, self.stages, self.fused, whole,
+            n, k, self.block_m, self.block_n, self.parts, self.splits, steps, self.stages, self.fused, whole,
             a_stage, b_stage, b_ring, barriers, shared_bytes,
         )  # fmt: skip
 
     def build(self, m: int, n: int, k: int) -> Plan:
-        tiling, block_m, fused, splits = self.tiling(n, k), self.block_m, self.fused, self.splits
-        row_tiles, chunks = _cdiv(m, block_m), tiling.steps * self.parts * splits
-        a_type = torch.int32 if fused else torch.bfloat16
+        tiling = self.tiling(n, k)
+        constant = _Tiling(*map(tl.constexpr, vars(tiling).values()))
+        a_type = torch.int32 if self.fused else torch.bfloat16
         start = _prepare(
             _staged_kernel,
-            (row_tiles, _cdiv(n, self.block_n), splits),
-            (a_type, torch.uint8, torch.uint8, torch.float32 if splits > 1 else torch.bfloat16, m),
-            (_Tiling(*map(tl.constexpr, vars(tiling).values())),),
+            (_cdiv(m, self.block_m), _cdiv(n, self.block_n), self.splits),
+            (a_type, torch.uint8, torch.uint8, torch.bfloat16, torch.float32, torch.int32, m),
+            (constant,),
             tiling.shared_bytes,
             num_warps=self.warps,
-            launch_pdl=not fused,
+            launch_pdl=not self.fused,
         )
-        slab_bytes = 0 if fused else row_tiles * block_m * chunks * 256
-        scratch_size = slab_bytes // 2 + (2 * splits * m * n if splits > 1 else 0)
-        if not fused:
-            grid = (row_tiles * block_m // 8, _cdiv(chunks, 2), 1)
-            example = (torch.int32, torch.bfloat16, m, k // 2, chunks, block_m)
-            start_round = _prepare(_round_kernel, grid, example, (), num_warps=4)
-        if splits > 1:
-            grid = (_cdiv(m * n, _REDUCE_BLOCK), 1, 1)
-            types, constants = (torch.float32, torch.bfloat16, m * n), (splits, _REDUCE_BLOCK, True)
-            start_reduce = _prepare(_reduce_kernel, grid, types, constants, launch_pdl=True)
+        if not self.fused:
+            return Plan(str(self), self._after_rounding(start, constant, m, n, k))
+        if self.splits > 1:
+            return Plan(str(self), self._before_reducing(start, constant, m, n))
+        return Plan(str(self), _in_one_launch(start, m, n, 0, 0, m, constant))
+
+    def _after_rounding(self, start: Callable[..., None], constant: _Tiling, m: int, n: int, k: int) -> Multiply:
+        """One allocation holds the slabs, then any partials and their counters."""
+        block_m, row_tiles = self.block_m, _cdiv(m, self.block_m)
+        chunks = self.tiling(n, k).steps * self.parts * self.splits
+        counters = row_tiles * _cdiv(n, self.block_n) * self.warps if self.splits > 1 else 0
+        partials_at = row_tiles * block_m * chunks * 256
+        arrivals_at = partials_at + (4 * self.splits * m * n if self.splits > 1 else 0)
+        scratch_size = arrivals_at // 2 + 2 * counters
+        row_pairs, grid = k // 2, (row_tiles * block_m // 8, _cdiv(chunks, 2), 1)
+        example = (
+            torch.int32,
+            torch.bfloat16,
+            torch.int32 if counters else None,
+            m,
+            row_pairs,
+            chunks,
+            block_m,
+            counters,
+        )
+        start_round = _prepare(_round_kernel, grid, example, (), num_warps=4, launch_pdl=True)
 
         def run(a: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-            out = a.new_empty(m, n)
-            scratch = a.new_empty(scratch_size) if scratch_size else out
-            source, partials = a.data_ptr(), scratch.data_ptr() + slab_bytes
-            if not fused:
-                source = scratch.data_ptr()
-                start_round(a.data_ptr(), source, m, k // 2, chunks, block_m)
-            start(source, codes.data_ptr(), scales.data_ptr(), partials if splits > 1 else out.data_ptr(), m)
-            if splits > 1:
-                start_reduce(partials, out.data_ptr(), m * n)
+            out, scratch = _new_matrix(a, m, n), _new_matrix(a, 1, scratch_size)
+            slabs = scratch.data_ptr()
+            partials, arrivals = slabs + partials_at, slabs + arrivals_at
+            start_round(a.data_ptr(), slabs, arrivals, m, row_pairs, chunks, block_m, counters)
+            start(slabs, codes.data_ptr(), scales.data_ptr(), out.data_ptr(), partials, arrivals, m, constant)
             return out
 
-        return Plan(str(self), run)
+        return run
+
+    def _before_reducing(self, start: Callable[..., None], constant: _Tiling, m: int, n: int) -> Multiply:
+        size, splits = m * n, self.splits
+        grid, example = (_cdiv(size, _REDUCE_BLOCK), 1, 1), (torch.float32, torch.bfloat16, size)
+        start_reduce = _prepare(_reduce_kernel, grid, example, (splits, _REDUCE_BLOCK, True), launch_pdl=True)
+
+        def run(a: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+            out, scratch = _new_matrix(a, m, n), _new_matrix(a, splits, 2 * size)
+            partials = scratch.data_ptr()
+            start(a.data_ptr(), codes.data_ptr(), scales.data_ptr(), 0, partials, 0, m, constant)
+            start_reduce(partials, out.data_ptr(), size, splits, _REDUCE_BLOCK, True)
+            return out
+
+        return run
 
 
 # ------------------------------------------------------------------------------------------------
@@ -1660,9 +1790,14 @@ def _dense(tensor: Tensor) -> Tensor:
 def multiply(a: Tensor, codes: Tensor, scales: Tensor, names: Names = _TASK_NAMES) -> Tensor:
     """A new bf16 C [M, N], from A, B_shuffle and B_scale_sh."""
     run = plan_for(a, codes, scales, names).run
-    if a.is_cpu or a.get_device() == torch.accelerator.current_device_index():
-        return run(_dense(a), _dense(codes), _dense(scales))
-    with torch.accelerator.device_index(a.get_device()):
+    if (
+        a.is_cuda
+        and a.get_device() == torch.cuda.current_device()
+        and a.is_contiguous() and codes.is_contiguous() and scales.is_contiguous()
+        and (a.data_ptr() | codes.data_ptr() | scales.data_ptr()) % 16 == 0
+    ):  # fmt: skip
+        return run(a, codes, scales)  # The usual call spares the host the steps below.
+    with torch.accelerator.device_index(a.device.index):
         return run(_dense(a), _dense(codes), _dense(scales))
 
 

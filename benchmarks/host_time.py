@@ -1,47 +1,43 @@
-"""How long the host takes to queue a call on a shape that it has seen before. Needs a GPU."""
+"""What the library adds to the host's time for a call, in eager mode. Needs a GPU."""
 
-import statistics
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 
 import torch
 from tabulate import tabulate
 
+import mxfp4mm
 from mxfp4mm import reference, submission
-from mxfp4mm.harness import cases, machine
-
-THREE_LAUNCHES = cases.Case(64, 4096, 7168)  # on Hopper; no ranked shape has that many
-BURSTS = 15
-CALLS = 100  # Few enough that the GPU's queue never fills.
+from mxfp4mm.harness import cases, machine, timing
 
 
-def host_microseconds(call: Callable[[], object]) -> float:
-    """The median over the bursts, each of which starts on an idle GPU."""
-    call()
-    bursts = []
-    for _ in range(BURSTS):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(CALLS):
-            call()
-        bursts.append((time.perf_counter() - start) / CALLS * 1e6)
-    return statistics.median(bursts)
+def calls_for(case: cases.Case) -> dict[str, Callable[[], object]]:
+    data = reference.generate_input(*case)
+    a, b = data[:2]
+    layer = mxfp4mm.Linear.from_quantized(*mxfp4mm.quantize(b))
+    return {
+        "custom_kernel": partial(submission.custom_kernel, data),
+        "matmul": partial(mxfp4mm.matmul, a, mxfp4mm.Weight(layer.codes, layer.scales)),
+        "Linear": partial(layer, a),
+        "bf16 nn.Linear": partial(torch.nn.Linear(case.k, case.n, bias=False, device=a.device, dtype=a.dtype), a),
+    }
 
 
+@torch.inference_mode()
 def main() -> None:
     try:
         machine.require_gpu("host_time.py")
     except cases.InputError as error:
         sys.exit(str(error))
     rows = []
-    for case in (*cases.RANKED, THREE_LAUNCHES):
-        data = reference.generate_input(*case)
-        calls = (partial(submission.custom_kernel, data), partial(torch.nn.functional.linear, data[0], data[1]))
-        rows.append([str(case), *map(host_microseconds, calls), submission.plan_for(data[0], *data[3:]).path])
-    print(f"{machine.headline()}; microseconds on the host\n")
-    print(tabulate(rows, ["M,N,K", "mxfp4mm", "bf16 linear", "path"], tablefmt="pipe", floatfmt=".1f"))
+    for case in cases.RANKED:
+        calls = calls_for(case)
+        rows.append(
+            {"M,N,K": str(case)} | dict(zip(calls, timing.host_microseconds(list(calls.values())), strict=True))
+        )
+    print(f"{machine.headline()}; microseconds on the host, in inference mode\n")
+    print(tabulate(rows, "keys", tablefmt="pipe", floatfmt=".1f"))
 
 
 if __name__ == "__main__":

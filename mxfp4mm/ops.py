@@ -11,6 +11,7 @@ from .formats import Weight
 from .submission import require_tensor
 
 ACTIVATION_TYPES = (torch.bfloat16, torch.float16)
+_NAMES = ("a", "weight.codes", "weight.scales")
 
 
 def _odd_bfloat16(a: Tensor) -> Tensor:
@@ -21,10 +22,12 @@ def _odd_bfloat16(a: Tensor) -> Tensor:
 
 
 def _matmul(a: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+    if a.dim() == 2 and a.dtype == torch.bfloat16:  # Even a reshape that changes nothing takes a microsecond.
+        return submission.multiply(a, codes, scales, _NAMES)
     rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
     if a.dtype == torch.float16:
         rows = _odd_bfloat16(rows)
-    out = submission.multiply(rows, codes, scales, names=("a", "weight.codes", "weight.scales"))
+    out = submission.multiply(rows, codes, scales, _NAMES)
     return out.to(a.dtype).reshape(*a.shape[:-1], out.shape[1])
 
 

@@ -130,3 +130,4 @@ def test_bench_times_the_submission_beside_its_baselines():
     assert (result.returncode, report["device"]) == (0, torch.cuda.get_device_name())
     assert report["geomean"] == pytest.approx(report["cases"][0]["microseconds"])
     assert len(report["geomean"]) == 3
+    assert report["cases"][0]["host_microseconds"].keys() == report["geomean"].keys() - {"floor"}

@@ -20,6 +20,7 @@ CONFIGS = [
     *((offline.GFX950, shape, submission.choose_portable(*shape, scaled_dot=True)) for shape in OTHER_SHAPES),
     (offline.HOPPER, OTHER_SHAPES[0], submission.choose_portable(*OTHER_SHAPES[0])),
     (offline.HOPPER, (16, 320, 2880), HopperStaged(16, 128, 2, 3, 3, True)),
+    (offline.HOPPER, (300, 320, 2880), HopperStaged(256, 128, 1, 2, 3, False)),
 ]
 
 
@@ -29,6 +30,7 @@ CONFIGS = [
 def test_compiles_and_on_the_runners_triton_without_spills(target, shape, config):
     launches = offline.compile_launches(target, config, shape)
     assert {launch.metadata.target for launch in launches} == {target}
+    assert len(launches) <= 2  # Each costs the host about 8 us.
     if triton.__version__.startswith("3.6."):
         assert not any(map(resources.spills, launches))
 

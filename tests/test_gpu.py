@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 import triton
+import triton.language as tl
 
 from mxfp4mm import reference, submission
 from mxfp4mm.harness import cases, entry
@@ -47,21 +48,66 @@ def test_a_direct_step_shorter_than_a_run_of_scales():
     assert_right(data, submission.HopperDirect(8, 32, 2).build(3, 64, 1216).run(data[0], *data[3:]))
 
 
-@pytest.mark.parametrize("case", cases.RANKED, ids=str)
-def test_two_streams_at_once(case):
-    inputs = [reference.generate_input(*case.shape, seed) for seed in range(2)]
-    expected = [submission.custom_kernel(data) for data in inputs]
+def _check_on_two_streams(multiply, shape):
+    """Each stream changes its input from call to call, so that stale scratch memory would show."""
+    inputs = [reference.generate_input(*shape, seed) for seed in range(3)]
+    expected = [multiply(data) for data in inputs]
     streams, outputs = [torch.cuda.Stream(), torch.cuda.Stream()], []
     torch.cuda.synchronize()
     for stream in streams:
         with torch.cuda.stream(stream):
             torch.cuda._sleep(20_000_000)  # Both queues fill before either starts.
-    for turn in range(60):
+    for turn in range(120):
         with torch.cuda.stream(streams[turn % 2]):
-            outputs.append(submission.custom_kernel(inputs[turn % 2]))
+            outputs.append(multiply(inputs[turn % 3]))
     torch.cuda.synchronize()
     assert_right(inputs[0], expected[0])
-    assert all(torch.equal(output, expected[turn % 2]) for turn, output in enumerate(outputs))
+    assert all(torch.equal(output, expected[turn % 3]) for turn, output in enumerate(outputs))
+
+
+@pytest.mark.parametrize("case", cases.RANKED, ids=str)
+def test_two_streams_at_once(case):
+    _check_on_two_streams(submission.custom_kernel, case.shape)
+
+
+@needs_hopper
+@pytest.mark.parametrize(
+    ("shape", "tiles"),
+    [
+        pytest.param((64, 4096, 7168), (64, 128, 2, 4), id="all blocks at once"),
+        pytest.param((29, 1600, 7168), (32, 64, 4, 5), id="ragged"),
+        pytest.param((300, 4160, 2048), (256, 128, 1, 2), id="added in bands"),
+        pytest.param((5, 32768, 896), (8, 64, 1, 7), id="many waves, and more counters than rounding threads"),
+    ],
+)
+def test_splits_add_to_the_same_bits_in_any_order_of_arrival(shape, tiles):
+    run = submission.HopperStaged(*tiles, stages=3, fused=False).build(*shape).run
+    _check_on_two_streams(lambda data: run(data[0], *data[3:]), shape)
+
+
+@triton.jit
+def _copy_late(source, target, BLOCK: tl.constexpr):
+    """Lets the next launch start, and only writes long after that."""
+    tl.extra.cuda.gdc_launch_dependents()
+    tl.inline_asm_elementwise("nanosleep.u32 1000000; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1)
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(target + index, tl.load(source + index))
+
+
+@needs_hopper
+@pytest.mark.parametrize("late", [0, 3, 4], ids=["A", "codes", "scales"])
+def test_an_input_that_the_launch_before_is_still_writing(late):
+    shape = (64, 256, 1024)
+    run = submission.HopperStaged(64, 64, 2, 1, 3, False).build(*shape).run
+    data = varied(*shape, device="cuda")
+    target = data[late].view(torch.uint8)
+    source = target.clone()
+    for _ in range(5):  # The first turn compiles, and so overlaps nothing.
+        target.zero_()
+        torch.cuda._sleep(2_000_000)
+        _copy_late[(target.numel() // 8192,)](source, target, 8192)
+        output = run(data[0], *data[3:])
+        assert_right(data, output)
 
 
 def test_a_gpu_that_is_not_the_current_one():

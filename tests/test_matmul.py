@@ -52,7 +52,7 @@ def test_compiles_to_one_graph_with_dynamic_m(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", cases.RANKED, ids=str)
+@pytest.mark.parametrize("case", [*cases.RANKED, cases.Case(64, 4096, 7168)], ids=str)  # The last splits K.
 def test_replays_in_a_cuda_graph(case):
     data, graph = varied(*case.shape, device="cuda"), torch.cuda.CUDAGraph()
     with dispatching(), torch.cuda.graph(graph):

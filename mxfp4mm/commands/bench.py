@@ -16,7 +16,7 @@ from tqdm import tqdm
 from .. import reference
 from ..harness import baselines, entry, machine
 from ..harness.cases import Case, InputError
-from ..harness.timing import Contender, time_side_by_side
+from ..harness.timing import Contender, host_microseconds, time_side_by_side
 from . import plot
 
 
@@ -38,9 +38,16 @@ def _runs_on(baseline: Contender, case: Case) -> bool:
     return True
 
 
+def _host_times(contenders: Sequence[Contender], case: Case) -> dict[str, float]:
+    """The floor is left out: it bounds only the device's time."""
+    data = reference.generate_input(*case)
+    calls = {contender.name: contender.prepare(data) for contender in contenders if contender is not baselines.FLOOR}
+    return dict(zip(calls, host_microseconds(list(calls.values())), strict=True))
+
+
 def _measure(module: ModuleType, name: str, others: Sequence[Contender], case: Case, runs: int) -> dict[str, Any]:
     verdict = entry.judge(module, case)
-    times = {}
+    times, host_times = {}, {}
     if verdict.passed:
         ours = Contender(name, lambda data: partial(module.custom_kernel, data))
         contenders = [ours, *(other for other in others if _runs_on(other, case))]
@@ -51,7 +58,8 @@ def _measure(module: ModuleType, name: str, others: Sequence[Contender], case: C
                 verdict = verdict._replace(passed=False, message=timing.error)
             else:
                 tqdm.write(f"{contender.name} is wrong on {case}: {timing.error}")
-    return case._asdict() | verdict._asdict() | {"microseconds": times}
+        host_times = _host_times([contender for contender in contenders if contender.name in times], case)
+    return case._asdict() | verdict._asdict() | {"microseconds": times, "host_microseconds": host_times}
 
 
 def _print_table(report: dict[str, Any], labels: Sequence[str], names: Sequence[str]) -> None:
@@ -64,6 +72,11 @@ def _print_table(report: dict[str, Any], labels: Sequence[str], names: Sequence[
         )
     print(f"{machine.headline()}; microseconds, mean of {report['runs']} cold calls\n")
     print(tabulate(rows, ["M,N,K", *names], tablefmt="pipe", floatfmt=".2f", missingval="-"), end="\n\n")
+    hosts = [name for name in names if name != baselines.FLOOR.name]
+    times = [result["host_microseconds"] for result in report["cases"]]
+    rows = [[label, *map(row.get, hosts)] for label, row in zip(labels, times, strict=False)]
+    print("Microseconds that the host takes to queue a call\n")
+    print(tabulate(rows, ["M,N,K", *hosts], tablefmt="pipe", floatfmt=".1f", missingval="-"), end="\n\n")
     for name, note in report["notes"].items():
         print(f"{name} {note}.")
     for label, result in zip(labels, report["cases"], strict=False):

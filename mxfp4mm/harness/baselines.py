@@ -103,6 +103,7 @@ def _gemlite(data: input_t) -> Callable[[], Tensor]:
 
 
 NAMES = ("bf16", "floor", "aiter", "humming", "gemlite")
+FLOOR = Contender("floor", _floor, False, "only reads the inputs once and writes C")
 
 
 def available() -> dict[str, Contender]:
@@ -111,7 +112,7 @@ def available() -> dict[str, Contender]:
     less_work = "does less: it leaves A in bf16, and chooses its own weight layout"
     found = {
         "bf16": Contender(f"{blas} bf16", _bf16, False, "does not quantise A, and reads bf16 weights"),
-        "floor": Contender("floor", _floor, False, "only reads the inputs once and writes C"),
+        "floor": FLOOR,
     }
     if torch.version.hip and load_aiter():
         found["aiter"] = Contender("aiter", lambda data: partial(aiter_reference, data))

@@ -1,7 +1,8 @@
-"""The runner's way to time a call: device events, cold caches, fresh inputs, checked results."""
+"""Timing a call: on the device as the runner does, with cold caches and checked results, and on the host."""
 
 import gc
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from .cases import Case
 
 # Far more than any cache, and long enough to fill that the host has queued the call by then.
 _FLUSH_BYTES = 2 << 30
+_BURSTS = 15
+_BURST_CALLS = 50  # Few enough that the GPU's queue never fills.
 
 
 class Contender(NamedTuple):
@@ -77,3 +80,16 @@ def time_side_by_side(contenders: Sequence[Contender], case: Case, runs: int) ->
             if contenders[index].checked and not errors[index]:
                 errors[index] = reference.compare(output, expected)[1]
     return [Timing(mean_time(times[1:]), error) for times, error in zip(samples, errors, strict=True)]
+
+
+def host_microseconds(calls: Sequence[Callable[[], object]]) -> list[float]:
+    """How long the host takes to queue each call: the median of bursts that take turns, each on an idle GPU."""
+    bursts: list[list[float]] = [[] for _ in calls]
+    for _ in range(_BURSTS):
+        for call, times in zip(calls, bursts, strict=True):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(_BURST_CALLS):
+                call()
+            times.append((time.perf_counter() - start) / _BURST_CALLS * 1e6)
+    return [statistics.median(times) for times in bursts]
