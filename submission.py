@@ -825,16 +825,19 @@ def _store_parts(out: tl.tensor, parts: tl.tensor, m: tl.tensor, N: tl.constexpr
     return total
 
 
-def _new_matrix(like: Tensor, rows: int, columns: int) -> Tensor:
-    """Unwritten bf16 memory on the device of `like`, which is current."""
-    if _empty_strided_cuda and like.is_cuda:
-        return _empty_strided_cuda((rows, columns), (columns, 1), torch.bfloat16)
-    return like.new_empty(rows, columns)
+def _allocator(rows: int, columns: int) -> Callable[[], Tensor]:
+    """The host's quickest way to a new bf16 matrix on the current device."""
+    device = triton.runtime.driver.active.get_active_torch_device()
+    if _empty_strided_cuda and device.type == "cuda":
+        return functools.partial(_empty_strided_cuda, (rows, columns), (columns, 1), torch.bfloat16)
+    return functools.partial(torch.empty, rows, columns, dtype=torch.bfloat16, device=device)
 
 
 def _in_one_launch(start: Callable[..., None], m: int, n: int, *rest: object) -> Multiply:
+    new_out = _allocator(m, n)
+
     def run(a: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-        out = _new_matrix(a, m, n)
+        out = new_out()
         start(a.data_ptr(), codes.data_ptr(), scales.data_ptr(), out.data_ptr(), *rest)
         return out
 
@@ -1077,8 +1080,9 @@ def _round_kernel(
     pairs = gl.load(a + row.to(gl.int64) * row_pairs + pair, (row < m) & (pair < row_pairs), 0)
 
     if arrivals is not None:
-        block = gl.program_id(1) * gl.num_programs(0) + gl.program_id(0)
-        for first in range(128 * block, counters, 128 * gl.num_programs(0) * gl.num_programs(1)):
+        grid_rows = gl.num_programs(0).to(gl.int64)
+        block = gl.program_id(1) * grid_rows + gl.program_id(0)
+        for first in range(128 * block, counters, 128 * grid_rows * gl.num_programs(1)):
             counter = first + gl.arange(0, 128, _row_major_layout([128], 1, gl.num_warps()))
             gl.store(arrivals + counter, 0, counter < counters)
 
@@ -1315,9 +1319,8 @@ def _add_splits(
             corner, offsets, present = _place_in_c(gl.program_id(0) * T.block_m + band * ROWS, row, column, m, T.n)
             total = gl.load(partials + corner + offsets, present, cache_modifier=".cg")
             for split in gl.static_range(1, T.splits):
-                total += gl.load(
-                    partials + (m.to(gl.int64) * T.n * split + corner) + offsets, present, cache_modifier=".cg"
-                )
+                other = partials + (m.to(gl.int64) * T.n * split + corner)
+                total += gl.load(other + offsets, present, cache_modifier=".cg")
             gl.store(out + corner + offsets, total.to(gl.bfloat16), present)
 
 
@@ -1338,6 +1341,7 @@ def _staged_kernel(
     It copies them through a ring of its own. Lane 4 r + c decodes group c of two of the rows.
     A's slabs serve all warps of a part. They come through a ring from `_round_kernel`, which
     may still be running; or, if `fused`, the block rounds its whole share of A first.
+    `partials` and `arrivals` are touched only where blocks share K.
     """
     if not T.fused:  # B is read before this kernel's own wait, so no older copy of it may linger in L1.
         _ptx("fence.acquire.gpu;", ())
@@ -1464,22 +1468,14 @@ class HopperStaged:
         counters = row_tiles * _cdiv(n, self.block_n) * self.warps if self.splits > 1 else 0
         partials_at = row_tiles * block_m * chunks * 256
         arrivals_at = partials_at + (4 * self.splits * m * n if self.splits > 1 else 0)
-        scratch_size = arrivals_at // 2 + 2 * counters
+        new_out, new_scratch = _allocator(m, n), _allocator(1, arrivals_at // 2 + 2 * counters)
         row_pairs, grid = k // 2, (row_tiles * block_m // 8, _cdiv(chunks, 2), 1)
-        example = (
-            torch.int32,
-            torch.bfloat16,
-            torch.int32 if counters else None,
-            m,
-            row_pairs,
-            chunks,
-            block_m,
-            counters,
-        )
+        pointers = (torch.int32, torch.bfloat16, torch.int32 if counters else None)
+        example = (*pointers, m, row_pairs, chunks, block_m, counters)
         start_round = _prepare(_round_kernel, grid, example, (), num_warps=4, launch_pdl=True)
 
         def run(a: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-            out, scratch = _new_matrix(a, m, n), _new_matrix(a, 1, scratch_size)
+            out, scratch = new_out(), new_scratch()
             slabs = scratch.data_ptr()
             partials, arrivals = slabs + partials_at, slabs + arrivals_at
             start_round(a.data_ptr(), slabs, arrivals, m, row_pairs, chunks, block_m, counters)
@@ -1490,11 +1486,12 @@ class HopperStaged:
 
     def _before_reducing(self, start: Callable[..., None], constant: _Tiling, m: int, n: int) -> Multiply:
         size, splits = m * n, self.splits
+        new_out, new_scratch = _allocator(m, n), _allocator(splits, 2 * size)
         grid, example = (_cdiv(size, _REDUCE_BLOCK), 1, 1), (torch.float32, torch.bfloat16, size)
         start_reduce = _prepare(_reduce_kernel, grid, example, (splits, _REDUCE_BLOCK, True), launch_pdl=True)
 
         def run(a: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-            out, scratch = _new_matrix(a, m, n), _new_matrix(a, splits, 2 * size)
+            out, scratch = new_out(), new_scratch()
             partials = scratch.data_ptr()
             start(a.data_ptr(), codes.data_ptr(), scales.data_ptr(), 0, partials, 0, m, constant)
             start_reduce(partials, out.data_ptr(), size, splits, _REDUCE_BLOCK, True)
@@ -1569,29 +1566,42 @@ def hopper_candidates(m: int, n: int, k: int) -> Iterator[HopperConfig]:
             yield config
 
 
+def _direct_cost(config: HopperDirect, m: int, n: int, k: int) -> tuple[float, float]:
+    """The time that more work would not change, and the time of the arithmetic."""
+    warps_in_turn = config.warps * _cdiv(_cdiv(m, config.block_m) * n // config.block_n, _HOPPER_MULTIPROCESSORS)
+    step = max(warps_in_turn * (config.block_n + 1.8 * config.block_m) / 880, 0.77)
+    final_sum = warps_in_turn * config.block_m * config.block_n / 14e3
+    return 4.1, _cdiv(k, 64 * config.warps) * step + final_sum
+
+
+def _staged_cost(config: HopperStaged, m: int, n: int, k: int) -> tuple[float, float]:
+    """As `_direct_cost`."""
+    tiling, tile = config.tiling(n, k), config.block_m * config.block_n
+    fixed = (2.0 if config.fused else 3.7) + 0.63 * config.stages
+    if config.splits > 1:
+        fixed += config.splits * m * n / 730e3 + (2.9 if config.fused else 1.3 + config.splits * tile / 14e3)
+    blocks = _cdiv(m, config.block_m) * _cdiv(n, config.block_n) * config.splits
+    waves = _cdiv(blocks, _HOPPER_MULTIPROCESSORS)
+    # Blocks that share a multiprocessor hide each other's latencies.
+    by_registers = 2048 // (config.warps * (72 + config.block_m // 2))
+    together = max(min(_HOPPER_SHARED_BYTES // tiling.shared_bytes, by_registers, waves), 1)
+    instructions = (0.12 + config.block_m / 1200) * config.warps / 4
+    step_bytes = (tiling.a_stage_bytes + tiling.b_stage_bytes) * min(blocks, _HOPPER_MULTIPROCESSORS)
+    from_l2 = step_bytes / (48e6 if m <= 512 else 24e6)
+    latency = 0.23 / (config.stages - 1) / together
+    rounding = config.parts * config.block_m / 220 if config.fused else 0
+    start_and_end = (0.72 + 0.075 * config.warps + config.parts * tile / 13e3) / together
+    return fixed, waves * (start_and_end + tiling.steps * (instructions + from_l2 + latency + rounding))
+
+
 def hopper_estimate(config: HopperConfig, m: int, n: int, k: int) -> float:
-    """A rough time in microseconds, with constants from measurements on an H100."""
-    blocks = _cdiv(m, config.block_m) * _cdiv(n, config.block_n)
+    """A rough time in microseconds. The constants are fitted to rank configs as an H100 does."""
     if isinstance(config, HopperDirect):
-        fixed = 5.2 - 0.075 * config.warps
-        per_block = 0.075 * config.warps + k * (config.block_n + 2 * config.block_m) / (46e3 + 750 * config.warps)
+        fixed, computing = _direct_cost(config, m, n, k)
     else:
-        blocks *= config.splits
-        fixed = (4.5 if config.fused else 6.0) + config.stages / 20
-        if config.splits > 1:
-            fixed += 1.3 + config.splits * m * n / 500e3
-        tiling = config.tiling(n, k)
-        # Blocks that share a multiprocessor hide each other's latencies.
-        together = min(
-            _HOPPER_SHARED_BYTES // tiling.shared_bytes, 16 // config.warps, _cdiv(blocks, _HOPPER_MULTIPROCESSORS)
-        )
-        instructions = 0.06 / together + (0.13 + config.block_m / 470) * config.warps / 4
-        from_l2 = (tiling.a_stage_bytes + tiling.b_stage_bytes) * min(blocks, _HOPPER_MULTIPROCESSORS) / 8e6
-        latency = 0.8 / (config.stages - 1) / together
-        rounding = config.parts * config.block_m / 250 if config.fused else 0
-        per_block = 1.2 / together + tiling.steps * (max(instructions, from_l2, latency) + rounding)
-    computing, loading = _cdiv(blocks, _HOPPER_MULTIPROCESSORS) * per_block, n * k / 5e6
-    return fixed + max(computing, loading) + min(computing, loading) / 5
+        fixed, computing = _staged_cost(config, m, n, k)
+    loading = n * k / 5e6
+    return fixed + max(computing, loading) + 0.21 * min(computing, loading)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -1601,7 +1611,7 @@ def _hopper_heuristic(m: int, n: int, k: int) -> HopperConfig:
 
 def choose_hopper(m: int, n: int, k: int) -> HopperConfig:
     """M counts by its power of two, so that a server compiles few kernels."""
-    return HOPPER_TABLE.get((m, n, k)) or _hopper_heuristic(_power_of_two(m, 8, 2048), n, k)
+    return HOPPER_TABLE.get((m, n, k)) or _hopper_heuristic(_power_of_two(m, 8, 4096), n, k)
 
 
 def choose_gfx950(m: int, n: int, k: int) -> Gfx950 | Aiter:
@@ -1762,10 +1772,13 @@ def _build_plan(device: torch.device, m: int, n: int, k: int) -> tuple[Plan, boo
 def plan_for(a: Tensor, codes: Tensor, scales: Tensor, names: Names = _TASK_NAMES) -> Plan:
     """The plan for these arguments. It depends on their shapes, types and device, and nothing else."""
     try:
-        key = (
+        index = a.get_device()
+        key: tuple = (
             a.shape, codes.shape, scales.shape, a.dtype, codes.dtype, scales.dtype,
-            a.device, codes.device, scales.device,
+            index, codes.get_device(), scales.get_device(),
         )  # fmt: skip
+        if index < 0:  # Indices are quicker to compare than devices, but do not tell the CPU from "meta".
+            key += (a.device, codes.device, scales.device)
         return _plans[key]
     except (KeyError, AttributeError):
         pass

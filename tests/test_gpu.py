@@ -110,6 +110,20 @@ def test_an_input_that_the_launch_before_is_still_writing(late):
         assert_right(data, output)
 
 
+@needs_hopper
+def test_a_torch_without_the_quick_allocator():
+    data = varied(64, 4096, 7168, device="cuda")
+    with dispatching(_empty_strided_cuda=None):
+        assert_right(data, submission.custom_kernel(data))
+
+
+def test_a_remembered_plan_does_not_serve_weights_on_the_cpu():
+    data = varied(2, 64, 128, device="cuda")
+    submission.custom_kernel(data)
+    with pytest.raises(ValueError, match="B_shuffle is on cpu"):
+        submission.multiply(data[0], data[3].cpu(), data[4])
+
+
 def test_a_gpu_that_is_not_the_current_one():
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")

@@ -41,6 +41,9 @@ class OfflineDriver:
         # Triton keeps compiled kernels by device, so no real device may share this name.
         return self.target
 
+    def get_active_torch_device(self) -> torch.device:
+        return torch.device("meta")
+
     def get_current_stream(self, device: object) -> int:
         return 0
 
