@@ -1311,7 +1311,7 @@ def _add_splits(
     """
     arrivals += (gl.program_id(1) * gl.num_programs(0) + gl.program_id(0)) * gl.num_warps() + warp
     if _ptx(_ARRIVES_LAST, (arrivals, gl.to_tensor(T.splits - 1))) != 0:
-        # A band has some rows for every warp, and needs no more registers than the MMAs did.
+        # A band has some rows for every warp, and few enough that its loads do not spill.
         ROWS: tl.constexpr = min(T.block_m, max(16384 // (T.block_n * triton.next_power_of_2(T.splits)), 8 * T.parts))
         layout: tl.constexpr = share.type.layout
         row, column = _index(ROWS, 1, 3, layout), _index(T.block_n, 2, 3, layout)
@@ -1456,20 +1456,20 @@ class HopperStaged:
             launch_pdl=not self.fused,
         )
         if not self.fused:
-            return Plan(str(self), self._after_rounding(start, constant, m, n, k))
+            return Plan(str(self), self._after_rounding(start, constant, m, tiling))
         if self.splits > 1:
             return Plan(str(self), self._before_reducing(start, constant, m, n))
         return Plan(str(self), _in_one_launch(start, m, n, 0, 0, m, constant))
 
-    def _after_rounding(self, start: Callable[..., None], constant: _Tiling, m: int, n: int, k: int) -> Multiply:
+    def _after_rounding(self, start: Callable[..., None], constant: _Tiling, m: int, tiling: _Tiling) -> Multiply:
         """One allocation holds the slabs, then any partials and their counters."""
-        block_m, row_tiles = self.block_m, _cdiv(m, self.block_m)
-        chunks = self.tiling(n, k).steps * self.parts * self.splits
+        n, block_m, row_tiles = tiling.n, self.block_m, _cdiv(m, self.block_m)
+        chunks = tiling.steps * self.parts * self.splits
         counters = row_tiles * _cdiv(n, self.block_n) * self.warps if self.splits > 1 else 0
         partials_at = row_tiles * block_m * chunks * 256
         arrivals_at = partials_at + (4 * self.splits * m * n if self.splits > 1 else 0)
         new_out, new_scratch = _allocator(m, n), _allocator(1, arrivals_at // 2 + 2 * counters)
-        row_pairs, grid = k // 2, (row_tiles * block_m // 8, _cdiv(chunks, 2), 1)
+        row_pairs, grid = tiling.k // 2, (row_tiles * block_m // 8, _cdiv(chunks, 2), 1)
         pointers = (torch.int32, torch.bfloat16, torch.int32 if counters else None)
         example = (*pointers, m, row_pairs, chunks, block_m, counters)
         start_round = _prepare(_round_kernel, grid, example, (), num_warps=4, launch_pdl=True)

@@ -30,12 +30,7 @@ def main() -> None:
         machine.require_gpu("host_time.py")
     except cases.InputError as error:
         sys.exit(str(error))
-    rows = []
-    for case in cases.RANKED:
-        calls = calls_for(case)
-        rows.append(
-            {"M,N,K": str(case)} | dict(zip(calls, timing.host_microseconds(list(calls.values())), strict=True))
-        )
+    rows = [{"M,N,K": str(case), **timing.host_microseconds(calls_for(case))} for case in cases.RANKED]
     print(f"{machine.headline()}; microseconds on the host, in inference mode\n")
     print(tabulate(rows, "keys", tablefmt="pipe", floatfmt=".1f"))
 

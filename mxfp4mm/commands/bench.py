@@ -4,7 +4,7 @@ import contextlib
 import json
 import statistics
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -42,7 +42,7 @@ def _host_times(contenders: Sequence[Contender], case: Case) -> dict[str, float]
     """The floor is left out: it bounds only the device's time."""
     data = reference.generate_input(*case)
     calls = {contender.name: contender.prepare(data) for contender in contenders if contender is not baselines.FLOOR}
-    return dict(zip(calls, host_microseconds(list(calls.values())), strict=True))
+    return host_microseconds(calls)
 
 
 def _measure(module: ModuleType, name: str, others: Sequence[Contender], case: Case, runs: int) -> dict[str, Any]:
@@ -62,21 +62,22 @@ def _measure(module: ModuleType, name: str, others: Sequence[Contender], case: C
     return case._asdict() | verdict._asdict() | {"microseconds": times, "host_microseconds": host_times}
 
 
+def _print_times(title: str, names: Sequence[str], rows: Iterable[tuple[str, dict[str, float]]], digits: int) -> None:
+    cells = [[label, *map(times.get, names)] for label, times in rows]
+    table = tabulate(cells, ["M,N,K", *names], tablefmt="pipe", floatfmt=f".{digits}f", missingval="-")
+    print(f"{title}\n\n{table}\n")
+
+
 def _print_table(report: dict[str, Any], labels: Sequence[str], names: Sequence[str]) -> None:
     means = report["geomean"]
     times = [result["microseconds"] for result in report["cases"]]
-    rows = [[label, *map(row.get, names)] for label, row in zip(labels, [*times, means], strict=True)]
+    rows = list(zip(labels, [*times, means], strict=True))
     if names[0] in means:
-        rows.append(
-            [f"time / {names[0]}", *(means[name] / means[names[0]] if name in means else None for name in names)]
-        )
-    print(f"{machine.headline()}; microseconds, mean of {report['runs']} cold calls\n")
-    print(tabulate(rows, ["M,N,K", *names], tablefmt="pipe", floatfmt=".2f", missingval="-"), end="\n\n")
-    hosts = [name for name in names if name != baselines.FLOOR.name]
-    times = [result["host_microseconds"] for result in report["cases"]]
-    rows = [[label, *map(row.get, hosts)] for label, row in zip(labels, times, strict=False)]
-    print("Microseconds that the host takes to queue a call\n")
-    print(tabulate(rows, ["M,N,K", *hosts], tablefmt="pipe", floatfmt=".1f", missingval="-"), end="\n\n")
+        rows.append((f"time / {names[0]}", {name: mean / means[names[0]] for name, mean in means.items()}))
+    _print_times(f"{machine.headline()}; microseconds, mean of {report['runs']} cold calls", names, rows, digits=2)
+    host_names = [name for name in names if name != baselines.FLOOR.name]
+    host_rows = zip(labels, (result["host_microseconds"] for result in report["cases"]), strict=False)
+    _print_times("Microseconds that the host takes to queue a call", host_names, host_rows, digits=1)
     for name, note in report["notes"].items():
         print(f"{name} {note}.")
     for label, result in zip(labels, report["cases"], strict=False):

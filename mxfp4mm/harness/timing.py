@@ -3,7 +3,7 @@
 import gc
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -82,14 +82,14 @@ def time_side_by_side(contenders: Sequence[Contender], case: Case, runs: int) ->
     return [Timing(mean_time(times[1:]), error) for times, error in zip(samples, errors, strict=True)]
 
 
-def host_microseconds(calls: Sequence[Callable[[], object]]) -> list[float]:
+def host_microseconds(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
     """How long the host takes to queue each call: the median of bursts that take turns, each on an idle GPU."""
-    bursts: list[list[float]] = [[] for _ in calls]
+    bursts: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(_BURSTS):
-        for call, times in zip(calls, bursts, strict=True):
+        for name, call in calls.items():
             torch.cuda.synchronize()
             start = time.perf_counter()
             for _ in range(_BURST_CALLS):
                 call()
-            times.append((time.perf_counter() - start) / _BURST_CALLS * 1e6)
-    return [statistics.median(times) for times in bursts]
+            bursts[name].append((time.perf_counter() - start) / _BURST_CALLS * 1e6)
+    return {name: statistics.median(times) for name, times in bursts.items()}
