@@ -13,7 +13,8 @@ import torch
 import triton
 
 from mxfp4mm import submission
-from mxfp4mm.submission import HopperDirect, HopperStaged
+from mxfp4mm.kernels import hopper
+from mxfp4mm.kernels.hopper import HopperDirect, HopperStaged
 
 from .simulator.device import SimulatedGpu
 
@@ -79,7 +80,10 @@ def on_gpu(data, **replacements):
 
 
 def _hopper(name, config):
-    run = functools.partial(on_gpu, choose_hopper=lambda *shape: config)
+    def run(data):
+        with dispatching(), mock.patch.object(hopper, "choose_hopper", return_value=config):
+            return on_gpu(data)
+
     return pytest.param(run, id=name, marks=[pytest.mark.gpu, needs_hopper])
 
 

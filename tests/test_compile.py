@@ -49,9 +49,9 @@ def test_the_tuner_drops_what_spills_or_fails(target, config, fault):
 
 def test_the_tuners_processes_agree_on_cache_keys():
     script = (
-        "import sys; from mxfp4mm import submission; from mxfp4mm.commands import tune; tune.settle_cache_keys(); "
-        "print(sorted((name, getattr(submission, name).cache_key) for name in sys.argv[1:]))"
+        "import pkgutil, sys; from mxfp4mm.commands import tune; tune.settle_cache_keys(); "
+        "print(sorted(pkgutil.resolve_name('mxfp4mm.kernels.hopper.' + name).cache_key for name in sys.argv[1:]))"
     )
-    kernels = ["_direct_kernel", "_staged_kernel", "_round_kernel", "_reduce_kernel"]
+    kernels = ["direct:_direct_kernel", "staged:staged_kernel", "rounding:round_kernel"]
     keys = [subprocess.check_output([sys.executable, "-c", script, *order]) for order in (kernels, kernels[::-1])]
     assert keys[0] == keys[1]

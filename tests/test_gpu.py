@@ -1,6 +1,7 @@
 """What only a real GPU can show."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import triton.language as tl
 
 from mxfp4mm import reference, submission
 from mxfp4mm.harness import cases, entry
+from mxfp4mm.kernels.hopper import launch
 
 from .inputs import PAST_TWO_TO_THE_31, assert_right, ending_in, replace_a, varied
 from .paths import dispatching, needs_hopper
@@ -113,7 +115,7 @@ def test_an_input_that_the_launch_before_is_still_writing(late):
 @needs_hopper
 def test_a_torch_without_the_quick_allocator():
     data = varied(64, 4096, 7168, device="cuda")
-    with dispatching(_empty_strided_cuda=None):
+    with dispatching(), mock.patch.object(launch, "_empty_strided_cuda", None):
         assert_right(data, submission.custom_kernel(data))
 
 

@@ -18,7 +18,9 @@ from .. import submission
 from ..harness import machine, offline, resources
 from ..harness.cases import Case
 from ..harness.timing import Contender, time_side_by_side
-from ..submission import Aiter, Config, Gfx950, Portable, Shape
+from ..harness.offline import Config
+from ..kernels import hopper
+from ..submission import Aiter, Gfx950, Portable, Shape
 
 _SPLITS = (1, 2, 4, 7, 8, 14)
 _BATCH = 16
@@ -32,8 +34,8 @@ def candidates(target: GPUTarget, shape: Shape) -> tuple[str, list[Config]]:
     m, n, k = shape
     found: list[Config]
     if target == offline.HOPPER:
-        ranked = sorted(submission.hopper_candidates(*shape), key=lambda c: submission.hopper_estimate(c, *shape))
-        table, found = "HOPPER_TABLE", [submission.choose_hopper(*shape), *ranked]
+        ranked = sorted(hopper.hopper_candidates(*shape), key=lambda c: hopper.hopper_estimate(c, *shape))
+        table, found = "HOPPER_TABLE", [hopper.choose_hopper(*shape), *ranked]
     elif target == offline.GFX950:
         table, found = "GFX950_TABLE", [submission.native_gfx950(*shape)]
         if Aiter.serves(*shape):
@@ -55,10 +57,12 @@ def candidates(target: GPUTarget, shape: Shape) -> tuple[str, list[Config]]:
 
 def settle_cache_keys() -> None:
     """Triton's key for a kernel depends on what it hashed before. One order lets processes share its cache."""
-    for value in vars(submission).values():
-        if isinstance(value, triton.JITFunction):
-            with contextlib.suppress(AttributeError):  # This Triton may lack a vendor's part of Gluon.
-                hash(value)
+    kernels = [module for name, module in sorted(sys.modules.items()) if name.startswith("mxfp4mm.kernels.")]
+    for module in (submission, *kernels):
+        for value in vars(module).values():
+            if isinstance(value, triton.JITFunction):
+                with contextlib.suppress(AttributeError):  # This Triton may lack a vendor's part of Gluon.
+                    hash(value)
 
 
 def compile_fault(target: GPUTarget, shape: Shape, config: Config) -> str:
@@ -116,7 +120,8 @@ def run(cases: Sequence[Case], seconds: int) -> int:
         for index, case in enumerate(cases):
             table, configs = candidates(target, case.shape)
             if index == 0:
-                print(f"# Rows for {table} in submission.py, from: {machine.headline()}")
+                file = "mxfp4mm/kernels/hopper/choice.py" if target == offline.HOPPER else "submission.py"
+                print(f"# Rows for {table} in {file}, from: {machine.headline()}")
             now = time.monotonic()
             times = search(target, configs, case, now + (end - now) / (len(cases) - index), pool)
             if times:

@@ -8,8 +8,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from ..submission import Config, Shape, padded_scale_shape
+from ..kernels.hopper import HopperConfig
+from ..submission import Aiter, Gfx950, Portable, Shape, padded_scale_shape
 
+Config = Portable | Aiter | Gfx950 | HopperConfig
 GFX950 = GPUTarget("hip", "gfx950", 64)
 HOPPER = GPUTarget("cuda", 90, 32)
 _SHARED_BYTES = {"hip": 160 * 1024, "cuda": 227 * 1024}

@@ -1,0 +1,45 @@
+"""The host's side of a launch: the card's size, and memory for one call."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+import triton
+from torch import Tensor
+
+from ...submission import Multiply
+
+# The allocator that torch.compile's own code calls. It skips the dispatcher, but is not public.
+try:
+    from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
+except ImportError:
+    _empty_strided_cuda = None
+
+SHARED_BYTES = 227 * 1024
+_H100_MULTIPROCESSORS = 132
+
+
+def multiprocessors() -> int:
+    """Those of the current GPU. Without one, choices are made for an H100 SXM."""
+    if not torch.cuda.is_available():
+        return _H100_MULTIPROCESSORS
+    return torch.cuda.get_device_properties().multi_processor_count
+
+
+def allocator(rows: int, columns: int) -> Callable[[], Tensor]:
+    """The host's quickest way to a new bf16 matrix on the current device."""
+    device = triton.runtime.driver.active.get_active_torch_device()
+    if _empty_strided_cuda and device.type == "cuda":
+        return functools.partial(_empty_strided_cuda, (rows, columns), (columns, 1), torch.bfloat16)
+    return functools.partial(torch.empty, rows, columns, dtype=torch.bfloat16, device=device)
+
+
+def in_one_launch(start: Callable[..., None], m: int, n: int, *rest: object) -> Multiply:
+    new_out = allocator(m, n)
+
+    def run(a: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+        out = new_out()
+        start(a.data_ptr(), codes.data_ptr(), scales.data_ptr(), out.data_ptr(), *rest)
+        return out
+
+    return run

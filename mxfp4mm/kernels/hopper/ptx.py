@@ -1,0 +1,73 @@
+"""PTX that Gluon does not offer: barriers with a vote, and arithmetic on pairs."""
+
+from typing import Any
+
+import triton.language as tl
+
+from ...submission import compile_time, gl, gluon_jit
+
+try:
+    from triton.experimental.gluon.language.nvidia import hopper
+except ImportError:
+    hopper = None
+
+# Gluon renamed this after Triton 3.6.
+block_barrier: Any = getattr(gl, "barrier", None) or getattr(gl, "thread_barrier", None)
+
+
+@compile_time
+def _constraints(types: tl.tuple_type) -> str:
+    return ",".join(["=r"] + ["l" if kind.is_ptr() else "r" for kind in types.types])
+
+
+@gluon_jit
+def ptx(text: tl.constexpr, operands: tl.tuple) -> tl.tensor:
+    """Run PTX on scalars. $0 is an int32 result, if the text sets it; operands start at $1."""
+    return gl.inline_asm_elementwise(text, _constraints(operands.type), operands, gl.int32, False, 1)
+
+
+# A barrier that returns whether $1 is set in any thread. The vote shows ptxas that it is uniform.
+SYNC_ANY = tl.constexpr("""{
+    .reg .pred set;
+    setp.ne.b32 set, $1, 0;
+    bar.red.or.pred set, 0, set;
+    vote.sync.any.pred set, set, -1;
+    selp.b32 $0, 1, 0, set;
+}""")
+WARP_ANY = tl.constexpr("""{
+    .reg .pred set;
+    setp.ne.b32 set, $1, 0;
+    vote.sync.any.pred set, set, -1;
+    selp.b32 $0, 1, 0, set;
+}""")
+
+
+@gluon_jit
+def pair_mul(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return gl.inline_asm_elementwise("mul.rn.bf16x2 $0, $1, $2;", "=r,r,r", [x, y], gl.int32, True, 1)
+
+
+@gluon_jit
+def pair_fma(x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tensor:
+    text: tl.constexpr = "fma.rn.bf16x2 $0, $1, $2, $3;"
+    return gl.inline_asm_elementwise(text, "=r,r,r,r", [x, y, z], gl.int32, True, 1)
+
+
+@gluon_jit
+def pair_larger_magnitude(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    text: tl.constexpr = "max.xorsign.abs.bf16x2 $0, $1, $2;"
+    return gl.inline_asm_elementwise(text, "=r,r,r", [x, y], gl.int32, True, 1)
+
+
+@gluon_jit
+def unpair(pairs: tl.tensor) -> tl.tensor:
+    """The two bf16 values of each pair, along a new last axis."""
+    text: tl.constexpr = "mov.b32 {$0, $1}, $2;"
+    low, high = gl.inline_asm_elementwise(text, "=h,=h,r", [pairs], (gl.bfloat16,) * 2, True, 1)
+    return gl.join(low, high)
+
+
+@gluon_jit
+def scale_pair(byte: tl.tensor) -> tl.tensor:
+    """2^(byte - 127) twice over. Byte 0 gives a denormal, and 255 infinity."""
+    return gl.maximum(byte * 0x00800080, 0x00400040)
