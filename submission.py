@@ -3,7 +3,7 @@
 """C = dequant(quant(A)) @ dequant(B).T for bf16 A and preshuffled MXFP4 B, summed in fp32.
 
 Sections, in order: formats; the portable kernel; the route through aiter; helpers for Gluon;
-the gfx950 kernel; the Hopper kernels; the choice of tiles; dispatch.
+the gfx950 kernel; the choice of tiles; first contact and the race; the way to Hopper; dispatch.
 
 Terms: a *group* is 32 values along K that share a scale, a *chunk* is four groups, and a
 *strip* is 16 rows of B. A *word* holds eight 4-bit codes and a *pair* two bf16 values, both in
@@ -12,9 +12,11 @@ Terms: a *group* is 32 values along K that share a scale, a *chunk* is four grou
 
 import dataclasses
 import functools
+import os
+import statistics
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +40,7 @@ gluon_jit = gluon.jit if gl else triton.jit
 compile_time = gluon.constexpr_function if gl else triton.constexpr_function
 
 _INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+_WRITE_THROUGH = tl.constexpr(".wt")  # On gfx950 this spares the L2's write-back at a kernel's end.
 
 Shape = tuple[int, int, int]
 Multiply = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -59,6 +62,10 @@ def cdiv(x: int, y: int) -> int:
 def power_of_two(x: int, lowest: int, highest: int) -> int:
     """The least power of two that covers `x`, kept within the bounds."""
     return min(max(1 << (x - 1).bit_length(), lowest), highest)
+
+
+def is_power_of_two(x: int, lowest: int = 1) -> bool:
+    return x >= lowest and x & (x - 1) == 0
 
 
 def require_config(config: object, **fields: tuple[bool, str]) -> None:
@@ -216,6 +223,32 @@ def _encode(bits: tl.tensor) -> tl.tuple:
     return (even | odd << 4).to(tl.uint8), tl.where(largest >= 0x7F80, 255, scales).to(tl.uint8)
 
 
+# A conversion fills one byte of $0, which the next instruction must not touch. LLVM sees no hazards
+# in here. It writes the zero that $0 starts as, and so keeps that register clear of MFMAs in flight.
+_CONVERT_WORD = tl.constexpr(
+    "".join(
+        f"v_cvt_scalef32_pk_fp4_bf16 $0, ${1 + byte}, $5 op_sel:[0,0,{byte % 2},{byte // 2}]\n"
+        f"s_nop {byte // 3}\n"  # An MFMA may follow the last, and needs two wait states.
+        for byte in range(4)
+    )
+)
+
+
+@triton.jit
+def _encode_on_gfx950(pairs: tl.tensor) -> tl.tuple:
+    """As `_encode`, for `pairs` [R, K/2], with the hardware's conversion."""
+    groups = tl.reshape(pairs, (pairs.shape[0], pairs.shape[1] // 16, 16))
+    largest = tl.max(tl.maximum(groups & 0x7FFF, (groups >> 16) & 0x7FFF), 2)
+    scales = scale_byte(largest)
+    even, odd = tl.split(tl.reshape(groups, (groups.shape[0], groups.shape[1], 4, 2, 2)))
+    first, third = tl.split(even)
+    second, fourth = tl.split(odd)
+    operands = [first, second, third, fourth, (scales << 23)[:, :, None], tl.zeros_like(first)]
+    words = tl.inline_asm_elementwise(_CONVERT_WORD, "=&v,v,v,v,v,v,0", operands, tl.int32, True, 1)
+    codes = tl.join(tl.join(words, words >> 16), tl.join(words >> 8, words >> 24)).to(tl.uint8)
+    return tl.reshape(codes, pairs.shape), tl.where(largest >= 0x7F80, 255, scales).to(tl.uint8)
+
+
 @triton.jit
 def _decode(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
     """The values [R, K] of codes [R, K/2] and scales [R, K/32], ready for `tl.dot`."""
@@ -259,13 +292,20 @@ def _portable_kernel(
     BLOCK_K: tl.constexpr,
     SPLITS: tl.constexpr,
     SCALED_DOT: tl.constexpr,
+    HARDWARE_CONVERSION: tl.constexpr,
+    B_CACHE: tl.constexpr,
 ) -> None:
-    """A program holds one tile of C over one share of K, and writes it to out[split]."""
+    """A program holds one tile of C over one share of K, and writes it to out[split].
+
+    `a` points to pairs for the hardware's conversion, and else to single values.
+    """
+    GROUP: tl.constexpr = 16 if HARDWARE_CONVERSION else 32
+    A_ROW: tl.constexpr = K // 32 * GROUP
     STEPS: tl.constexpr = (K + BLOCK_K * SPLITS - 1) // (BLOCK_K * SPLITS)
     WHOLE: tl.constexpr = K % (BLOCK_K * SPLITS) == 0
     first_row = tl.program_id(0).to(tl.int64) * BLOCK_M
     first_column = tl.program_id(1).to(tl.int64) * BLOCK_N
-    a += first_row * K
+    a += first_row * A_ROW
     codes += code_offset(first_column, 0, K)
     scales += scale_offset(first_column, 0, K)
     row = tl.arange(0, BLOCK_M)[:, None]
@@ -276,20 +316,23 @@ def _portable_kernel(
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for step in range(STEPS):
         first_group = (tl.program_id(2) * STEPS + step) * (BLOCK_K // 32)
-        k = first_group * 32 + tl.arange(0, BLOCK_K)[None, :]
-        a_codes, a_scales = _encode(tl.load(a + (row * K + k), in_m & ((k < K) | WHOLE), 0))
+        k = first_group * GROUP + tl.arange(0, BLOCK_K // 32 * GROUP)[None, :]
+        values = tl.load(a + (row * A_ROW + k), in_m & ((k < A_ROW) | WHOLE), 0)
+        a_codes, a_scales = _encode_on_gfx950(values) if HARDWARE_CONVERSION else _encode(values)
         group = first_group + tl.arange(0, BLOCK_K // 32)[None, :]
         present = in_n[:, None] & ((group < K // 32) | WHOLE)
         b_scales = tl.load(scales + scale_offset(column[:, None], group, K), present, 0)
         offsets = code_offset(column[:, None], group, K)[:, :, None] + tl.arange(0, 16)
-        b_codes = tl.reshape(tl.load(codes + offsets, present[:, :, None], 0), (BLOCK_N, BLOCK_K // 2))
+        b_codes = tl.load(codes + offsets, present[:, :, None], 0, cache_modifier=B_CACHE)
+        b_codes = tl.reshape(b_codes, (BLOCK_N, BLOCK_K // 2))
         if SCALED_DOT:
             total = tl.dot_scaled(a_codes, a_scales, "e2m1", b_codes.T, b_scales, "e2m1", total)
         else:
             total = tl.dot(_decode(a_codes, a_scales), _decode(b_codes, b_scales).T, total)
 
     out += (tl.program_id(2).to(tl.int64) * m + first_row) * N + first_column
-    tl.store(out + (row * N + column), _narrow(total, out.dtype.element_ty), in_m & in_n[None, :])
+    CACHE: tl.constexpr = _WRITE_THROUGH if SCALED_DOT else ""
+    tl.store(out + (row * N + column), _narrow(total, out.dtype.element_ty), in_m & in_n[None, :], cache_modifier=CACHE)
 
 
 @triton.jit
@@ -304,19 +347,16 @@ def reduce_kernel(
     tl.store(out + index, _narrow(total, tl.bfloat16), index < size, cache_modifier=CACHE)
 
 
-_REDUCE_BLOCK = 512
-
-
-def _with_reduce(gemm: Gemm, m: int, n: int, splits: int) -> Multiply:
+def _with_reduce(gemm: Gemm, m: int, n: int, splits: int, on_gfx950: bool) -> Multiply:
     """`gemm` writes C, or fp32 partials [splits, M, N], which are then added."""
-    block = 16384 if _INTERPRETED else _REDUCE_BLOCK
+    block, warps, cache = (256, 1, _WRITE_THROUGH.value) if on_gfx950 else (16384 if _INTERPRETED else 512, 4, "")
 
     def run(a: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
         out = a.new_empty(m, n)
         partials = a.new_empty((splits, m, n), dtype=torch.float32) if splits > 1 else out
         gemm(a, codes, scales, partials)
         if splits > 1:
-            reduce_kernel[(cdiv(m * n, block),)](partials, out, m * n, splits, block, "")
+            reduce_kernel[(cdiv(m * n, block),)](partials, out, m * n, splits, block, cache, num_warps=warps)
         return out
 
     return run
@@ -324,28 +364,41 @@ def _with_reduce(gemm: Gemm, m: int, n: int, splits: int) -> Multiply:
 
 @dataclasses.dataclass(frozen=True)
 class Portable:
-    """Plain Triton, for any GPU and for the interpreter."""
+    """Plain Triton, for any GPU and for the interpreter. The last three fields are for gfx950."""
 
     block_m: int
-    block_n: int  # a multiple of 32, the rows that share a run of scales
+    block_n: int
     block_k: int
     warps: int
     splits: int  # programs that share K; more than one needs the reduce kernel
-    scaled_dot: bool = False  # multiply the codes with `tl.dot_scaled`, on gfx950
+    scaled_dot: bool = False  # multiply the codes with `tl.dot_scaled`
+    hardware_conversion: bool = False
+    bypass_l1: bool = False  # for B's codes
 
     def build(self, m: int, n: int, k: int) -> Plan:
+        require_config(
+            self,
+            block_m=(is_power_of_two(self.block_m), "a power of two"),
+            block_n=(is_power_of_two(self.block_n), "a power of two"),
+            block_k=(is_power_of_two(self.block_k, 32), "a power of two from 32"),
+            warps=(is_power_of_two(self.warps), "a power of two"),
+            splits=(self.splits >= 1, "at least 1"),
+        )
         grid = (cdiv(m, self.block_m), cdiv(n, self.block_n), self.splits)
-        constants = (n, k, self.block_m, self.block_n, self.block_k, self.splits, self.scaled_dot)
+        tiles = (self.block_m, self.block_n, self.block_k, self.splits)
+        constants = (n, k, *tiles, self.scaled_dot, self.hardware_conversion, ".cg" if self.bypass_l1 else "")
+        a_type = torch.int32 if self.hardware_conversion else torch.int16
         options = {"num_warps": self.warps, "num_stages": 2}
         if self.scaled_dot:
             options["matrix_instr_nonkdim"] = 16
 
         # This goes through the JIT each time: on AMD it picks other code for tensors over 2 GiB.
         def gemm(a: Tensor, codes: Tensor, scales: Tensor, out: Tensor) -> None:
-            inputs = (a.view(torch.int16), codes.view(torch.uint8), scales.view(torch.uint8))
+            inputs = (a.view(a_type), codes.view(torch.uint8), scales.view(torch.uint8))
             _portable_kernel[grid](*inputs, out, m, *constants, **options)
 
-        return Plan(f"{self}{' in the interpreter' if _INTERPRETED else ''}", _with_reduce(gemm, m, n, self.splits))
+        run = _with_reduce(gemm, m, n, self.splits, self.scaled_dot)
+        return Plan(f"{self}{' in the interpreter' if _INTERPRETED else ''}", run)
 
 
 # ------------------------------------------------------------------------------------------------
@@ -376,6 +429,21 @@ def load_aiter() -> Any:
             warnings.warn(f"mxfp4mm: aiter is installed but fails to import: {error!r}", stacklevel=2)
         return None
     return aiter if hasattr(aiter, "gemm_a4w4") and hasattr(aiter, "dtypes") else None
+
+
+_aiter_gpus: set[int | None] = set()
+
+
+def _claim_aiter(device: torch.device) -> bool:
+    """Whether aiter is safe here. It loads a kernel on one GPU only, and ends the process if asked on another.
+
+    The program may call aiter too, so any other GPU that it has used rules aiter out.
+    """
+    in_use = {index for index in range(torch.cuda.device_count()) if torch.cuda.max_memory_reserved(index)}
+    if (in_use | _aiter_gpus) - {device.index}:
+        return False
+    _aiter_gpus.add(device.index)
+    return True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -479,18 +547,23 @@ def _thread_in_workgroup(_semantic: object = None) -> tl.tensor:
     return tl.core.extern_elementwise("", "", [], intrinsic, is_pure=True, _semantic=_semantic)
 
 
-# $0..$3 take the codes, $4..$19 hold a group's pairs and $20 its scale. A conversion fills one
-# byte of a word, which must not be touched by the next instruction, so the four words take
-# turns. An MFMA may follow, and needs two wait states; LLVM sees no hazards in here.
+@tl.core.extern
+def _from_lane(address: tl.tensor, words: tl.tensor, _semantic: object = None) -> tl.tensor:
+    """The `words` of lane `address` / 4. This uses the LDS's crossbar, but none of its memory."""
+    intrinsic = {(tl.int32, tl.int32): ("llvm.amdgcn.ds.bpermute", tl.int32)}
+    return tl.core.extern_elementwise("", "", [address, words], intrinsic, is_pure=True, _semantic=_semantic)
+
+
+# As _CONVERT_WORD, but four words take turns in place of the waits.
+# $0..$3 take the codes, $4..$19 hold a group's pairs and $20 its scale.
 _CONVERT_GROUP = tl.constexpr(
     "\n".join(
         f"v_cvt_scalef32_pk_fp4_bf16 ${word}, ${4 + 4 * word + byte}, $20 op_sel:[0,0,{byte % 2},{byte // 2}]"
         for byte in range(4)
         for word in range(4)
     )
-    + "\ns_nop 1"
+    + "\ns_nop 0"
 )
-# The words start as zeros that LLVM writes, so it keeps them clear of MFMAs still in flight.
 _CONVERT_OPERANDS = tl.constexpr("=&v," * 4 + "v," * 17 + "0,1,2,3")
 
 
@@ -512,64 +585,74 @@ def _larger_halves(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 @gluon_jit
 def _convert_groups(pairs: tl.tensor) -> tl.tuple:
-    """Codes [R, 64] and scales [R, 4] of a chunk's `pairs` [R, 4, 16]; a lane holds a group."""
+    """Codes [R, 64] and scales [R, 4], where the MFMA wants them, of a chunk's `pairs` as `_load_chunk` has them."""
     # All that follows depends on this mask, so the clobber keeps it behind every earlier load.
     mask = gl.inline_asm_elementwise("s_mov_b32 $0, 0x7fff7fff", "=s,~{memory}", [], gl.int32, False, 1)
     columns = _unstack(pairs)
+    layout: tl.constexpr = columns[0].type.layout
     largest = gl.reduce(pairs & mask, 2, _larger_halves)
-    largest = gl.maximum(largest >> 16, largest & 0xFFFF)
-    largest = gl.convert_layout(largest, columns[0].type.layout, assert_trivial=True)
+    largest = gl.convert_layout(gl.maximum(largest >> 16, largest & 0xFFFF), layout, assert_trivial=True)
     scales = scale_byte(largest)
     operands = columns + (scales << 23,) + (gl.zeros_like(scales),) * 4
     w = gl.inline_asm_elementwise(_CONVERT_GROUP, _CONVERT_OPERANDS, operands, (gl.int32,) * 4, True, 1)
+
+    loader = 4 * (axis_index(pairs.shape[0], 0, 2, layout) % 16 * 4 + axis_index(4, 1, 2, layout))
     words = gl.join(gl.join(w[0], w[2]), gl.join(w[1], w[3]))
+    words = _from_lane(gl.join(gl.join(loader, loader), gl.join(loader, loader)), words)
     codes = gl.join(gl.join(words, words >> 16), gl.join(words >> 8, words >> 24)).to(gl.uint8)
-    return codes.reshape(pairs.shape[0], 64), gl.where(largest >= 0x7F80, 255, scales).to(gl.uint8)
+    scales = _from_lane(loader, gl.where(largest >= 0x7F80, 255, scales))
+    return codes.reshape(pairs.shape[0], 64), scales.to(gl.uint8)
+
+
+class _Tile(NamedTuple):
+    """Where a workgroup's inputs start."""
+
+    a: tl.tensor
+    codes: tl.tensor
+    scales: tl.tensor  # as words, from the even strip at or before the tile's first
+    odd_start: tl.tensor  # 1 if the tile's first strip is an odd one
+    rows_left: tl.tensor
 
 
 @gluon_jit
 def _load_chunk(
-    a: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
+    tile: _Tile,
     chunk: tl.tensor,
-    rows_left: tl.tensor,
-    first_column: tl.tensor,
-    mfma: tl.constexpr,
+    total: tl.tensor,
     K: tl.constexpr,
-    BLOCK_M: tl.constexpr,
     STRIPS: tl.constexpr,
     WHOLE: tl.constexpr,
+    B_CACHE: tl.constexpr,
 ) -> tl.tuple:
-    """One wave's chunk of A, B and the scales, each where the MFMA wants it."""
+    """A wave's chunk of A, B and the scales. The strips that pad `total` repeat the last one, and cost no load."""
     WAVES: tl.constexpr = gl.num_warps()
-    ROWS: tl.constexpr = triton.next_power_of_2(STRIPS) * WAVES * 16
+    ROWS: tl.constexpr = total.shape[0]
     groups_left = 4 if WHOLE else K // 32 - 4 * chunk
 
     a_layout: tl.constexpr = gl.BlockedLayout([1, 1, 16], [16, 4, 1], [1, WAVES, 1], [2, 0, 1])
-    row = gl.minimum(axis_index(BLOCK_M, 0, 3, a_layout), rows_left - 1)
-    group = axis_index(4, 1, 3, a_layout)
-    offsets = row * (K // 2) + group * 16 + axis_index(16, 2, 3, a_layout) + chunk * 64
-    pairs = cdna4.buffer_load(a, offsets, None if WHOLE else group < groups_left)
+    row = axis_index(total.shape[1], 0, 3, a_layout)
+    lane = axis_index(4, 1, 3, a_layout) * 16 + row % 16
+    row, group = gl.minimum(row // 16 * 16 + lane // 4, tile.rows_left - 1), lane % 4
+    offsets = row * (K // 2) + group * 16 + chunk * 64 + axis_index(16, 2, 3, a_layout)
+    pairs = cdna4.buffer_load(tile.a, offsets, None if WHOLE else group < groups_left)
 
-    b_layout: tl.constexpr = gl.DotOperandLayout(0, mfma, 16)
-    row = axis_index(ROWS, 0, 2, b_layout)
-    column = row // (16 * WAVES) * 16 + row % 16
-    byte = axis_index(64, 1, 2, b_layout)
-    offsets = code_offset(column, byte // 16, K) + byte % 16 + chunk * 1024
-    b_codes = cdna4.buffer_load(codes, offsets, (column < 16 * STRIPS) & (byte // 16 < groups_left))
+    b_layout: tl.constexpr = gl.DotOperandLayout(0, total.type.layout, 16)
+    row, byte = axis_index(ROWS, 0, 2, b_layout), axis_index(64, 1, 2, b_layout)
+    strip = gl.minimum(row // (16 * WAVES), STRIPS - 1)
+    offsets = strip * (8 * K) + code_offset(row % 16, byte // 16, K) + byte % 16 + chunk * 1024
+    b_codes = cdna4.buffer_load(tile.codes, offsets, None if WHOLE else byte // 16 < groups_left, cache=B_CACHE)
 
+    # A word of scales serves two strips and two chunks, and a wave's 64 words lie side by side.
     scale_layout: tl.constexpr = cdna4.get_mfma_scale_layout(b_layout, [ROWS, 4])
-    row = axis_index(ROWS, 0, 2, scale_layout)
-    strip = row // (16 * WAVES)
-    group = axis_index(4, 1, 2, scale_layout)
-    offsets = scale_offset(row % 16, group, K) + scale_offset(first_column + 16 * strip, 4 * chunk, K)
-    b_scales = cdna4.buffer_load(scales, offsets, (strip < STRIPS) & (group < groups_left))
-    return pairs, b_codes, b_scales
+    row, group = axis_index(ROWS, 0, 2, scale_layout), axis_index(4, 1, 2, scale_layout)
+    strip = gl.minimum(row // (16 * WAVES), STRIPS - 1) + tile.odd_start
+    offsets = (strip >> 1) * ((K + 255) // 256 * 64) + (chunk >> 1) * 64 + (group * 16 + row % 16)
+    words = cdna4.buffer_load(tile.scales, offsets, None if WHOLE else group < groups_left)
+    return pairs, b_codes, (words >> (chunk & 1) * 16 + (strip & 1) * 8).to(gl.uint8)
 
 
 @gluon_jit
-def _multiply_chunk(pairs: tl.tensor, b_codes: tl.tensor, b_scales: tl.tensor, total: tl.tensor) -> tl.tensor:
+def _multiply_chunk(total: tl.tensor, pairs: tl.tensor, b_codes: tl.tensor, b_scales: tl.tensor) -> tl.tensor:
     layout: tl.constexpr = gl.DotOperandLayout(1, total.type.layout, 16)
     a_codes, a_scales = _convert_groups(pairs)
     a_codes = gl.convert_layout(a_codes.permute(1, 0), layout, assert_trivial=True)
@@ -591,71 +674,83 @@ def _gfx950_kernel(
     STRIPS: tl.constexpr,
     DEPTH: tl.constexpr,
     SPLITS: tl.constexpr,
+    B_CACHE: tl.constexpr,
 ) -> None:
-    """A workgroup holds a tile of C over one share of K; its waves take turns, a chunk each.
+    """A workgroup holds a tile of C over one share of K; its waves take turns, DEPTH chunks each.
 
-    Lane 16 g + r of a wave holds group g of row r, of A and of every strip of B. So a lane
-    quantises alone, and 16 bytes of B_shuffle land in the MFMA's registers as they are.
+    The MFMA wants group g of row r in lane 16 g + r, which is how B_shuffle lies in memory.
+    For A, that would send neighbouring lanes to one bank of the L1. So lane 4 r + g loads and
+    quantises the group, and only its codes and scale change lanes.
     Gluon's scaled MFMA has no batch axis: the waves pose as rows [strip, wave, 16] of one
     product, and each loads its own chunk into the operand that Gluon takes for a copy.
     """
     WAVES: tl.constexpr = gl.num_warps()
     PADDED: tl.constexpr = triton.next_power_of_2(STRIPS)
     SPAN: tl.constexpr = 128 * WAVES * DEPTH * SPLITS
-    split = gl.program_id(2) if SPLITS > 1 else 0
-    # Workgroups go to the eight XCDs in turn, so those that share a tile of B lie eight apart.
-    tile = gl.program_id(1) * 8 + (gl.program_id(0) & 7)
-    if N // (16 * STRIPS) % 8 != 0 and tile >= N // (16 * STRIPS):
+    COLUMN_TILES: tl.constexpr = N // (16 * STRIPS)
+    # Workgroups go to the eight XCDs in turn, so those that read the same piece of B lie eight apart.
+    piece = gl.program_id(1) * 8 + (gl.program_id(0) & 7)
+    if COLUMN_TILES * SPLITS % 8 != 0 and piece >= COLUMN_TILES * SPLITS:
         return
+    split = (piece.to(gl.uint32) // COLUMN_TILES).to(gl.int32) if SPLITS > 1 else 0
     first_row = (gl.program_id(0) >> 3) * BLOCK_M
-    first_column = tile * (16 * STRIPS)
-    a += first_row.to(gl.int64) * (K // 2)
-    codes += first_column.to(gl.int64) * (K // 2)
-    scales += scale_offset((first_column & -32).to(gl.int64), 0, K)
+    first_column = (piece - split * COLUMN_TILES) * (16 * STRIPS)
+    tile = _Tile(
+        a + first_row.to(gl.int64) * (K // 2),
+        codes + first_column.to(gl.int64) * (K // 2),
+        scales + (first_column >> 5).to(gl.int64) * ((K + 255) // 256 * 64),
+        first_column >> 4 & 1,
+        m - first_row,
+    )
     wave = _thread_in_workgroup() >> 6
 
     mfma: tl.constexpr = gl.amd.AMDMFMALayout(4, [16, 16, 128], False, [WAVES, 1])
     total = gl.zeros([PADDED * WAVES * 16, BLOCK_M], gl.float32, mfma)
     for turn in range((K + SPAN - 1) // SPAN):
+        first_chunk = ((turn * SPLITS + split) * WAVES + wave) * DEPTH
         loaded = ()  # type: tuple
         for step in gl.static_range(DEPTH):
-            chunk = ((turn * SPLITS + split) * DEPTH + step) * WAVES + wave
-            loaded += (
-                _load_chunk(
-                    a, codes, scales, chunk, m - first_row, first_column & 16,
-                    mfma, K, BLOCK_M, STRIPS, K % SPAN == 0,
-                ),
-            )  # fmt: skip
+            loaded += (_load_chunk(tile, first_chunk + step, total, K, STRIPS, K % SPAN == 0, B_CACHE),)
         for step in gl.static_range(DEPTH):
-            total = _multiply_chunk(loaded[step][0], loaded[step][1], loaded[step][2], total)
+            total = _multiply_chunk(total, *loaded[step])
 
     parts = total.reshape(PADDED, WAVES, 16, BLOCK_M).permute(1, 3, 0, 2)
     result, row, column = sum_parts(parts.reshape(WAVES, BLOCK_M, 16 * PADDED), out.dtype.element_ty, 64)
     out += (split * m.to(gl.int64) + first_row) * N + first_column
-    cdna4.buffer_store(result, out, row * N + column, (row < m - first_row) & (column < 16 * STRIPS))
+    present = (row < tile.rows_left) & (column < 16 * STRIPS)
+    cdna4.buffer_store(result, out, row * N + column, present, cache=_WRITE_THROUGH)
 
 
 @dataclasses.dataclass(frozen=True)
 class Gfx950:
     """The native kernel, with the hardware's FP4 conversion."""
 
-    block_m: int  # 16 or 32
-    strips: int  # strips of B in a tile; must divide N / 16
+    block_m: int
+    strips: int  # strips of B in a tile
     waves: int  # waves that share K
     depth: int  # chunks that a wave loads before it uses the first
     splits: int = 1  # workgroups that share K; more than one needs the reduce kernel
+    bypass_l1: bool = False  # for B's codes
 
     def workgroups(self, m: int, n: int) -> int:
         return cdiv(m, self.block_m) * n // (16 * self.strips) * self.splits
 
     def build(self, m: int, n: int, k: int) -> Plan:
+        require_config(
+            self,
+            block_m=(is_power_of_two(self.block_m, 16), "a power of two from 16"),
+            strips=(self.strips >= 1 and n // 16 % self.strips == 0, f"a divisor of N / 16 = {n // 16}"),
+            waves=(self.waves in (1, 2, 4, 8, 16), "a power of two up to 16"),
+            depth=(self.depth >= 1, "at least 1"),
+            splits=(self.splits >= 1, "at least 1"),
+        )
         if not (gl and cdna4):
             raise RuntimeError("this Triton has no Gluon for CDNA 4")
-        constants = (n, k, self.block_m, self.strips, self.depth, self.splits)
+        constants = (n, k, self.block_m, self.strips, self.depth, self.splits, ".cg" if self.bypass_l1 else "")
         start = compile_launcher(
             _gfx950_kernel,
-            (8 * cdiv(m, self.block_m), cdiv(n, 8 * 16 * self.strips), self.splits),
-            (torch.int32, torch.uint8, torch.uint8, torch.float32 if self.splits > 1 else torch.bfloat16, m),
+            (8 * cdiv(m, self.block_m), cdiv(self.workgroups(1, n), 8), 1),
+            (torch.int32, torch.uint8, torch.int32, torch.float32 if self.splits > 1 else torch.bfloat16, m),
             constants,
             num_warps=self.waves,
         )
@@ -663,25 +758,56 @@ class Gfx950:
         def gemm(a: Tensor, codes: Tensor, scales: Tensor, out: Tensor) -> None:
             start(a.data_ptr(), codes.data_ptr(), scales.data_ptr(), out.data_ptr(), m, *constants)
 
-        return Plan(str(self), _with_reduce(gemm, m, n, self.splits))
+        return Plan(str(self), _with_reduce(gemm, m, n, self.splits, on_gfx950=True))
 
 
 # ------------------------------------------------------------------------------------------------
-# The choice of tiles. `mxfp4mm tune` prints rows for the tables; Hopper's are from an H100.
+# The choice of tiles. `mxfp4mm tune` prints rows for the tables.
 # ------------------------------------------------------------------------------------------------
 
+_Gfx950Config = Gfx950 | Portable | Aiter
 
-GFX950_TABLE: dict[Shape, Gfx950 | Aiter] = {
+# Each shape's first candidate.
+GFX950_TABLE: dict[Shape, _Gfx950Config] = {
     (4, 2880, 512): Gfx950(block_m=16, strips=1, waves=4, depth=1),
-    (16, 2112, 7168): Gfx950(block_m=16, strips=6, waves=4, depth=1, splits=14),
-    (32, 4096, 512): Gfx950(block_m=16, strips=2, waves=4, depth=1),
-    (32, 2880, 512): Gfx950(block_m=16, strips=1, waves=4, depth=1),
-    (64, 7168, 2048): Gfx950(block_m=16, strips=7, waves=8, depth=2),
+    (16, 2112, 7168): Gfx950(block_m=16, strips=4, waves=4, depth=2, splits=7, bypass_l1=True),
+    (32, 4096, 512): Gfx950(block_m=16, strips=2, waves=4, depth=1, bypass_l1=True),
+    (32, 2880, 512): Gfx950(block_m=16, strips=2, waves=4, depth=1),
+    (64, 7168, 2048): Gfx950(block_m=16, strips=7, waves=4, depth=4, bypass_l1=True),
     (256, 3072, 1536): Gfx950(block_m=32, strips=6, waves=4, depth=3),
-    (8, 2112, 7168): Gfx950(block_m=16, strips=6, waves=4, depth=1, splits=14),
-    (16, 3072, 1536): Gfx950(block_m=16, strips=1, waves=4, depth=3),
+    (8, 2112, 7168): Gfx950(block_m=16, strips=4, waves=4, depth=2, splits=7, bypass_l1=True),
+    (16, 3072, 1536): Gfx950(block_m=16, strips=1, waves=4, depth=3, bypass_l1=True),
     (64, 3072, 1536): Gfx950(block_m=16, strips=3, waves=4, depth=3),
     (256, 2880, 512): Gfx950(block_m=32, strips=6, waves=4, depth=1),
+}
+
+# Plain Triton with the hardware's conversion, in the tiles that a published entry measured on the card.
+_plain = functools.partial(Portable, warps=4, splits=1, scaled_dot=True, hardware_conversion=True)
+_LONG_K_RIVALS = (
+    Gfx950(block_m=16, strips=1, waves=8, depth=7, bypass_l1=True),
+    Gfx950(block_m=16, strips=12, waves=4, depth=1, splits=14, bypass_l1=True),
+    _plain(16, 128, 512, splits=14, bypass_l1=True),
+)
+# What `custom_kernel` races against the first candidate.
+_GFX950_RIVALS: dict[Shape, tuple[_Gfx950Config, ...]] = {
+    (4, 2880, 512): (Gfx950(block_m=16, strips=1, waves=1, depth=4), _plain(4, 128, 256)),
+    (16, 2112, 7168): _LONG_K_RIVALS,
+    (32, 4096, 512): (Gfx950(block_m=16, strips=2, waves=1, depth=4), _plain(16, 32, 256, bypass_l1=True)),
+    (32, 2880, 512): (Gfx950(block_m=16, strips=2, waves=1, depth=4), _plain(8, 128, 256)),
+    (64, 7168, 2048): (
+        Gfx950(block_m=16, strips=8, waves=8, depth=2),
+        Gfx950(block_m=32, strips=4, waves=4, depth=4, bypass_l1=True),
+        _plain(16, 128, 256, bypass_l1=True),
+    ),
+    (256, 3072, 1536): (
+        Gfx950(block_m=16, strips=12, waves=4, depth=3),
+        Gfx950(block_m=32, strips=8, waves=2, depth=2),
+        _plain(16, 256, 512, warps=8),
+    ),
+    (8, 2112, 7168): _LONG_K_RIVALS,
+    (16, 3072, 1536): (_plain(16, 32, 256, bypass_l1=True),),
+    (64, 3072, 1536): (_plain(16, 64, 512),),
+    (256, 2880, 512): (_plain(16, 256, 512, warps=8),),
 }
 
 # For any other GPU. We have measured none.
@@ -690,11 +816,16 @@ PORTABLE_TABLE: dict[Shape, Portable] = {}
 _GFX950_COMPUTE_UNITS = 256
 
 
-def choose_gfx950(m: int, n: int, k: int) -> Gfx950 | Aiter:
-    """aiter takes the shapes that the table gives to no native kernel, if it can."""
-    if isinstance(GFX950_TABLE.get((m, n, k)), Gfx950) or not Aiter.serves(m, n, k):
-        return native_gfx950(m, n, k)
-    return Aiter()
+def choose_gfx950(m: int, n: int, k: int) -> _Gfx950Config:
+    """The table's row. aiter takes the shapes that it gives to none of our kernels, if it can."""
+    if isinstance(config := GFX950_TABLE.get((m, n, k)), Gfx950 | Portable):
+        return config
+    return Aiter() if Aiter.serves(m, n, k) else native_gfx950(m, n, k)
+
+
+def gfx950_candidates(m: int, n: int, k: int) -> list[_Gfx950Config]:
+    """What `custom_kernel` chooses from, the favourite first."""
+    return list(dict.fromkeys([choose_gfx950(m, n, k), *_GFX950_RIVALS.get((m, n, k), ())]))
 
 
 def native_gfx950(m: int, n: int, k: int) -> Gfx950:
@@ -724,7 +855,7 @@ def choose_portable(m: int, n: int, k: int, scaled_dot: bool = False) -> Portabl
 
 
 # ------------------------------------------------------------------------------------------------
-# First contact: the gfx950 kernel has to agree with the portable one before it is used
+# gfx950 at first contact: a kernel has to agree with the portable one, and then the card chooses
 # ------------------------------------------------------------------------------------------------
 
 
@@ -747,23 +878,86 @@ def _probe(device: torch.device, m: int, n: int, k: int) -> tuple[Tensor, Tensor
     return a.reshape(m, k), codes, scales
 
 
-@functools.cache
-def _gfx950_fault(device: torch.device, config: Gfx950, n: int, k: int) -> str:
-    """Why this compiled kernel must not be used, or "". M is a run-time argument of it."""
-    m = config.block_m + 1
+def _gfx950_fault(device: torch.device, config: _Gfx950Config, m: int, n: int, k: int) -> str:
+    """Why `config` must not be used, or "". The judge quantises in software."""
     inputs = _probe(device, m, n, k)
+    expected = choose_portable(m, n, k, scaled_dot=True).build(m, n, k).run(*inputs)
     try:
-        native = config.build(m, n, k)
-    except Exception as error:  # The compiler's stages raise many types.
-        fault = f"does not compile: {error}"
+        output = config.build(m, n, k).run(*inputs)
+    except Exception as error:  # The compiler's stages, and aiter, raise many types.
+        fault = f"does not run: {error}"
     else:
-        expected = choose_portable(m, n, k, scaled_dot=True).build(m, n, k).run(*inputs)
-        wrong = int((~torch.isclose(native.run(*inputs).float(), expected.float(), 1e-2, 1e-2)).sum())
+        wrong = int((~torch.isclose(output.float(), expected.float(), 1e-2, 1e-2)).sum())
         fault = f"differs from the portable kernel in {wrong} of {m * n} elements" if wrong else ""
     if fault:
         fault = f"{config} for N={n}, K={k} {fault}"
-        warnings.warn(f"mxfp4mm: using the portable kernel, because {fault}", stacklevel=2)
+        warnings.warn(f"mxfp4mm: using another kernel, because {fault}", stacklevel=2)
     return fault
+
+
+_verdicts: dict[tuple, str] = {}
+
+
+def _verdict(device: torch.device, config: _Gfx950Config, m: int, n: int, k: int) -> str | None:
+    """`_gfx950_fault`, found once. None if that has to wait for the end of a graph capture."""
+    # M is a run-time argument of our kernels, but aiter picks its kernel by it.
+    rows = power_of_two(m, 16, 256) if isinstance(config, Aiter) else max(config.block_m, 16) + 1
+    check = (device, config, rows, n, k)
+    if check not in _verdicts and not _is_capturing(device):
+        _verdicts[check] = _gfx950_fault(*check)
+    return _verdicts.get(check)
+
+
+_RACE_RUNS = 31
+_RACE_MARGIN = 0.97
+_FLUSH_BYTES = 1 << 30
+
+
+def _may_race(device: torch.device) -> bool:
+    return os.environ.get("MXFP4MM_RACE") != "0" and torch.cuda.mem_get_info(device)[0] >= 2 * _FLUSH_BYTES
+
+
+def _cold_times(plans: Sequence[Plan], inputs: tuple[Tensor, Tensor, Tensor]) -> list[float]:
+    """The median time of each plan. They take turns, each behind fills that empty the caches and hide the host."""
+    flush = inputs[0].new_empty(_FLUSH_BYTES // 4, dtype=torch.int32)
+    spans: list[list[tuple[Any, Any]]] = [[] for _ in plans]
+    for _ in range(_RACE_RUNS):
+        for plan, own_spans in zip(plans, spans, strict=True):
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            flush.zero_().zero_()
+            start.record()
+            plan.run(*inputs)
+            end.record()
+            own_spans.append((start, end))
+    end.synchronize()
+    return [statistics.median(start.elapsed_time(end) for start, end in own_spans) for own_spans in spans]
+
+
+def _race(plans: Sequence[Plan], inputs: tuple[Tensor, Tensor, Tensor]) -> Plan:
+    """The first plan, unless another is clearly faster."""
+    times = _cold_times(plans, inputs)
+    winner = plans[times.index(min(times)) if min(times) <= _RACE_MARGIN * times[0] else 0]
+    return winner._replace(path=f"{winner.path}, chosen in a race of {len(plans)}")
+
+
+def _gfx950_plan(device: torch.device, m: int, n: int, k: int, race: bool) -> tuple[Plan, bool]:
+    """A checked plan, and whether it is the one to keep."""
+    configs, remark = gfx950_candidates(m, n, k), ""
+    postponed = race and len(configs) > 1 and _is_capturing(device)
+    if postponed or not (race and len(configs) > 1 and _may_race(device)):
+        del configs[1:]
+    if configs[0] == Aiter() and not _claim_aiter(device):
+        configs[0], remark = native_gfx950(m, n, k), ", because aiter cannot serve a process with several GPUs"
+    verdicts = {config: _verdict(device, config, m, n, k) for config in configs}
+    if list(verdicts) == [Aiter()] and verdicts[Aiter()] != "":
+        verdicts[native_gfx950(m, n, k)] = _verdict(device, native_gfx950(m, n, k), m, n, k)
+
+    plans = [config.build(m, n, k) for config, verdict in verdicts.items() if verdict == ""]
+    plans = plans or [choose_portable(m, n, k, scaled_dot=True).build(m, n, k)]
+    plan = _race(plans, _probe(device, m, n, k)) if len(plans) > 1 else plans[0]
+    unchecked = None in verdicts.values()
+    faults = "; ".join(filter(None, verdicts.values())) or ("nothing is checked during a capture" if unchecked else "")
+    return Plan(plan.path + remark, plan.run, faults), not (postponed or unchecked)
 
 
 # ------------------------------------------------------------------------------------------------
@@ -817,7 +1011,6 @@ _TASK_NAMES = ("A", "B_shuffle", "B_scale_sh")
 
 _MOST_PLANS = 4096
 _plans: dict[tuple, Plan] = {}
-_checked_gfx950: set[tuple] = set()
 _planning = threading.Lock()
 
 
@@ -859,7 +1052,7 @@ def architecture_of(device: torch.device) -> str:
     return f"{target.backend}:{target.arch}"
 
 
-def _build_plan(device: torch.device, m: int, n: int, k: int) -> tuple[Plan, bool]:
+def _build_plan(device: torch.device, m: int, n: int, k: int, race: bool) -> tuple[Plan, bool]:
     """A plan, and whether it is the one to keep."""
     if m == 0:
         return Plan("empty", lambda a, codes, scales: a.new_empty((0, n))), True
@@ -868,28 +1061,18 @@ def _build_plan(device: torch.device, m: int, n: int, k: int) -> tuple[Plan, boo
         return Plan("torch", _multiply_in_torch), True
     if architecture == "cuda:90" and not _INTERPRETED:
         return _hopper_plan(m, n, k), True
-    if architecture != "hip:gfx950" or _INTERPRETED:
-        return choose_portable(m, n, k).build(m, n, k), True
-
-    config = choose_gfx950(m, n, k)
-    if isinstance(config, Aiter):
-        return config.build(m, n, k), True
-    portable = choose_portable(m, n, k, scaled_dot=True).build(m, n, k)
-    kernel = (device, config, n, k)
-    if kernel not in _checked_gfx950 and _is_capturing(device):
-        return portable._replace(fallback="the native kernel cannot be checked during a graph capture"), False
-    fault = _gfx950_fault(*kernel)
-    _checked_gfx950.add(kernel)
-    return portable._replace(fallback=fault) if fault else config.build(m, n, k), True
+    if architecture == "hip:gfx950" and not _INTERPRETED:
+        return _gfx950_plan(device, m, n, k, race)
+    return choose_portable(m, n, k).build(m, n, k), True
 
 
-def plan_for(a: Tensor, codes: Tensor, scales: Tensor, names: Names = _TASK_NAMES) -> Plan:
-    """The plan for these arguments. It depends on their shapes, types and device, and nothing else."""
+def plan_for(a: Tensor, codes: Tensor, scales: Tensor, names: Names = _TASK_NAMES, race: bool = False) -> Plan:
+    """The plan for these arguments. It depends on their shapes, types and device, and with `race` on timings."""
     try:
         index = a.get_device()
         key: tuple = (
             a.shape, codes.shape, scales.shape, a.dtype, codes.dtype, scales.dtype,
-            index, codes.get_device(), scales.get_device(),
+            index, codes.get_device(), scales.get_device(), race,
         )  # fmt: skip
         if index < 0:  # Indices are quicker to compare than devices, but do not tell the CPU from "meta".
             key += (a.device, codes.device, scales.device)
@@ -898,7 +1081,7 @@ def plan_for(a: Tensor, codes: Tensor, scales: Tensor, names: Names = _TASK_NAME
         pass
     shape = _validate(a, codes, scales, names)
     with _planning, torch.accelerator.device_index(a.device.index):
-        plan, keep = _build_plan(a.device, *shape)
+        plan, keep = _build_plan(a.device, *shape, race)
         if len(_plans) >= _MOST_PLANS:
             del _plans[next(iter(_plans))]
         if keep:
@@ -914,9 +1097,9 @@ def _dense(tensor: Tensor) -> Tensor:
     return plain.clone(memory_format=torch.contiguous_format)
 
 
-def multiply(a: Tensor, codes: Tensor, scales: Tensor, names: Names = _TASK_NAMES) -> Tensor:
-    """A new bf16 C [M, N], from A, B_shuffle and B_scale_sh."""
-    run = plan_for(a, codes, scales, names).run
+def multiply(a: Tensor, codes: Tensor, scales: Tensor, names: Names = _TASK_NAMES, race: bool = False) -> Tensor:
+    """A new bf16 C [M, N], from A, B_shuffle and B_scale_sh. Without `race`, its bits repeat in every process."""
+    run = plan_for(a, codes, scales, names, race).run
     if (
         a.is_cuda
         and a.get_device() == torch.cuda.current_device()
@@ -931,4 +1114,4 @@ def multiply(a: Tensor, codes: Tensor, scales: Tensor, names: Names = _TASK_NAME
 def custom_kernel(data: tuple[Tensor, Tensor, Tensor, Tensor, Tensor]) -> Tensor:
     """The leaderboard's entry point: `data` is (A, B, B_q, B_shuffle, B_scale_sh)."""
     a, _, _, codes, scales = data
-    return multiply(a, codes, scales)
+    return multiply(a, codes, scales, race=True)

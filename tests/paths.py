@@ -24,15 +24,14 @@ ARCHITECTURE = submission.architecture_of(torch.device("cuda" if HAS_GPU else "c
 needs_hopper = pytest.mark.skipif(ARCHITECTURE != "cuda:90", reason="needs an H100 or H200")
 needs_runner_triton = pytest.mark.skipif(
     not triton.__version__.startswith("3.6."),
-    reason="the simulator knows the code of the runner's Triton: TRITON=3.6.0 ./run test",
+    reason="the simulator knows the code of the runner's Triton: ./run test",
 )
 
 
 @contextlib.contextmanager
 def dispatching(**replacements):
     """Dispatch afresh, with some of the submission's names replaced."""
-    submission._gfx950_fault.cache_clear()
-    with mock.patch.multiple(submission, _plans={}, _checked_gfx950=set(), **replacements):
+    with mock.patch.multiple(submission, _plans={}, _verdicts={}, _aiter_gpus=set(), **replacements):
         yield
 
 
@@ -60,10 +59,17 @@ def interpreted(data):
 def simulated(data, gpu=None, fault=""):
     """gfx950 without the first-contact check, so that a wrong kernel is not hidden by its fallback."""
     with (
-        dispatching(_gfx950_fault=lambda *_: fault, load_aiter=lambda: None),
+        dispatching(_gfx950_fault=lambda *_: fault, load_aiter=lambda: None, _may_race=lambda _: False),
         (gpu or SimulatedGpu()).running(submission),
     ):
         return submission.custom_kernel(data)
+
+
+def simulated_plain(data):
+    """The plain Triton design with the hardware's conversion, which the race may pick."""
+    config = submission.Portable(16, 64, 256, 4, 1, scaled_dot=True, hardware_conversion=True, bypass_l1=True)
+    with mock.patch.object(submission, "choose_gfx950", return_value=config):
+        return simulated(data)
 
 
 def _to_gpu(tensor):
@@ -92,6 +98,7 @@ PATHS = [
     pytest.param(interpreted, id="interpreter"),
     pytest.param(simulated, id="gfx950-native", marks=needs_runner_triton),
     pytest.param(functools.partial(simulated, fault="forced"), id="gfx950-portable", marks=needs_runner_triton),
+    pytest.param(simulated_plain, id="gfx950-plain", marks=needs_runner_triton),
     pytest.param(on_gpu, id="gpu", marks=pytest.mark.gpu),
     pytest.param(
         functools.partial(on_gpu, architecture_of=lambda _: "other"), id="gpu-portable", marks=pytest.mark.gpu

@@ -17,8 +17,8 @@ from triton.backends.compiler import GPUTarget
 from .. import submission
 from ..harness import machine, offline, resources
 from ..harness.cases import Case
-from ..harness.timing import Contender, time_side_by_side
 from ..harness.offline import Config
+from ..harness.timing import Contender, time_side_by_side
 from ..kernels import hopper
 from ..submission import Aiter, Gfx950, Portable, Shape
 

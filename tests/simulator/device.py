@@ -46,6 +46,7 @@ class SimulatedGpu:
         self.select, self.edit = select, edit
         self.launches = []
         self.executed = []  # for each launch, its instructions by name
+        self.loads = []  # for each launch, those of the last workgroup that ran
         self._log = None
 
     def _argument_block(self, launch, program):
@@ -67,7 +68,9 @@ class SimulatedGpu:
         regions = [self._log.regions[value] for value in values if value in self._log.regions]
         workgroups = [ids[::-1] for ids in itertools.product(*map(range, launch.grid[::-1]))]
         for workgroup in self.select(launch, workgroups) if self.select else workgroups:
-            kernel.run(workgroup, Memory([*regions, block]), block)
+            memory = Memory([*regions, block])
+            kernel.run(workgroup, memory, block)
+        self.loads.append(memory.loads)
         self.executed.append(kernel.executed)
         for region in regions:
             if region.is_output and not self.select and not region.written.all():

@@ -20,6 +20,7 @@ class Region:
 class Memory:
     def __init__(self, regions):
         self.regions = regions
+        self.loads = []  # each vector load's addresses, active lanes and size
 
     def _locate(self, addresses, size):
         lowest, highest = int(addresses.min()), int(addresses.max()) + size

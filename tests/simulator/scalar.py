@@ -52,6 +52,8 @@ _OPERATIONS = {
     "s_and_b64": (lambda c, x, y: x & y, _nonzero),
     "s_andn2_b32": (lambda c, x, y: x & ~y, _nonzero),
     "s_or_b32": (lambda c, x, y: x | y, _nonzero),
+    "s_or_b64": (lambda c, x, y: x | y, _nonzero),
+    "s_xor_b64": (lambda c, x, y: x ^ y, _nonzero),
     "s_lshl_b32": (lambda c, x, y: x << (y & 31), _nonzero),
     "s_lshl_b64": (lambda c, x, y: x << (y & 63), _nonzero),
     "s_lshr_b32": (lambda c, x, y: x >> (y & 31), _nonzero),

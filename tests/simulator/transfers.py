@@ -12,6 +12,7 @@ _SIZES = {
     "dwordx2": 8, "b64": 8, "dwordx4": 16, "b128": 16, "dwordx8": 32,
 }  # fmt: skip
 _PLAIN_BUFFER_FORMAT = 0x27000
+_CACHE_BITS = ("sc0", "sc1", "nt")  # These change no value, while no two workgroups touch the same output.
 
 
 def _to_registers(data):
@@ -21,8 +22,8 @@ def _to_registers(data):
     return padded.view(np.uint32).T
 
 
-def _to_bytes(wave, operand, size):
-    return np.ascontiguousarray(wave.read_all(operand, max(size // 4, 1)).T).view(np.uint8)[:, :size]
+def _to_bytes(wave, operand, size, first=0):
+    return np.ascontiguousarray(wave.read_all(operand, max(size // 4, 1)).T).view(np.uint8)[:, first : first + size]
 
 
 def _scalar_load(size, target, base, offset):
@@ -37,6 +38,8 @@ def _buffer_access(is_load, size, operands, modifiers):
     """A lane whose offset is past the descriptor's end loads zeros and stores nothing."""
     data, lane_offsets, descriptor, scalar_offset = operands
     fixed_offset = modifiers.pop("offset", 0)
+    for bit in _CACHE_BITS:
+        modifiers.pop(bit, None)
     if not modifiers.pop("offen", False) or scalar_offset != 0:
         raise SimulationError("unknown kind of buffer address")
 
@@ -51,6 +54,7 @@ def _buffer_access(is_load, size, operands, modifiers):
             loaded = np.zeros((LANES, size), np.uint8)
             if inside.any():
                 loaded[inside] = wave.memory.load(base + offsets[inside], size)
+            wave.memory.loads.append((base + offsets, inside, size))
             wave.issue("vmcnt", data, _to_registers(loaded))
         else:
             stored = _to_bytes(wave, data, size)
@@ -61,7 +65,7 @@ def _buffer_access(is_load, size, operands, modifiers):
     return execute
 
 
-def _lds_access(is_load, pairing, size, operands, modifiers):
+def _lds_access(is_load, pairing, size, operands, modifiers, first_byte=0):
     if pairing:
         unit = size * (64 if pairing == "2st64" else 1)
         offsets = [unit * modifiers.pop(key, 0) for key in ("offset0", "offset1")]
@@ -76,7 +80,7 @@ def _lds_access(is_load, pairing, size, operands, modifiers):
     def store(wave):
         addresses = wave.read(operands[0])
         for offset, data in zip(offsets, operands[1:], strict=True):
-            wave.lds.store(wave.index, (addresses + offset).astype(np.int64), _to_bytes(wave, data, size))
+            wave.lds.store(wave.index, (addresses + offset).astype(np.int64), _to_bytes(wave, data, size, first_byte))
         wave.issue("lgkmcnt")
 
     return load if is_load else store
@@ -87,7 +91,22 @@ def _gather_lanes(target, addresses, data, modifiers):
     return lambda wave: wave.issue("lgkmcnt", target, wave.read(data)[(wave.read(addresses) + offset) // 4 % LANES])
 
 
+def _transposed_read(target, addresses, modifiers):
+    """Sixteen lanes read an 8 x 16 matrix of bytes, half a row each, and each receives a column."""
+    offset = modifiers.pop("offset", 0)
+
+    def execute(wave):
+        rows = wave.lds.load(wave.index, (wave.read(addresses) + offset).astype(np.int64), 8).reshape(4, 8, 16)
+        wave.issue("lgkmcnt", target, _to_registers(rows.transpose(0, 2, 1).reshape(LANES, 8)))
+
+    return execute
+
+
 def decode(name, operands, modifiers):
+    if name == "ds_read_b64_tr_b8":
+        return _transposed_read(*operands, modifiers)
+    if name == "ds_write_b8_d16_hi":
+        return _lds_access(False, None, 1, operands, modifiers, first_byte=2)
     kind, _, width = name.rpartition("_")
     if width not in _SIZES:
         return None

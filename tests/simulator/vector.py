@@ -155,11 +155,18 @@ def _multiply_add_wide(target, carry, x, y, z):
     return execute
 
 
-def _move_in_quads(target, source, modifiers):
-    if (modifiers.pop("row_mask"), modifiers.pop("bank_mask")) != (0xF, 0xF):
-        raise SimulationError("unknown DPP mask")
-    lanes = np.arange(LANES) // 4 * 4 + np.tile(modifiers.pop("quad_perm"), LANES // 4)
-    return lambda wave: wave.write(target, wave.read(source)[lanes])
+def _move_in_rows(target, source, modifiers):
+    """DPP. A bank is four lanes of a row of 16; those masked off keep their value."""
+    lane = np.arange(LANES)
+    enabled = modifiers.pop("bank_mask") >> lane % 16 // 4 & 1 == 1
+    if "quad_perm" in modifiers:
+        origin = lane // 4 * 4 + np.tile(modifiers.pop("quad_perm"), LANES // 4)
+    else:
+        origin = lane + modifiers.pop("row_shl", 0) - modifiers.pop("row_shr", 0)
+    if modifiers.pop("row_mask") != 0xF or (origin // 16 != lane // 16)[enabled].any():
+        raise SimulationError("unknown DPP control")
+    origin = np.where(enabled, origin, lane)
+    return lambda wave: wave.write(target, np.where(enabled, wave.read(source)[origin], wave.registers[target.first]))
 
 
 def _swap_rows(width, first, second):
@@ -188,8 +195,8 @@ def decode(name, operands, modifiers):
         return _multiply_add_wide(*operands)
     if match := re.fullmatch(r"v_permlane(16|32)_swap_b32", name):
         return _swap_rows(int(match[1]), *operands)
-    if name == "v_mov_b32_dpp" and "quad_perm" in modifiers:
-        return _move_in_quads(*operands, modifiers)
+    if name == "v_mov_b32_dpp":
+        return _move_in_rows(*operands, modifiers)
 
     readers = [_source(source, position, modifiers) for position, source in enumerate(sources)]
     if name == "v_cndmask_b32":

@@ -14,6 +14,7 @@ from ...submission import (
     compile_launcher,
     gl,
     gluon_jit,
+    is_power_of_two,
     require_config,
     scale_offset,
 )
@@ -211,9 +212,9 @@ class HopperDirect:
     def build(self, m: int, n: int, k: int) -> Plan:
         require_config(
             self,
-            block_m=(self.block_m in (8, 16, 32, 64), "8, 16, 32 or 64"),
+            block_m=(is_power_of_two(self.block_m, 8), "a power of two from 8"),
             block_n=(
-                self.block_n in (16, 32, 64, 128, 256) and n % self.block_n == 0,
+                is_power_of_two(self.block_n, 16) and n % self.block_n == 0,
                 f"a power of two from 16 that divides N={n}",
             ),
             warps=(self.warps in (1, 2, 4, 8, 16, 32), "a power of two up to 32"),
