@@ -122,10 +122,10 @@ def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
     """The fp32 values [R, K] of row-major codes and scales."""
-    nibbles = torch.stack([codes & 15, codes >> 4], dim=2).int()
     magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32, device=codes.device)
-    values = torch.cat([magnitudes, -magnitudes])[nibbles].reshape(*scales.shape, 32)
-    return (values * _scale_values(scales)[:, :, None]).flatten(1)
+    signed = torch.cat([magnitudes, -magnitudes])
+    values = torch.cartesian_prod(signed, signed).flip(1).index_select(0, codes.flatten().int())
+    return values.view(*scales.shape, 32).mul_(_scale_values(scales)[:, :, None]).flatten(1)
 
 
 def shuffle_codes(codes: Tensor) -> Tensor:
@@ -160,16 +160,16 @@ def unshuffle_scales(shuffled: Tensor, rows: int, k: int) -> Tensor:
 
 
 def _multiply_in_torch(a: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-    """The CPU path. It decodes a few rows of B at a time, to hold no full copy."""
-    n, k, rows = codes.shape[0], a.shape[1], 256
-    activations = dequantize(*quantize(a.detach())).double()
+    """The CPU path. It decodes a few rows of A and B at a time, to hold no full copy of either."""
+    (m, k), n, rows = a.shape, codes.shape[0], 256
     codes, scales = codes.view(torch.uint8), unshuffle_scales(scales.view(torch.uint8), n, k)
-    out = a.new_empty((a.shape[0], n))
-    for first in range(0, n, rows):
-        block = slice(first, first + rows)
+    out = a.new_empty((m, n))
+    for top in range(0, m, rows):
         # float64 keeps autocast and reduced-precision matmul settings away from the sum.
-        weights = dequantize(unshuffle_codes(codes[block]), scales[block]).double()
-        out[:, block] = activations @ weights.T
+        activations = dequantize(*quantize(a[top : top + rows].detach())).double()
+        for block in (slice(first, first + rows) for first in range(0, n, rows)):
+            weights = dequantize(unshuffle_codes(codes[block]), scales[block]).double()
+            out[top : top + rows, block] = activations @ weights.T
     return out
 
 

@@ -1,5 +1,6 @@
 """A fast MXFP4 matrix multiply for small-batch inference. The names below are the public interface."""
 
+from . import _checkout  # noqa: F401
 from .conversion import convert
 from .formats import (
     Weight,
@@ -13,6 +14,8 @@ from .formats import (
 )
 from .linear import Linear
 from .ops import matmul
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Linear",

@@ -1,5 +1,6 @@
 """MXFP4 tensors: quantising, and aiter's shuffled layouts. Codes and scales come back as uint8."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -9,8 +10,8 @@ from . import submission
 from .submission import CODE_TYPES, SCALE_TYPES, require_tensor
 
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
-# The quantiser's temporaries are many times its input, so it takes this many values at a time.
-_PIECE = 1 << 22
+# Temporaries are many times the input, so this many values are taken at a time: on a CPU, what its caches hold.
+_CPU_PIECE, _GPU_PIECE = 1 << 17, 1 << 22
 
 
 class Weight(NamedTuple):
@@ -40,6 +41,12 @@ def matching_bytes(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     return codes.view(torch.uint8), scales.view(torch.uint8)
 
 
+def _pieces(*groups: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Matching runs of rows, from tensors that have a row for each group."""
+    rows = (_CPU_PIECE if groups[0].is_cpu else _GPU_PIECE) // 32
+    return iter(()) if groups[0].is_meta else zip(*(tensor.split(rows) for tensor in groups), strict=True)
+
+
 def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     """Row-major codes [..., K/2] and scales [..., K/32] of `x` [..., K], as aiter makes them.
 
@@ -49,15 +56,19 @@ def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     if x.dim() == 0 or x.shape[-1] % 32:
         raise ValueError(f"the last dimension of x must be a multiple of 32, got shape {list(x.shape)}")
     *leading, k = x.shape
-    codes, scales = zip(*map(submission.quantize, x.detach().reshape(-1, 32).split(_PIECE // 32)), strict=True)
-    return torch.cat(codes).view(*leading, k // 2), torch.cat(scales).view(*leading, k // 32)
+    codes, scales = (x.new_empty((*leading, k // size), dtype=torch.uint8) for size in (2, 32))
+    for values, some_codes, some_scales in _pieces(x.detach().reshape(-1, 32), codes.view(-1, 16), scales.view(-1, 1)):
+        some_codes[:], some_scales[:] = submission.quantize(values)
+    return codes, scales
 
 
 def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
     """The float32 values [..., K] of row-major codes [..., K/2] and scales [..., K/32]."""
     codes, scales = matching_bytes(codes, scales)
-    values = submission.dequantize(codes.reshape(-1, 16), scales.reshape(-1, 1))
-    return values.view(*codes.shape[:-1], 2 * codes.shape[-1])
+    values = codes.new_empty((*codes.shape[:-1], 2 * codes.shape[-1]), dtype=torch.float32)
+    for some_values, *piece in _pieces(values.view(-1, 32), codes.reshape(-1, 16), scales.reshape(-1, 1)):
+        some_values[:] = submission.dequantize(*piece)
+    return values
 
 
 def shuffle_codes(codes: Tensor) -> Tensor:

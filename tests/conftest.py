@@ -4,6 +4,7 @@ import hypothesis
 import numpy as np
 import pytest
 import torch
+import triton
 
 from .paths import HAS_GPU, PATHS
 
@@ -15,7 +16,20 @@ hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--runner-triton", choices=["only", "without"], help="which of the two passes of ./run test this is"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if wanted := config.getoption("runner_triton"):
+        items[:] = [item for item in items if bool(item.get_closest_marker("runner_triton")) == (wanted == "only")]
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("runner_triton") and not triton.__version__.startswith("3.6."):
+        pytest.skip("needs the runner's Triton 3.6, which ./run test brings")
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
 

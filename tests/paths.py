@@ -10,7 +10,6 @@ from unittest import mock
 
 import pytest
 import torch
-import triton
 
 from mxfp4mm import submission
 from mxfp4mm.kernels import hopper
@@ -22,10 +21,7 @@ HAS_GPU = torch.cuda.is_available()
 ARCHITECTURE = submission.architecture_of(torch.device("cuda" if HAS_GPU else "cpu"))
 
 needs_hopper = pytest.mark.skipif(ARCHITECTURE != "cuda:90", reason="needs an H100 or H200")
-needs_runner_triton = pytest.mark.skipif(
-    not triton.__version__.startswith("3.6."),
-    reason="the simulator knows the code of the runner's Triton: ./run test",
-)
+needs_runner_triton = pytest.mark.runner_triton
 
 
 @contextlib.contextmanager

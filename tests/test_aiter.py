@@ -3,11 +3,13 @@
 import sys
 import types
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 
 from mxfp4mm import reference, submission
+from mxfp4mm.harness import offline
 from mxfp4mm.submission import Aiter, Gfx950
 
 from .inputs import assert_right, varied
@@ -49,10 +51,50 @@ def test_an_unknown_shape_reaches_aiter_in_its_layouts(monkeypatch, m, as_bytes)
         return reference.ref_kernel(data)
 
     _install(monkeypatch, gemm_a4w4)
-    with dispatching(), SimulatedGpu().running(submission) as gpu:
+    with dispatching(_gfx950_fault=lambda *_: ""), SimulatedGpu().running(submission) as gpu:
         output = submission.custom_kernel((*data[:3], *weights))
     assert [launch.name for launch in gpu.launches] == ["_quantize_kernel"]
     assert_right(data, output)
+
+
+def _right_gemm(A, B, A_scale, B_scale, dtype, bpreshuffle):
+    def values(codes, scales):
+        scales = submission.unshuffle_scales(scales.view(torch.uint8), len(codes), 2 * codes.shape[1])
+        return reference.dequantize(codes, scales).double()
+
+    weights = values(submission.unshuffle_codes(B.view(torch.uint8)), B_scale)
+    return (values(A.view(torch.uint8), A_scale) @ weights.T).to(dtype)
+
+
+@needs_runner_triton
+@pytest.mark.parametrize(
+    ("gemm", "fault"),
+    [
+        (_right_gemm, ""),
+        (lambda *args, **options: _right_gemm(*args, **options).roll(1, 0), "differs"),
+        (mock.Mock(side_effect=RuntimeError("no such kernel")), "no such kernel"),
+    ],
+)
+def test_aiter_is_checked_and_the_native_kernel_stands_in(monkeypatch, gemm, fault):
+    data = varied(3, 64, 256)
+    _install(monkeypatch, gemm)
+    with dispatching(), SimulatedGpu().running(submission), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_right(data, submission.custom_kernel(data))
+        plan = submission.plan_for(data[0], *data[3:])
+    assert plan.path.startswith("Gfx950" if fault else "Aiter")
+    assert [fault in str(item.message) and fault in plan.fallback for item in caught] == ([True] if fault else [])
+
+
+@pytest.mark.parametrize(("used_before", "kinds"), [((), ["Aiter", "Gfx950"]), ((1,), ["Gfx950", "Aiter"])])
+def test_aiter_never_meets_a_second_gpu(monkeypatch, used_before, kinds):
+    _install(monkeypatch)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda index: index in used_before)
+    with dispatching(_verdict=lambda *_: ""), offline.standing_in(offline.GFX950, print):
+        paths = [submission._gfx950_plan(torch.device("cuda", i), 3, 64, 256, True)[0].path for i in range(2)]
+    assert [path.partition("(")[0] for path in paths] == kinds
+    assert "several GPUs" in paths[kinds.index("Gfx950")]
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ PLAIN = "m: 4; n: 2880; k: 512; seed: 1\nm: 16; n: 64; k: 128; seed: 0\n"
         PLAIN.replace(" ", "\xa0").encode(),
         PLAIN.replace("\n", " # größer; m: 1\n\n  \n").encode("cp1252"),
         b"# shapes\nseed:1;k:512;n:2880;m:4;\n\tK = 128 ; M = 16 ; N = 64",
+        b'  - {"m": 4, "n": 2880, "k": 512, "seed": 1}\n16,64,128\n',
     ],
 )
 def test_the_same_cases_however_saved(tmp_path, content):
@@ -34,6 +35,7 @@ def test_the_same_cases_however_saved(tmp_path, content):
         ("m: -1; n: 64; k: 64", "M must not be negative"),
         ("m: 4; M: 8; n: 64; k: 64", "m is given twice"),
         ("m: 4; n: 2,880; k: 64", "'n: 2,880' is not"),
+        ("4 64 64", "'4 64 64' is not .*; write `m: 4; n: 2880"),
         ("m: 4; n: 64; k: 64; sead: 1", "unknown key 'sead'"),
         (f"m: 4; n: 64; k: 64; seed: {2**64}", "the seed must be"),
     ],

@@ -1,6 +1,8 @@
 """The commands, as a user runs them."""
 
 import json
+import select
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +14,7 @@ from mxfp4mm import submission
 from mxfp4mm.commands import cli, plot, tune
 from mxfp4mm.harness import offline, timing
 from mxfp4mm.harness.cases import Case, InputError
+from mxfp4mm.kernels import hopper
 
 from .paths import HAS_GPU
 
@@ -29,18 +32,19 @@ def custom_kernel(data: input_t):
 """
 
 
-def _command(*arguments):
-    return subprocess.run(
-        [sys.executable, "-m", "mxfp4mm", *map(str, arguments)], cwd=ROOT, capture_output=True, text=True
-    )
+COMMAND = [sys.executable, "-m", "mxfp4mm"]
+
+
+def _command(*arguments, **options):
+    return subprocess.run([*COMMAND, *map(str, arguments)], cwd=ROOT, capture_output=True, text=True, **options)
 
 
 def test_check_says_what_ran_where(tmp_path):
     (tmp_path / "cases.txt").write_text("m: 2; n: 64; k: 2048; seed: 3")
-    result = _command("check", "5,128,64", "--cases", tmp_path / "cases.txt")
+    result = _command("check", "5,128,64", "--cases", tmp_path / "cases.txt", "--cases", "/dev/stdin", input="1,64,64")
     assert result.returncode == 0, result.stderr
-    assert "[2/2] 2,64,2048" in result.stdout
-    assert result.stdout.endswith("2 passed, 0 failed\n")
+    assert "[2/3] 2,64,2048" in result.stdout
+    assert result.stdout.endswith("3 passed, 0 failed\n")
     assert ("No GPU found" in result.stdout) == ("in the interpreter" in result.stdout) == (not HAS_GPU)
 
 
@@ -51,7 +55,60 @@ def test_a_wrong_submission_fails_with_details(tmp_path, command):
     report = json.loads(result.stdout)
     assert (result.returncode, report["passed"]) == (1, False)
     assert "1 of 128 elements differ; the worst is C[1, 5]" in report["cases"][0]["message"]
-    assert "three rows" in report["cases"][1]["message"]
+    assert f"three rows') at {tmp_path / 'wrong.py'}:7" in report["cases"][1]["message"]
+
+
+UNRULY_SUBMISSION = """
+import os, sys
+from beside import ref_kernel
+def plan_for(): ...
+def custom_kernel(data):
+    os.system("echo noise")
+    out, m = ref_kernel(data), len(data[0])
+    if m == 2:
+        sys.exit()
+    if m == 3:
+        data[3].view(-1).view(out.dtype).zero_()
+    return data[0].copy_(out) if m == 4 else out
+"""
+
+
+def test_an_unruly_submission_is_judged_case_by_case(tmp_path):
+    (tmp_path / "unruly.py").write_text(UNRULY_SUBMISSION)
+    (tmp_path / "beside.py").write_text("from reference import ref_kernel")
+    result = _command("check", *(f"{m},64,64" for m in range(1, 5)), "--submission", tmp_path / "unruly.py", "--json")
+    assert result.returncode == 1
+    assert [case["message"] for case in json.loads(result.stdout)["cases"]] == [
+        "",
+        f"SystemExit() at {tmp_path / 'unruly.py'}:9",
+        "the call changed B_shuffle",
+        "C lies in the memory of A",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("source", "status", "cause"),
+    [
+        ("import sys\nsys.exit()", 2, "dies.py:2"),
+        ("import os\ndef custom_kernel(data): os._exit(0)", 1, "ended early: exit status 0"),
+        ("import os\ndef custom_kernel(data): os.abort()", 1, "ended early: Aborted"),
+    ],
+)
+def test_a_submission_that_ends_the_process(tmp_path, capfd, source, status, cause):
+    (tmp_path / "dies.py").write_text(source)
+    assert cli.main(["check", "1,64,64", "--submission", str(tmp_path / "dies.py")]) == status
+    assert cause in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(("how", "status"), [("terminated", -signal.SIGTERM), ("reader leaves", 128 + signal.SIGPIPE)])
+def test_check_ends_quietly_and_leaves_no_process(how, status):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*COMMAND, "check", *["64,64,64"] * 20000], cwd=ROOT, **pipes) as process:
+        process.stdout.readline()
+        process.terminate() if how == "terminated" else process.stdout.close()
+        # Standard error ends only when no process holds it.
+        assert select.select([process.stderr], [], [], 60)[0]
+        assert (process.stderr.read(), process.wait()) == (b"", status)
 
 
 @pytest.mark.parametrize(
@@ -83,6 +140,8 @@ def test_inspect_prints_figures_and_code(capsys):
 def test_export_writes_the_submission_and_overwrites_nothing(tmp_path):
     assert cli.main(["export", str(tmp_path)]) == 0
     assert (tmp_path / "submission.py").read_bytes() == (ROOT / "submission.py").read_bytes()
+    assert cli.main(["export", f"{tmp_path}/new/"]) == 0
+    assert (tmp_path / "new" / "submission.py").is_file()
     (tmp_path / "submission.py").write_text("mine")
     assert cli.main(["export", str(tmp_path)]) == 2
     assert (tmp_path / "submission.py").read_text() == "mine"
@@ -103,7 +162,9 @@ def test_the_tuner_starts_from_the_table_and_prints_what_the_table_takes(target,
     table, configs = tune.candidates(target, (256, 3072, 1536))
     assert configs[0] == getattr(submission, table)[256, 3072, 1536]
     assert (submission.Aiter() in configs) == (target == offline.GFX950)
-    assert [eval(str(config), vars(submission)) for config in configs] == configs
+    assert [
+        eval(str(config), vars(hopper if target == offline.HOPPER else submission)) for config in configs
+    ] == configs
 
 
 def test_a_rare_stall_of_the_host_does_not_count_but_a_habit_does():

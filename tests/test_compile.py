@@ -9,12 +9,17 @@ import triton
 from mxfp4mm import submission
 from mxfp4mm.commands import tune
 from mxfp4mm.harness import offline, resources
-from mxfp4mm.submission import GFX950_TABLE, HOPPER_TABLE, HopperStaged
+from mxfp4mm.submission import GFX950_TABLE, HOPPER_TABLE, Aiter, HopperStaged
 
-TABLES = [(offline.GFX950, GFX950_TABLE), (offline.HOPPER, HOPPER_TABLE)]
 OTHER_SHAPES = [(1, 2880, 2880), (48, 4096, 14336), (4096, 4096, 4096)]
 CONFIGS = [
-    *((target, shape, config) for target, table in TABLES for shape, config in table.items()),
+    *((offline.HOPPER, shape, config) for shape, config in HOPPER_TABLE.items()),
+    *(
+        (offline.GFX950, shape, config)
+        for shape in GFX950_TABLE
+        for config in submission.gfx950_candidates(*shape)
+        if config != Aiter()
+    ),
     *((offline.HOPPER, shape, submission.choose_hopper(*shape)) for shape in OTHER_SHAPES),
     *((offline.GFX950, shape, submission.native_gfx950(*shape)) for shape in OTHER_SHAPES),
     *((offline.GFX950, shape, submission.choose_portable(*shape, scaled_dot=True)) for shape in OTHER_SHAPES),

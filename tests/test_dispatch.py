@@ -11,6 +11,7 @@ from triton.backends.compiler import GPUTarget
 
 from mxfp4mm import submission
 from mxfp4mm.harness import cases, offline
+from mxfp4mm.submission import Gfx950, HopperDirect, HopperStaged, Portable
 
 from .inputs import assert_right, varied
 from .paths import dispatching
@@ -70,6 +71,39 @@ def test_threads_at_once(device, shape):
         assert_right(data, output)
 
 
+@pytest.mark.parametrize(
+    ("config", "field"),
+    [
+        (Gfx950(16, 3, 1, 1), "strips"),
+        (Gfx950(8, 1, 1, 1), "block_m"),
+        (Gfx950(16, 1, 3, 1), "waves"),
+        (Gfx950(16, 1, 1, 0), "depth"),
+        (Gfx950(16, 1, 1, 1, 0), "splits"),
+        (Portable(16, 96, 128, 4, 1), "block_n"),
+        (Portable(16, 64, 16, 4, 1), "block_k"),
+        (Portable(16, 64, 128, 4, 0), "splits"),
+        (HopperDirect(8, 128, 8), "block_n"),
+        (HopperStaged(16, 32, 2, 1, 3, False), "block_n"),
+        (HopperStaged(16, 64, 3, 1, 3, False), "parts"),
+        (HopperStaged(16, 64, 1, 1, 1, False), "stages"),
+    ],
+    ids=str,
+)
+def test_a_config_refuses_what_it_cannot_serve(config, field):
+    with pytest.raises(ValueError, match=f"cannot serve this shape: {field} must be"):
+        config.build(4, 64, 512)
+
+
+def test_the_hopper_choice_follows_the_cards_size():
+    def blocks(multiprocessors):
+        card = mock.Mock(multi_processor_count=multiprocessors)
+        with mock.patch.multiple(torch.cuda, is_available=lambda: True, get_device_properties=lambda: card):
+            config = submission.choose_hopper(64, 4096, 14336)
+        return 64 // config.block_m * 4096 // config.block_n * config.splits
+
+    assert blocks(78) <= 78 < blocks(132)
+
+
 def test_both_tables_hold_the_ten_shapes():
     shapes = {case.shape for case in cases.RANKED + cases.TESTED}
     assert submission.GFX950_TABLE.keys() == submission.HOPPER_TABLE.keys() == shapes
@@ -90,7 +124,7 @@ def test_the_path_follows_tritons_target(target, path):
     launches = []
     unchecked = dispatching(_gfx950_fault=lambda *_: "", _is_capturing=lambda _: False)
     with unchecked, offline.standing_in(target, launches.append):
-        plan, _ = submission._build_plan(torch.device("cuda"), 4, 2880, 512)
+        plan, _ = submission._build_plan(torch.device("cuda"), 4, 2880, 512, False)
         plan.run(_bf16(4, 512), _bytes(2880, 256), _bytes(3072, 16))
     assert plan.path.startswith(path)
     assert [launch.metadata.target for launch in launches] == [target]

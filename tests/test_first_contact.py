@@ -50,7 +50,7 @@ def test_one_check_serves_every_m_and_leaves_the_global_generator_alone():
     assert torch.equal(torch.get_rng_state(), state)
 
 
-@pytest.mark.parametrize("cause", ["differs", "does not compile: no such instruction"])
+@pytest.mark.parametrize("cause", ["differs", "does not run: no such instruction"])
 def test_a_bad_kernel_warns_once_and_the_portable_one_serves(cause):
     with _broken(cause) as gpu:
         with pytest.warns(UserWarning, match=cause) as caught:
@@ -65,6 +65,7 @@ def test_check_and_bench_count_a_fallback_as_a_failure():
         verdict = entry.judge(submission, Case(3, 64, 128))
     assert not verdict.passed
     assert verdict.path.startswith("Portable")
+    assert verdict.path.endswith("a fallback")
     assert "fell back" in verdict.message
 
 

@@ -69,7 +69,7 @@ def test_scales_round_trip_and_lie_where_the_reference_puts_them(n, groups, seed
 @pytest.mark.parametrize("shape", [(64,), (0, 64), (2, 3, 96)])
 @pytest.mark.parametrize("dtype", formats.FLOAT_TYPES)
 def test_any_leading_dimensions_in_pieces(shape, dtype, monkeypatch):
-    monkeypatch.setattr(formats, "_PIECE", 128)
+    monkeypatch.setattr(formats, "_CPU_PIECE", 128)
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(dtype)
     expected = reference.dequantize(*reference.quantize(x.reshape(-1, shape[-1]))).reshape(shape)
     assert torch.equal(mxfp4mm.dequantize(*mxfp4mm.quantize(x)), expected)

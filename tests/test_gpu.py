@@ -1,6 +1,7 @@
 """What only a real GPU can show."""
 
 import random
+import re
 from unittest import mock
 
 import pytest
@@ -189,4 +190,9 @@ def test_scratch_is_at_most_the_partials_and_a(shape):
     torch.cuda.reset_peak_memory_stats()
     submission.custom_kernel(data)
     scratch = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - 2 * m * n
-    assert scratch <= 2 * max(m, 8) * 2 * k + (8 * 4 * m * n if m <= 256 else 0)
+    path = submission.plan_for(data[0], *data[3:], race=True).path
+    splits = int(found[1]) if (found := re.search(r"splits=(\d+)", path)) else 1
+    if path.startswith("Aiter"):  # It pads C to 32 rows, and A's scales to 256.
+        assert scratch <= m * k // 2 + (m + 255) * k // 32 + 2 * 31 * n
+    else:
+        assert scratch <= 2 * max(m, 8) * 2 * k + (splits * 4 * m * n if splits > 1 else 0)

@@ -91,16 +91,24 @@ def test_only_three_tensors_are_read_and_uint8_will_do(multiply):
     assert_right(data, multiply((data[0], None, None, data[3].view(torch.uint8), data[4].view(torch.uint8))))
 
 
-def test_zeros_denormals_and_outliers(multiply):
+def test_zeros_and_outliers(multiply):
     a, b = varied(8, 64, 320)[:2]
     a[0], a[1, 32:64], b[3], b[4, 64:96] = 0, -0.0, 0, 0
-    a[2] *= 2.0**-130
     a[3, 7], a[4, 300], b[9, 200] = 3e4, -1e30, 5e3
     data = from_matrices(a, b)
     output = multiply(data)
     assert_right(data, output)
     assert not output[0].any()
     assert not output[:, 3].any()
+
+
+def test_denormals_count(multiply):
+    """The weights are huge, so that a flush to zero lies far outside the tolerance."""
+    a, b = varied(2, 64, 320)[:2]
+    data = from_matrices(a.clamp(-1.9, 1.9) * 2.0**-127, b * 2.0**124)
+    assert (data[0].float().abs() < 2.0**-126).all()
+    assert reference.ref_kernel(data).abs().median() > 0.1
+    assert_right(data, multiply(data))
 
 
 def test_every_scale_byte_is_exact(multiply):

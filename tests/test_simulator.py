@@ -32,7 +32,9 @@ def _plain_scaled_dot(a, a_scales, b, b_scales, out, M: tl.constexpr, N: tl.cons
     tl.store(out + row * N + column.T, product)
 
 
-@pytest.mark.parametrize(("m", "n", "k", "warps"), [(16, 32, 256, 2), (32, 64, 256, 4), (64, 64, 512, 2)])
+@pytest.mark.parametrize(
+    ("m", "n", "k", "warps"), [(16, 32, 256, 2), (16, 32, 256, 4), (32, 64, 256, 4), (64, 64, 512, 2)]
+)
 def test_calibration_on_tritons_own_scaled_dot(m, n, k, warps):
     generator = torch.Generator().manual_seed(0)
 
@@ -45,7 +47,7 @@ def test_calibration_on_tritons_own_scaled_dot(m, n, k, warps):
     with SimulatedGpu().running() as gpu:
         out = a[0].new_empty((m, n), dtype=torch.float32)
         _plain_scaled_dot[(1,)](*a, *b, out, m, n, k, num_warps=warps, matrix_instr_nonkdim=16)
-    assert gpu.executed[0]["v_mfma_scale_f32_16x16x128_f8f6f4"] == m * n * k // (16 * 16 * 128)
+    assert gpu.executed[0]["v_mfma_scale_f32_16x16x128_f8f6f4"] == max(m * n // 256, warps) * k // 128
     left, right = reference.dequantize(*a).double(), reference.dequantize(*b).double()
     assert ((out - left @ right.T).abs() <= 2**-22 * (left.abs() @ right.abs().T)).all()
 
@@ -74,9 +76,8 @@ def test_a_harmless_edit_still_passes():
     ("pattern", "replacement"),
     [
         pytest.param(CONVERT, r"v_perm_b32 \2, \2, \2, 0x1000302\n\1", id="swapped nibbles"),
-        pytest.param(
-            r"(buffer_load_ubyte v\d+, (v\d+),.*)", r"v_xor_b32_e32 \2, 1, \2\n\1", id="wrong scale byte loaded"
-        ),
+        pytest.param(r"(buffer_load_dword v\d+, (v\d+),.*)", r"v_xor_b32_e32 \2, 4, \2\n\1", id="wrong scales"),
+        pytest.param(r"(ds_bpermute_b32.*)", r"\1 offset:4", id="codes from the wrong lane"),
         pytest.param(r"(v_mfma_scale.*) op_sel_hi:\[0,0,0\]", r"\1 op_sel_hi:[0,1,0]", id="wrong scale byte selected"),
         pytest.param(r"op_sel:\[0,0,1,0\]", "op_sel:[0,0,0,1]", id="wrong destination byte"),
     ],
@@ -105,8 +106,8 @@ def test_a_planted_fault_gives_wrong_answers(pattern, replacement):
         pytest.param("s_barrier", "", "LDS race", id="dropped barrier"),
         pytest.param(CONVERT, r"\1\n\1", "after a partial write", id="partial writes back to back"),
         pytest.param(
-            r"(op_sel:\[0,0,1,1\]\n)s_nop 1\n((?:(?!v_cvt_scale|v_mfma).*\n)*)(v_mfma.*)",
-            r"\1s_waitcnt vmcnt(0)\n\3\n\2",
+            r"(v_mfma.* (v\d+) op_sel)",
+            r"v_mov_b32_e32 \2, \2\n\1",
             "a vector write that an MFMA reads",
             id="MFMA too soon",
         ),

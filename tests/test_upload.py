@@ -25,22 +25,74 @@ def test_kernelguard_finds_it_valid():
     assert (report["classification"], report["matched_patterns"]) == ("valid", [])
 
 
+def test_it_reads_in_one_sitting():
+    assert len(SUBMISSION.read_text().splitlines()) < 1200
+
+
+# The arguments are an architecture to pose as, or "real", and the modules to hide.
 ALONE = """
-import sys
-sys.modules.update(dict.fromkeys([*sys.argv[1:], "mxfp4mm", "task", "reference"]))  # None makes an import fail.
+import json, sys, warnings
+sys.modules.update(dict.fromkeys(sys.argv[2:]))  # None makes an import fail.
 import torch, submission
-device = "cuda" if torch.cuda.is_available() else "cpu"
+
+device = "cuda" if sys.argv[1] == "real" and torch.cuda.is_available() else "cpu"
 a = torch.ones((2, 64), dtype=torch.bfloat16, device=device)
 ones = torch.full((64, 32), 0x22, dtype=torch.uint8, device=device)
 scales = ones.new_full((256, 8), 127)
-print(submission.custom_kernel((a, None, None, ones, scales)).unique().item())
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    if sys.argv[1] == "real":
+        report = [submission.custom_kernel((a[:m], None, None, ones, scales)).unique().item() for m in (1, 2)]
+    else:
+        submission.architecture_of = lambda device: sys.argv[1]
+        submission.Portable.build = lambda *_: submission.Plan("Portable", lambda a, *_: a.new_zeros(len(a), 64))
+        report = [submission.plan_for(a[:m], ones, scales)[::2] for m in (1, 2)]
+print(json.dumps([report, [str(item.message) for item in caught if "mxfp4mm" in str(item.message)]]))
 """
 GLUON = "triton.experimental.gluon"
+HOPPER, CDNA4 = f"{GLUON}.language.nvidia.hopper", f"{GLUON}.language.amd.cdna4"
+
+
+def _alone(folder, architecture, *missing):
+    shutil.copy(SUBMISSION, folder)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", ALONE, architecture, *missing, "task", "reference"]
+    return json.loads(subprocess.check_output(command, cwd=folder, env=environment))
+
+
+@pytest.mark.parametrize("missing", [[], [GLUON]], ids=str)
+@pytest.mark.parametrize("where", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_right_answers_alone_in_a_folder(tmp_path, monkeypatch, where, missing):
+    if where == "cpu":
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert _alone(tmp_path, "real", "mxfp4mm", *missing)[0] == [64, 64]
 
 
 @pytest.mark.parametrize(
-    "missing", [[], [f"{GLUON}.language.nvidia.hopper"], [f"{GLUON}.language.amd.cdna4"], [GLUON]], ids=str
+    ("architecture", "missing", "cause"),
+    [
+        ("cuda:90", "mxfp4mm", "pip install"),
+        ("cuda:90", HOPPER, "no Gluon for Hopper"),
+        ("cuda:90", GLUON, "no Gluon for Hopper"),
+        ("hip:gfx950", CDNA4, "no Gluon for CDNA 4"),
+        ("hip:gfx950", GLUON, "no Gluon for CDNA 4"),
+    ],
 )
-def test_runs_alone_in_a_folder_even_without_parts_of_gluon(tmp_path, missing):
-    shutil.copy(SUBMISSION, tmp_path)
-    assert subprocess.check_output([sys.executable, "-c", ALONE, *missing], cwd=tmp_path, text=True) == "64.0\n"
+def test_what_is_missing_is_said_once_and_shows_in_the_plan(tmp_path, architecture, missing, cause):
+    plans, said = _alone(tmp_path, architecture, missing)
+    assert [(path, cause in fallback) for path, fallback in plans] == [("Portable", True)] * 2
+    assert [cause in message for message in said] == [True]
+
+
+def test_the_released_names_can_be_imported():
+    names = (
+        "Aiter CODE_TYPES Config DIMENSION_LIMIT GFX950_TABLE Gemm Gfx950 HOPPER_TABLE HopperConfig HopperDirect "
+        "HopperStaged Multiply Names PORTABLE_TABLE Plan Portable SCALE_TYPES Shape architecture_of choose_gfx950 "
+        "choose_hopper choose_portable custom_kernel dequantize hopper_candidates hopper_estimate load_aiter multiply "
+        "native_gfx950 padded_scale_shape plan_for quantize require_tensor shuffle_codes shuffle_scales "
+        "unshuffle_codes unshuffle_scales"
+    )
+    import submission
+
+    assert [name for name in names.split() if not hasattr(submission, name)] == []
+    assert isinstance(submission.HOPPER_TABLE[4, 2880, 512], submission.Config)

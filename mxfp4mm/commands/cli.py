@@ -2,16 +2,18 @@
 
 import argparse
 import os
-import subprocess
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import triton
 
+from .. import __version__
 from ..harness import baselines, machine
-from ..harness.cases import RANKED, TESTED, Case, InputError, parse_shape, read_cases
-from . import bench, check, export, inspect, tune
+from ..harness.cases import EXAMPLE, RANKED, TESTED, Case, InputError, parse_shape, read_cases
+from . import bench, check, child, export, inspect, tune
 
 
 def _positive(text: str) -> int:
@@ -22,13 +24,21 @@ def _positive(text: str) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("mxfp4mm", description="A fast MXFP4 matrix multiply for small batches.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def add(name: str, summary: str, default: Sequence[Case]) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary)
         which = "the six ranked" if default == RANKED else "the leaderboard's ten"
         command.add_argument("shapes", nargs="*", metavar="M,N,K", help=f"default: {which} shapes")
-        command.add_argument("--cases", type=Path, metavar="FILE", help="lines like 'm: 4; n: 2880; k: 512; seed: 1'")
+        command.add_argument(
+            "--cases",
+            type=Path,
+            action="append",
+            default=[],
+            metavar="FILE",
+            help=f"repeatable; lines like '{EXAMPLE}'",
+        )
         command.set_defaults(default_cases=default)
         return command
 
@@ -48,20 +58,44 @@ def _parser() -> argparse.ArgumentParser:
     inspecting.add_argument("--asm", action="store_true", help="print the code")
 
     exporting = commands.add_parser("export", help="write submission.py, ready to upload")
-    exporting.add_argument("file", nargs="?", type=Path, default=Path("submission.py"), help="a new file, or a folder")
+    exporting.add_argument("file", nargs="?", default="submission.py", help="a new file, or a folder")
     return parser
 
 
 def _cases(options: argparse.Namespace) -> list[Case]:
     cases = [parse_shape(text) for text in options.shapes]
-    if options.cases:
-        cases += read_cases(options.cases)
+    cases += [case for file in options.cases for case in read_cases(file)]
     if options.command != "check" and any(case.m == 0 for case in cases):
         raise InputError(f"M = 0 launches no kernel, so there is nothing to {options.command}")
     return cases or list(options.default_cases)
 
 
-def _run(options: argparse.Namespace, arguments: Sequence[str]) -> int:
+def _status(name: str, command: Callable[[], int]) -> int:
+    try:
+        status = command()
+        sys.stdout.flush()
+    except (InputError, child.Crash) as error:
+        print(f"mxfp4mm {name}: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except BrokenPipeError:  # The reader has left, as `head` does. Python would flush again on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return status
+
+
+def _command(options: argparse.Namespace, cases: list[Case]) -> Callable[[], int]:
+    if options.command == "check":
+        return partial(check.run, cases, options.submission, options.json)
+    if options.command == "bench":
+        return partial(bench.run, cases, options.submission, options.json, options.runs, options.against, options.plot)
+    if options.command == "tune":
+        return partial(tune.run, cases, options.seconds)
+    return partial(inspect.run, cases, options.asm)
+
+
+def _run(options: argparse.Namespace) -> int:
     if options.command == "export":
         return export.run(options.file)
     cases = _cases(options)
@@ -70,29 +104,14 @@ def _run(options: argparse.Namespace, arguments: Sequence[str]) -> int:
     if options.command != "inspect":
         machine.require_memory(cases)
 
-    interpreting = triton.knobs.runtime.interpret
-    wanted = options.command == "check" and (interpreting or not machine.has_gpu())
-    if wanted != interpreting:  # Triton reads the switch when it is imported.
-        environment = os.environ | {"TRITON_INTERPRET": str(int(wanted))}
-        return subprocess.call([sys.executable, "-m", "mxfp4mm", *arguments], env=environment)
-
-    if options.command == "check":
-        return check.run(cases, options.submission, options.json)
-    if options.command == "bench":
-        return bench.run(cases, options.submission, options.json, options.runs, options.against, options.plot)
-    if options.command == "tune":
-        return tune.run(cases, options.seconds)
-    return inspect.run(cases, options.asm)
+    command, interpreting = _command(options, cases), triton.knobs.runtime.interpret
+    if options.command in ("tune", "inspect") and not interpreting:
+        return command()
+    interpret = options.command == "check" and (interpreting or not machine.has_gpu())
+    return child.run(partial(_status, options.command, command), interpret)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """0 when all is well, 1 when a result is not, and 2 for bad input."""
-    arguments = sys.argv[1:] if arguments is None else arguments
     options = _parser().parse_args(arguments)
-    try:
-        return _run(options, arguments)
-    except InputError as error:
-        print(f"mxfp4mm {options.command}: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
+    return _status(options.command, partial(_run, options))

@@ -14,7 +14,11 @@ def require_new_file(file: Path) -> None:
         raise InputError(f"{file.parent} is not a folder that can be written to")
 
 
-def run(file: Path) -> int:
+def run(name: str) -> int:
+    file = Path(name)
+    if name.endswith(os.sep) and not file.is_dir():
+        require_new_file(file)
+        file.mkdir()
     if file.is_dir():
         file /= "submission.py"
     require_new_file(file)

@@ -37,15 +37,16 @@ def candidates(target: GPUTarget, shape: Shape) -> tuple[str, list[Config]]:
         ranked = sorted(hopper.hopper_candidates(*shape), key=lambda c: hopper.hopper_estimate(c, *shape))
         table, found = "HOPPER_TABLE", [hopper.choose_hopper(*shape), *ranked]
     elif target == offline.GFX950:
-        table, found = "GFX950_TABLE", [submission.native_gfx950(*shape)]
+        table, found = "GFX950_TABLE", [*submission.gfx950_candidates(*shape), submission.native_gfx950(*shape)]
         if Aiter.serves(*shape):
             found.append(Aiter())
         native = [
-            Gfx950(block_m, strips, waves, depth, splits)
+            Gfx950(block_m, strips, waves, depth, splits, bypass_l1)
             for block_m, strips, waves, splits in itertools.product((16, 32), range(1, 9), (1, 2, 4, 8, 16), _SPLITS)
             if n % (16 * strips) == 0 and block_m <= max(m, 16) and 128 * waves * splits <= max(k, 128)
             if splits == 1 or k >= 2048
             for depth in {min(triton.cdiv(k, 128 * waves * splits), most) for most in (2, 8)}
+            for bypass_l1 in (False, True)
         ]
         found += sorted(native, key=lambda c: abs(c.workgroups(m, n) - 256) + 16 * c.splits)
     else:

@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 from ..submission import DIMENSION_LIMIT, Shape
 
+EXAMPLE = "m: 4; n: 2880; k: 512; seed: 1"
+_SHAPE = re.compile(r"\s*(-?\d+)\s*[,x]\s*(-?\d+)\s*[,x]\s*(-?\d+)\s*", re.IGNORECASE)
+
 
 class InputError(Exception):
     """The user asked for something impossible; the message says what."""
@@ -55,18 +58,22 @@ def _checked(case: Case) -> Case:
 
 def parse_shape(text: str) -> Case:
     """`M,N,K` from the command line."""
-    sizes = re.fullmatch(r"\s*(-?\d+)\s*[,x]\s*(-?\d+)\s*[,x]\s*(-?\d+)\s*", text, re.IGNORECASE)
+    sizes = _SHAPE.fullmatch(text)
     if not sizes:
         raise InputError(f"{text!r} is not a shape; write M,N,K, such as 16,2112,7168")
     return _checked(Case(*map(int, sizes.groups())))
 
 
 def _parse_line(line: str) -> Case:
+    if _SHAPE.fullmatch(line):
+        return parse_shape(line)
+    if mapping := re.fullmatch(r"-?\s*\{(.*)\},?", line):  # as in the board's task.yml
+        line = mapping[1].replace('"', "").replace(",", ";")
     values: dict[str, int] = {}
     for field in filter(str.strip, line.split(";")):
         match = re.fullmatch(r"\s*(\w+)\s*[:=]\s*([+-]?\d+)\s*", field)
         if not match:
-            raise InputError(f"{field.strip()!r} is not `key: integer`")
+            raise InputError(f"{field.strip()!r} is not `key: integer`; write `{EXAMPLE}`, or `4,2880,512`")
         key = match[1].lower()
         if key not in Case._fields:
             raise InputError(f"unknown key {match[1]!r}; the keys are m, n, k and seed")
@@ -79,7 +86,7 @@ def _parse_line(line: str) -> Case:
 
 
 def read_cases(path: Path) -> list[Case]:
-    """Lines such as `m: 4; n: 2880; k: 512; seed: 1`; `#` starts a comment."""
+    """Lines like `EXAMPLE`, like a shape, or as in the board's task.yml; `#` starts a comment."""
     try:
         raw = path.read_bytes()
     except OSError as error:
