@@ -33,9 +33,10 @@ def _plain_scaled_dot(a, a_scales, b, b_scales, out, M: tl.constexpr, N: tl.cons
 
 
 @pytest.mark.parametrize(
-    ("m", "n", "k", "warps"), [(16, 32, 256, 2), (16, 32, 256, 4), (32, 64, 256, 4), (64, 64, 512, 2)]
+    ("m", "n", "k", "warps", "mfmas"),
+    [(16, 32, 256, 2, 4), (16, 32, 256, 4, 16), (32, 64, 256, 4, 16), (64, 64, 512, 2, 64)],
 )
-def test_calibration_on_tritons_own_scaled_dot(m, n, k, warps):
+def test_calibration_on_tritons_own_scaled_dot(m, n, k, warps, mfmas):
     generator = torch.Generator().manual_seed(0)
 
     def operand(rows):
@@ -47,7 +48,7 @@ def test_calibration_on_tritons_own_scaled_dot(m, n, k, warps):
     with SimulatedGpu().running() as gpu:
         out = a[0].new_empty((m, n), dtype=torch.float32)
         _plain_scaled_dot[(1,)](*a, *b, out, m, n, k, num_warps=warps, matrix_instr_nonkdim=16)
-    assert gpu.executed[0]["v_mfma_scale_f32_16x16x128_f8f6f4"] == max(m * n // 256, warps) * k // 128
+    assert gpu.executed[0]["v_mfma_scale_f32_16x16x128_f8f6f4"] == mfmas
     left, right = reference.dequantize(*a).double(), reference.dequantize(*b).double()
     assert ((out - left @ right.T).abs() <= 2**-22 * (left.abs() @ right.abs().T)).all()
 

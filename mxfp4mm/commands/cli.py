@@ -57,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     inspecting = add("inspect", "show what the gfx950 kernel compiles to; needs no GPU", RANKED + TESTED)
     inspecting.add_argument("--asm", action="store_true", help="print the code")
 
-    exporting = commands.add_parser("export", help="write submission.py, ready to upload")
+    exporting = commands.add_parser("export", help="write submission.py")
     exporting.add_argument("file", nargs="?", default="submission.py", help="a new file, or a folder")
     return parser
 
