@@ -39,12 +39,12 @@ except ImportError:
 gluon_jit = gluon.jit if gl else triton.jit
 compile_time = gluon.constexpr_function if gl else triton.constexpr_function
 
-_INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 _WRITE_THROUGH = tl.constexpr(".wt")  # On gfx950 this spares the L2's write-back at a kernel's end.
 
 Shape = tuple[int, int, int]
-Multiply = Callable[[Tensor, Tensor, Tensor], Tensor]
-Gemm = Callable[[Tensor, Tensor, Tensor, Tensor], None]  # writes its last argument
+Multiply = Callable[..., Tensor]  # of A, the codes, the scales and perhaps a bias
+Gemm = Callable[..., None]  # of the same, and writes to its fourth argument
 
 
 class Plan(NamedTuple):
@@ -106,7 +106,7 @@ def _scale_values(scales: Tensor) -> Tensor:
 
 
 def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Row-major codes [R, K/2] and scales [R, K/32] of `x` [R, K], by the steps of `_encode`."""
+    """Row-major codes [R, K/2] and scales [R, K/32] of `x` [R, K], by the steps of `encode`."""
     bits = x.float().unflatten(1, (x.shape[1] // 32, 32)).view(torch.int32)
     magnitudes = bits & 0x7FFFFFFF
     largest = magnitudes.amax(2, keepdim=True)
@@ -159,17 +159,23 @@ def unshuffle_scales(shuffled: Tensor, rows: int, k: int) -> Tensor:
     return padded.reshape(n, groups)[:rows, : k // 32]
 
 
-def _multiply_in_torch(a: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+def multiply_in_torch(
+    a: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None = None,
+    rounded: Callable[[Tensor], Tensor] = lambda rows: dequantize(*quantize(rows)),
+) -> Tensor:
     """The CPU path. It decodes a few rows of A and B at a time, to hold no full copy of either."""
     (m, k), n, rows = a.shape, codes.shape[0], 256
     codes, scales = codes.view(torch.uint8), unshuffle_scales(scales.view(torch.uint8), n, k)
     out = a.new_empty((m, n))
     for top in range(0, m, rows):
         # float64 keeps autocast and reduced-precision matmul settings away from the sum.
-        activations = dequantize(*quantize(a[top : top + rows].detach())).double()
+        activations = rounded(a[top : top + rows].detach()).double()
         for block in (slice(first, first + rows) for first in range(0, n, rows)):
             weights = dequantize(unshuffle_codes(codes[block]), scales[block]).double()
-            out[top : top + rows, block] = activations @ weights.T
+            out[top : top + rows, block] = activations @ weights.T + (0 if bias is None else bias[block].detach())
     return out
 
 
@@ -203,7 +209,7 @@ def scale_byte(largest: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _encode(bits: tl.tensor) -> tl.tuple:
+def encode(bits: tl.tensor) -> tl.tuple:
     """Codes [R, K/2] and scales [R, K/32] of the bf16 bit patterns `bits` [R, K]."""
     R: tl.constexpr = bits.shape[0]
     K: tl.constexpr = bits.shape[1]
@@ -236,7 +242,7 @@ _CONVERT_WORD = tl.constexpr(
 
 @triton.jit
 def _encode_on_gfx950(pairs: tl.tensor) -> tl.tuple:
-    """As `_encode`, for `pairs` [R, K/2], with the hardware's conversion."""
+    """As `encode`, for `pairs` [R, K/2], with the hardware's conversion."""
     groups = tl.reshape(pairs, (pairs.shape[0], pairs.shape[1] // 16, 16))
     largest = tl.max(tl.maximum(groups & 0x7FFF, (groups >> 16) & 0x7FFF), 2)
     scales = scale_byte(largest)
@@ -250,7 +256,7 @@ def _encode_on_gfx950(pairs: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _decode(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
+def decode(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
     """The values [R, K] of codes [R, K/2] and scales [R, K/32], ready for `tl.dot`."""
     R: tl.constexpr = scales.shape[0]
     GROUPS: tl.constexpr = scales.shape[1]
@@ -261,15 +267,15 @@ def _decode(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
     scales = scales.to(tl.int32)
     factors = tl.where(scales == 255, 0x7FC00000, tl.maximum(scales << 23, 0x00400000))
     values = tiny * 2.0**126 * factors.to(tl.float32, bitcast=True)[:, :, None]
-    if not _INTERPRETED:  # Triton 3.6 interprets a bf16 dot wrongly.
+    if not INTERPRETED:  # Triton 3.6 interprets a bf16 dot wrongly.
         values = values.to(tl.bfloat16)
     return tl.reshape(values, (R, GROUPS * 32))
 
 
 @triton.jit
-def _narrow(total: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def narrow(total: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """`total` in the output's type."""
-    if _INTERPRETED and dtype == tl.bfloat16:  # Triton 3.6 interprets this cast as truncation.
+    if INTERPRETED and dtype == tl.bfloat16:  # Triton 3.6 interprets this cast as truncation.
         bits = total.to(tl.uint32, bitcast=True)
         bits = tl.where(total == total, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
         narrowed = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
@@ -285,6 +291,7 @@ def _portable_kernel(
     scales: tl.tensor,
     out: tl.tensor,
     m: tl.tensor,
+    bias: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -318,7 +325,7 @@ def _portable_kernel(
         first_group = (tl.program_id(2) * STEPS + step) * (BLOCK_K // 32)
         k = first_group * GROUP + tl.arange(0, BLOCK_K // 32 * GROUP)[None, :]
         values = tl.load(a + (row * A_ROW + k), in_m & ((k < A_ROW) | WHOLE), 0)
-        a_codes, a_scales = _encode_on_gfx950(values) if HARDWARE_CONVERSION else _encode(values)
+        a_codes, a_scales = _encode_on_gfx950(values) if HARDWARE_CONVERSION else encode(values)
         group = first_group + tl.arange(0, BLOCK_K // 32)[None, :]
         present = in_n[:, None] & ((group < K // 32) | WHOLE)
         b_scales = tl.load(scales + scale_offset(column[:, None], group, K), present, 0)
@@ -328,11 +335,13 @@ def _portable_kernel(
         if SCALED_DOT:
             total = tl.dot_scaled(a_codes, a_scales, "e2m1", b_codes.T, b_scales, "e2m1", total)
         else:
-            total = tl.dot(_decode(a_codes, a_scales), _decode(b_codes, b_scales).T, total)
+            total = tl.dot(decode(a_codes, a_scales), decode(b_codes, b_scales).T, total)
 
+    if bias is not None:
+        total += tl.load(bias + first_column + column, in_n & (tl.program_id(2) == 0), 0).to(tl.float32)[None, :]
     out += (tl.program_id(2).to(tl.int64) * m + first_row) * N + first_column
     CACHE: tl.constexpr = _WRITE_THROUGH if SCALED_DOT else ""
-    tl.store(out + (row * N + column), _narrow(total, out.dtype.element_ty), in_m & in_n[None, :], cache_modifier=CACHE)
+    tl.store(out + (row * N + column), narrow(total, out.dtype.element_ty), in_m & in_n[None, :], cache_modifier=CACHE)
 
 
 @triton.jit
@@ -344,17 +353,17 @@ def reduce_kernel(
     total = tl.load(partials + index, index < size)
     for split in tl.static_range(1, SPLITS):
         total += tl.load(partials + split * size + index, index < size)
-    tl.store(out + index, _narrow(total, tl.bfloat16), index < size, cache_modifier=CACHE)
+    tl.store(out + index, narrow(total, out.dtype.element_ty), index < size, cache_modifier=CACHE)
 
 
 def _with_reduce(gemm: Gemm, m: int, n: int, splits: int, on_gfx950: bool) -> Multiply:
     """`gemm` writes C, or fp32 partials [splits, M, N], which are then added."""
-    block, warps, cache = (256, 1, _WRITE_THROUGH.value) if on_gfx950 else (16384 if _INTERPRETED else 512, 4, "")
+    block, warps, cache = (256, 1, _WRITE_THROUGH.value) if on_gfx950 else (16384 if INTERPRETED else 512, 4, "")
 
-    def run(a: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+    def run(a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensor:
         out = a.new_empty(m, n)
         partials = a.new_empty((splits, m, n), dtype=torch.float32) if splits > 1 else out
-        gemm(a, codes, scales, partials)
+        gemm(a, codes, scales, partials, bias)
         if splits > 1:
             reduce_kernel[(cdiv(m * n, block),)](partials, out, m * n, splits, block, cache, num_warps=warps)
         return out
@@ -393,12 +402,12 @@ class Portable:
             options["matrix_instr_nonkdim"] = 16
 
         # This goes through the JIT each time: on AMD it picks other code for tensors over 2 GiB.
-        def gemm(a: Tensor, codes: Tensor, scales: Tensor, out: Tensor) -> None:
+        def gemm(a: Tensor, codes: Tensor, scales: Tensor, out: Tensor, bias: Tensor | None) -> None:
             inputs = (a.view(a_type), codes.view(torch.uint8), scales.view(torch.uint8))
-            _portable_kernel[grid](*inputs, out, m, *constants, **options)
+            _portable_kernel[grid](*inputs, out, m, bias, *constants, **options)
 
         run = _with_reduce(gemm, m, n, self.splits, self.scaled_dot)
-        return Plan(f"{self}{' in the interpreter' if _INTERPRETED else ''}", run)
+        return Plan(f"{self}{' in the interpreter' if INTERPRETED else ''}", run)
 
 
 # ------------------------------------------------------------------------------------------------
@@ -412,7 +421,7 @@ def _quantize_kernel(a: tl.tensor, codes: tl.tensor, scales: tl.tensor, m: tl.te
     first_row = tl.program_id(0) * 32
     row = first_row + tl.arange(0, 32)[:, None]
     k = tl.program_id(1) * 256 + tl.arange(0, 256)[None, :]
-    a_codes, a_scales = _encode(tl.load(a + (row * K + k), row < m, 0))
+    a_codes, a_scales = encode(tl.load(a + (row * K + k), row < m, 0))
     byte = tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
     tl.store(codes + (row * (K // 2) + byte), a_codes, row < m)
     group = tl.program_id(1) * 8 + tl.arange(0, 8)[None, :]
@@ -462,11 +471,11 @@ class Aiter:
         code_type, scale_type = aiter.dtypes.fp4x2, aiter.dtypes.fp8_e8m0
         scale_shape = padded_scale_shape(m, k)
 
-        def run(a: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+        def run(a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensor:
             a_codes = a.new_empty((m, k // 2), dtype=torch.uint8)
             a_scales = a.new_empty(scale_shape, dtype=torch.uint8)
             _quantize_kernel[(scale_shape[0] // 32, k // 256)](a.view(torch.int16), a_codes, a_scales, m, k)
-            return aiter.gemm_a4w4(
+            out = aiter.gemm_a4w4(
                 a_codes.view(code_type),
                 codes.view(code_type),
                 a_scales.view(scale_type),
@@ -474,6 +483,7 @@ class Aiter:
                 dtype=aiter.dtypes.bf16,
                 bpreshuffle=True,
             )
+            return out if bias is None else (out + bias.float()).bfloat16()
 
         return Plan(str(self), run)
 
@@ -668,6 +678,7 @@ def _gfx950_kernel(
     scales: tl.tensor,
     out: tl.tensor,
     m: tl.tensor,
+    bias: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -706,6 +717,10 @@ def _gfx950_kernel(
 
     mfma: tl.constexpr = gl.amd.AMDMFMALayout(4, [16, 16, 128], False, [WAVES, 1])
     total = gl.zeros([PADDED * WAVES * 16, BLOCK_M], gl.float32, mfma)
+    if bias is not None:  # The first wave of the first split starts from it.
+        row = axis_index(total.shape[0], 0, 2, mfma)
+        column = gl.minimum(row // (16 * WAVES), STRIPS - 1) * 16 + row % 16
+        total += cdna4.buffer_load(bias + first_column, column, (row // 16 % WAVES == 0) & (split == 0)).to(gl.float32)
     for turn in range((K + SPAN - 1) // SPAN):
         first_chunk = ((turn * SPLITS + split) * WAVES + wave) * DEPTH
         loaded = ()  # type: tuple
@@ -735,7 +750,7 @@ class Gfx950:
     def workgroups(self, m: int, n: int) -> int:
         return cdiv(m, self.block_m) * n // (16 * self.strips) * self.splits
 
-    def build(self, m: int, n: int, k: int) -> Plan:
+    def build(self, m: int, n: int, k: int, bias_type: torch.dtype | None = None) -> Plan:
         require_config(
             self,
             block_m=(is_power_of_two(self.block_m, 16), "a power of two from 16"),
@@ -750,13 +765,14 @@ class Gfx950:
         start = compile_launcher(
             _gfx950_kernel,
             (8 * cdiv(m, self.block_m), cdiv(self.workgroups(1, n), 8), 1),
-            (torch.int32, torch.uint8, torch.int32, torch.float32 if self.splits > 1 else torch.bfloat16, m),
+            (torch.int32, torch.uint8, torch.int32, torch.float32 if self.splits > 1 else torch.bfloat16, m, bias_type),
             constants,
             num_warps=self.waves,
         )
 
-        def gemm(a: Tensor, codes: Tensor, scales: Tensor, out: Tensor) -> None:
-            start(a.data_ptr(), codes.data_ptr(), scales.data_ptr(), out.data_ptr(), m, *constants)
+        def gemm(a: Tensor, codes: Tensor, scales: Tensor, out: Tensor, bias: Tensor | None) -> None:
+            address = None if bias is None else bias.data_ptr()
+            start(a.data_ptr(), codes.data_ptr(), scales.data_ptr(), out.data_ptr(), m, address, *constants)
 
         return Plan(str(self), _with_reduce(gemm, m, n, self.splits, on_gfx950=True))
 
@@ -845,7 +861,7 @@ def choose_portable(m: int, n: int, k: int, scaled_dot: bool = False) -> Portabl
     """K is split where it is long and the tiles are few."""
     if (m, n, k) in PORTABLE_TABLE and not scaled_dot:
         return PORTABLE_TABLE[m, n, k]
-    if _INTERPRETED:  # Its time goes by the number of tiles.
+    if INTERPRETED:  # Its time goes by the number of tiles.
         block_m, block_n, block_k = power_of_two(m, 16, 128), 256, 512
     else:
         block_m, block_n, block_k = power_of_two(m, 16, 32), 64, 256 if scaled_dot else 128
@@ -878,12 +894,17 @@ def _probe(device: torch.device, m: int, n: int, k: int) -> tuple[Tensor, Tensor
     return a.reshape(m, k), codes, scales
 
 
-def _gfx950_fault(device: torch.device, config: _Gfx950Config, m: int, n: int, k: int) -> str:
+def _built(config: _Gfx950Config, shape: Shape, bias_type: torch.dtype | None) -> Plan:
+    return config.build(*shape, bias_type) if isinstance(config, Gfx950) else config.build(*shape)
+
+
+def _gfx950_fault(device: torch.device, config: _Gfx950Config, shape: Shape, bias_type: torch.dtype | None) -> str:
     """Why `config` must not be used, or "". The judge quantises in software."""
-    inputs = _probe(device, m, n, k)
+    m, n, k = shape
+    inputs = *_probe(device, *shape), bias_type and torch.linspace(-1, 1, n, dtype=bias_type, device=device)
     expected = choose_portable(m, n, k, scaled_dot=True).build(m, n, k).run(*inputs)
     try:
-        output = config.build(m, n, k).run(*inputs)
+        output = _built(config, shape, bias_type).run(*inputs)
     except Exception as error:  # The compiler's stages, and aiter, raise many types.
         fault = f"does not run: {error}"
     else:
@@ -898,11 +919,11 @@ def _gfx950_fault(device: torch.device, config: _Gfx950Config, m: int, n: int, k
 _verdicts: dict[tuple, str] = {}
 
 
-def _verdict(device: torch.device, config: _Gfx950Config, m: int, n: int, k: int) -> str | None:
+def _verdict(device: torch.device, config: _Gfx950Config, shape: Shape, bias_type: torch.dtype | None) -> str | None:
     """`_gfx950_fault`, found once. None if that has to wait for the end of a graph capture."""
     # M is a run-time argument of our kernels, but aiter picks its kernel by it.
-    rows = power_of_two(m, 16, 256) if isinstance(config, Aiter) else max(config.block_m, 16) + 1
-    check = (device, config, rows, n, k)
+    rows = power_of_two(shape[0], 16, 256) if isinstance(config, Aiter) else max(config.block_m, 16) + 1
+    check = (device, config, (rows, *shape[1:]), bias_type)
     if check not in _verdicts and not _is_capturing(device):
         _verdicts[check] = _gfx950_fault(*check)
     return _verdicts.get(check)
@@ -940,21 +961,23 @@ def _race(plans: Sequence[Plan], inputs: tuple[Tensor, Tensor, Tensor]) -> Plan:
     return winner._replace(path=f"{winner.path}, chosen in a race of {len(plans)}")
 
 
-def _gfx950_plan(device: torch.device, m: int, n: int, k: int, race: bool) -> tuple[Plan, bool]:
+def gfx950_plan(
+    device: torch.device, shape: Shape, race: bool, bias_type: torch.dtype | None = None
+) -> tuple[Plan, bool]:
     """A checked plan, and whether it is the one to keep."""
-    configs, remark = gfx950_candidates(m, n, k), ""
+    configs, remark = gfx950_candidates(*shape), ""
     postponed = race and len(configs) > 1 and _is_capturing(device)
     if postponed or not (race and len(configs) > 1 and _may_race(device)):
         del configs[1:]
     if configs[0] == Aiter() and not _claim_aiter(device):
-        configs[0], remark = native_gfx950(m, n, k), ", because aiter cannot serve a process with several GPUs"
-    verdicts = {config: _verdict(device, config, m, n, k) for config in configs}
+        configs[0], remark = native_gfx950(*shape), ", because aiter cannot serve a process with several GPUs"
+    verdicts = {config: _verdict(device, config, shape, bias_type) for config in configs}
     if list(verdicts) == [Aiter()] and verdicts[Aiter()] != "":
-        verdicts[native_gfx950(m, n, k)] = _verdict(device, native_gfx950(m, n, k), m, n, k)
+        verdicts[native_gfx950(*shape)] = _verdict(device, native_gfx950(*shape), shape, bias_type)
 
-    plans = [config.build(m, n, k) for config, verdict in verdicts.items() if verdict == ""]
-    plans = plans or [choose_portable(m, n, k, scaled_dot=True).build(m, n, k)]
-    plan = _race(plans, _probe(device, m, n, k)) if len(plans) > 1 else plans[0]
+    plans = [_built(config, shape, bias_type) for config, verdict in verdicts.items() if verdict == ""]
+    plans = plans or [choose_portable(*shape, scaled_dot=True).build(*shape)]
+    plan = _race(plans, _probe(device, *shape)) if len(plans) > 1 else plans[0]
     unchecked = None in verdicts.values()
     faults = "; ".join(filter(None, verdicts.values())) or ("nothing is checked during a capture" if unchecked else "")
     return Plan(plan.path + remark, plan.run, faults), not (postponed or unchecked)
@@ -972,7 +995,7 @@ def _hopper_kernels() -> Any:
 
 
 @functools.cache
-def _hopper_fault() -> str:
+def hopper_fault() -> str:
     """Why the tuned kernels cannot be used, or ""."""
     try:
         fault = "" if _hopper_kernels().HAS_GLUON else "this Triton has no Gluon for Hopper; PyPI's build has it"
@@ -984,7 +1007,7 @@ def _hopper_fault() -> str:
 
 
 def _hopper_plan(m: int, n: int, k: int) -> Plan:
-    if fault := _hopper_fault():
+    if fault := hopper_fault():
         return choose_portable(m, n, k).build(m, n, k)._replace(fallback=fault)
     return _hopper_kernels().choose_hopper(m, n, k).build(m, n, k)
 
@@ -1022,11 +1045,10 @@ def require_tensor(name: str, tensor: object, dtypes: tuple[torch.dtype, ...]) -
         raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
 
 
-def _validate(a: Tensor, codes: Tensor, scales: Tensor, names: Names) -> Shape:
+def validate(a: Tensor, codes: Tensor, scales: Tensor, names: Names, a_type: torch.dtype = torch.bfloat16) -> Shape:
+    """M, N and K, or an error that names what is wrong."""
     a_name, codes_name, scales_name = names
-    for name, tensor, dtypes in zip(
-        names, (a, codes, scales), ((torch.bfloat16,), CODE_TYPES, SCALE_TYPES), strict=True
-    ):
+    for name, tensor, dtypes in zip(names, (a, codes, scales), ((a_type,), CODE_TYPES, SCALE_TYPES), strict=True):
         require_tensor(name, tensor, dtypes)
         if tensor.dim() != 2:
             raise ValueError(f"{name} must have 2 dimensions, got shape {list(tensor.shape)}")
@@ -1057,12 +1079,12 @@ def _build_plan(device: torch.device, m: int, n: int, k: int, race: bool) -> tup
     if m == 0:
         return Plan("empty", lambda a, codes, scales: a.new_empty((0, n))), True
     architecture = architecture_of(device)
-    if architecture == "cpu" and not _INTERPRETED:
-        return Plan("torch", _multiply_in_torch), True
-    if architecture == "cuda:90" and not _INTERPRETED:
+    if architecture == "cpu" and not INTERPRETED:
+        return Plan("torch", multiply_in_torch), True
+    if architecture == "cuda:90" and not INTERPRETED:
         return _hopper_plan(m, n, k), True
-    if architecture == "hip:gfx950" and not _INTERPRETED:
-        return _gfx950_plan(device, m, n, k, race)
+    if architecture == "hip:gfx950" and not INTERPRETED:
+        return gfx950_plan(device, (m, n, k), race)
     return choose_portable(m, n, k).build(m, n, k), True
 
 
@@ -1079,7 +1101,7 @@ def plan_for(a: Tensor, codes: Tensor, scales: Tensor, names: Names = _TASK_NAME
         return _plans[key]
     except (KeyError, AttributeError):
         pass
-    shape = _validate(a, codes, scales, names)
+    shape = validate(a, codes, scales, names)
     with _planning, torch.accelerator.device_index(a.device.index):
         plan, keep = _build_plan(a.device, *shape, race)
         if len(_plans) >= _MOST_PLANS:
@@ -1089,7 +1111,7 @@ def plan_for(a: Tensor, codes: Tensor, scales: Tensor, names: Names = _TASK_NAME
     return plan
 
 
-def _dense(tensor: Tensor) -> Tensor:
+def aligned(tensor: Tensor) -> Tensor:
     """The kernels load 16 bytes at a time from contiguous memory."""
     if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
         return tensor
@@ -1108,7 +1130,7 @@ def multiply(a: Tensor, codes: Tensor, scales: Tensor, names: Names = _TASK_NAME
     ):  # fmt: skip
         return run(a, codes, scales)  # The usual call spares the host the steps below.
     with torch.accelerator.device_index(a.device.index):
-        return run(_dense(a), _dense(codes), _dense(scales))
+        return run(aligned(a), aligned(codes), aligned(scales))
 
 
 def custom_kernel(data: tuple[Tensor, Tensor, Tensor, Tensor, Tensor]) -> Tensor:

@@ -7,9 +7,16 @@ import torch
 from torch import Tensor
 
 from . import submission
-from .submission import CODE_TYPES, SCALE_TYPES, require_tensor
+from .kernels.problem import FLOAT_TYPES
+from .submission import require_tensor
 
-FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+# Checkpoints keep the bytes in whatever type their tools had. Scales in e4m3 are numbers of another format, though.
+SCALE_TYPES = (*submission.SCALE_TYPES, torch.int8)
+CODE_TYPES = (
+    *submission.CODE_TYPES,
+    *SCALE_TYPES[1:],
+    *(getattr(torch, f"float8_{kind}") for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")),
+)
 # Temporaries are many times the input, so this many values are taken at a time: on a CPU, what its caches hold.
 _CPU_PIECE, _GPU_PIECE = 1 << 17, 1 << 22
 
@@ -19,6 +26,18 @@ class Weight(NamedTuple):
 
     codes: Tensor
     scales: Tensor
+
+
+class RowMajor(tuple[Tensor, Tensor]):
+    """The pair that `quantize` returns. Its shapes can be a `Weight`'s, so only this type lets `matmul` refuse it."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple:
+        return tuple, (tuple(self),)
+
+
+torch.serialization.add_safe_globals([tuple])  # `torch.load` meets it by name, in a saved `RowMajor`.
 
 
 def _matrix_bytes(name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...], multiples: tuple[int, int]) -> Tensor:
@@ -32,13 +51,16 @@ def matching_bytes(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     """Row-major codes and scales as uint8, once they are known to belong together."""
     require_tensor("codes", codes, CODE_TYPES)
     require_tensor("scales", scales, SCALE_TYPES)
+    codes = codes.view(torch.uint8)
+    if scales.dim() and codes.shape == (*scales.shape, 16):  # gpt-oss's blocks
+        codes = codes.flatten(-2)
     if scales.dim() == 0 or codes.shape != (*scales.shape[:-1], 16 * scales.shape[-1]):
         raise ValueError(
             f"codes [..., K/2] need scales [..., K/32], got codes {list(codes.shape)} and scales {list(scales.shape)}"
         )
     if scales.device != codes.device:
         raise ValueError(f"scales are on {scales.device}, but codes are on {codes.device}")
-    return codes.view(torch.uint8), scales.view(torch.uint8)
+    return codes, scales.view(torch.uint8)
 
 
 def _pieces(*groups: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -59,7 +81,7 @@ def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     codes, scales = (x.new_empty((*leading, k // size), dtype=torch.uint8) for size in (2, 32))
     for values, some_codes, some_scales in _pieces(x.detach().reshape(-1, 32), codes.view(-1, 16), scales.view(-1, 1)):
         some_codes[:], some_scales[:] = submission.quantize(values)
-    return codes, scales
+    return RowMajor((codes, scales))
 
 
 def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
@@ -73,6 +95,8 @@ def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
 
 def shuffle_codes(codes: Tensor) -> Tensor:
     """Row-major codes [N, K/2] in the order of aiter's `shuffle_weight(codes, (16, 16))`."""
+    if isinstance(codes, Tensor) and codes.dim() == 3 and codes.shape[2] == 16:
+        codes = codes.flatten(1)
     return submission.shuffle_codes(_matrix_bytes("codes", codes, CODE_TYPES, (16, 16)))
 
 

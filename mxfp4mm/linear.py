@@ -1,20 +1,51 @@
 """A linear layer with MXFP4 weights."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from .formats import FLOAT_TYPES, Weight, matching_bytes, pack, quantize
-from .ops import ACTIVATION_TYPES, matmul
+from . import ops
+from .formats import CODE_TYPES, SCALE_TYPES, matching_bytes, pack, quantize
+from .kernels.problem import ACTIVATION_TYPES, FLOAT_TYPES, require_activation_bits
 from .submission import DIMENSION_LIMIT, padded_scale_shape, require_tensor
+from .weights_in_use import weights_in_use
 
 
-def _padding(size: int) -> int:
+def padding(size: int) -> int:
     return -size % 64
 
 
+def quantize_weight(name: str, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Row-major codes and scales of a dense `weight` [..., K], with K padded to a whole group."""
+    require_tensor(name, weight, FLOAT_TYPES)
+    codes, scales = quantize(pad(weight, (0, -weight.shape[-1] % 32)) if weight.shape[-1] % 32 else weight)
+    if not weight.is_meta and (scales == 255).any():
+        raise ValueError(f"{name} holds NaN or Inf")
+    return codes, scales
+
+
+def view_as_bytes(state: dict[str, Any], codes_key: str, scales_key: str) -> None:
+    """Loading copies values, which is wrong for bytes that are held in another type."""
+    for key, types in ((codes_key, CODE_TYPES), (scales_key, SCALE_TYPES)):
+        if isinstance(state.get(key), Tensor) and state[key].itemsize == 1:
+            require_tensor(key, state[key], types)
+            state[key] = state[key].view(torch.uint8)
+
+
+def as_activations(x: Tensor, features: int) -> Tensor:
+    """`x` [..., features] in autocast's type, and padded as the weights are."""
+    if isinstance(x, Tensor) and not x.is_meta and torch.is_autocast_enabled(kind := x.device.type):
+        x = x.to(torch.get_autocast_dtype(kind))
+    require_tensor("x", x, ACTIVATION_TYPES)
+    if x.dim() == 0 or x.shape[-1] != features:
+        raise ValueError(f"x must be [..., {features}], got {list(x.shape)}")
+    return pad(x, (0, padding(features))) if features % 64 else x
+
+
 class Linear(nn.Module):
-    """`nn.Linear` for inference, with weights and activations in MXFP4.
+    """`nn.Linear` for inference, with MXFP4 weights. `activation_bits` is as in `matmul`.
 
     The constructor makes a layer of zeros, for `load_state_dict` to fill; `dtype` is the bias's.
     """
@@ -22,6 +53,7 @@ class Linear(nn.Module):
     codes: Tensor
     scales: Tensor
     bias: nn.Parameter | None
+    activation_bits: int = 4  # also for a pickled layer that has none
 
     def __init__(
         self,
@@ -30,13 +62,17 @@ class Linear(nn.Module):
         bias: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        *,
+        activation_bits: int = 4,
     ) -> None:
         super().__init__()
+        require_activation_bits(activation_bits)
+        self.activation_bits = activation_bits
         for name, size in (("in_features", in_features), ("out_features", out_features)):
             if not 0 < size <= DIMENSION_LIMIT - 64:
                 raise ValueError(f"{name} must be from 1 to {DIMENSION_LIMIT - 64}, got {size}")
         self.in_features, self.out_features = in_features, out_features
-        n, k = out_features + _padding(out_features), in_features + _padding(in_features)
+        n, k = out_features + padding(out_features), in_features + padding(in_features)
         # uint8 buffers pass through `.half()` and its kin unchanged.
         self.register_buffer("codes", torch.zeros((n, k // 2), dtype=torch.uint8, device=device))
         self.register_buffer("scales", torch.zeros(padded_scale_shape(n, k), dtype=torch.uint8, device=device))
@@ -45,50 +81,54 @@ class Linear(nn.Module):
             self.bias = nn.Parameter(torch.zeros(out_features, dtype=dtype, device=device), requires_grad=False)
 
     @classmethod
-    def from_linear(cls, linear: nn.Linear) -> "Linear":
+    def from_linear(cls, linear: nn.Linear, *, activation_bits: int = 4) -> "Linear":
         """Quantise a copy of `linear`."""
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"linear must be a torch.nn.Linear, got {type(linear).__name__}")
-        require_tensor("linear.weight", linear.weight, FLOAT_TYPES)
-        weight = linear.weight.detach()
-        if not weight.is_meta and not weight.isfinite().all():
-            raise ValueError("linear.weight holds NaN or Inf")
-        layer = cls.from_quantized(*quantize(pad(weight, (0, _padding(weight.shape[1])))), linear.bias)
-        layer.in_features = weight.shape[1]
-        return layer.train(linear.training)
+        return cls._from_dense(*weights_in_use(linear), activation_bits).train(linear.training)
 
     @classmethod
-    def from_quantized(cls, codes: Tensor, scales: Tensor, bias: Tensor | None = None) -> "Linear":
+    def _from_dense(cls, weight: Tensor, bias: Tensor | None, activation_bits: int) -> "Linear":
+        layer = cls.from_quantized(*quantize_weight("linear.weight", weight), bias, activation_bits=activation_bits)
+        layer.in_features = weight.shape[1]
+        return layer
+
+    @classmethod
+    def from_quantized(
+        cls, codes: Tensor, scales: Tensor, bias: Tensor | None = None, *, activation_bits: int = 4
+    ) -> "Linear":
         """Copy a checkpoint's row-major codes, [N, K/2] or [N, K/32, 16], and scales [N, K/32]."""
-        if isinstance(codes, Tensor) and codes.dim() == 3 and codes.shape[2] == 16 and codes.itemsize == 1:
-            codes = codes.view(torch.uint8).flatten(1)
         codes, scales = matching_bytes(codes, scales)
         if codes.dim() != 2:
             raise ValueError(f"codes must be [N, K/2] or [N, K/32, 16], got {list(codes.shape)}")
         n, k = codes.shape[0], 2 * codes.shape[1]
-        layer = cls(k, n, bias=False, device="meta")
+        layer = cls(k, n, bias=False, device="meta", activation_bits=activation_bits)
         if bias is not None:
             require_tensor("bias", bias, FLOAT_TYPES)
             if bias.shape != (n,) or bias.device != codes.device:
                 raise ValueError(f"bias must be [{n}] on {codes.device}, got {list(bias.shape)} on {bias.device}")
             layer.bias = nn.Parameter(bias.detach().clone(), requires_grad=False)
         layer.codes, layer.scales = pack(
-            pad(codes, (0, _padding(k) // 2, 0, _padding(n))), pad(scales, (0, _padding(k) // 32, 0, _padding(n)))
+            pad(codes, (0, padding(k) // 2, 0, padding(n))), pad(scales, (0, padding(k) // 32, 0, padding(n)))
         )
         return layer
 
     def forward(self, x: Tensor) -> Tensor:
-        if isinstance(x, Tensor) and not x.is_meta and torch.is_autocast_enabled(x.device.type):
-            x = x.to(torch.get_autocast_dtype(x.device.type))
-        require_tensor("x", x, ACTIVATION_TYPES)
-        if x.dim() == 0 or x.shape[-1] != self.in_features:
-            raise ValueError(f"x must be [..., {self.in_features}], got {list(x.shape)}")
-        if _padding(self.in_features):
-            x = pad(x, (0, _padding(self.in_features)))
-        out = matmul(x, Weight(self.codes, self.scales))
-        if _padding(self.out_features):
-            out = out[..., : self.out_features]
-        return out.contiguous() if self.bias is None else out + self.bias.to(out.dtype)
+        x = as_activations(x, self.in_features)
+        return ops.linear(x, self.codes, self.scales, self.bias, self.activation_bits, self.out_features)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight" and name not in self._parameters and name not in self._buffers:
+            raise AttributeError(
+                "mxfp4mm.Linear has no dense .weight. If the module that holds it reads one, "
+                "leave this layer out with convert(model, skip=...)"
+            )
+        return super().__getattr__(name)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        view_as_bytes(state_dict, f"{prefix}codes", f"{prefix}scales")
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def extra_repr(self) -> str:
-        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, MXFP4"
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}, activation_bits={self.activation_bits}, MXFP4"

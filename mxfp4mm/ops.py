@@ -5,34 +5,39 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from . import submission
-from .formats import Weight
+from .formats import CODE_TYPES, SCALE_TYPES, RowMajor, Weight
+from .kernels import dispatch
+from .kernels.problem import ACTIVATION_TYPES, FLOAT_TYPES, require_activation_bits
 from .submission import require_tensor
 
-ACTIVATION_TYPES = (torch.bfloat16, torch.float16)
-_NAMES = ("a", "weight.codes", "weight.scales")
 
-
-def _odd_bfloat16(a: Tensor) -> Tensor:
-    """fp16 rounded to odd in bf16, which quantises exactly as the fp16 value itself would."""
-    bits = a.float().view(torch.int32)
-    bits |= (bits & 0xFFFF) + 0xFFFF
-    return (bits >> 16).to(torch.int16).view(torch.bfloat16)
-
-
-def _matmul(a: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-    if a.dim() == 2 and a.dtype == torch.bfloat16:  # Even a reshape that changes nothing takes a microsecond.
-        return submission.multiply(a, codes, scales, _NAMES)
+def _matmul(
+    a: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None = None,
+    activation_bits: int = 4,
+    out_features: int | None = None,
+) -> Tensor:
+    if a.dim() == 2:  # Even a reshape that changes nothing takes a microsecond.
+        return dispatch.multiply(a, codes, scales, bias, activation_bits, out_features)
     rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
-    if a.dtype == torch.float16:
-        rows = _odd_bfloat16(rows)
-    out = submission.multiply(rows, codes, scales, _NAMES)
-    return out.to(a.dtype).reshape(*a.shape[:-1], out.shape[1])
+    out = dispatch.multiply(rows, codes, scales, bias, activation_bits, out_features)
+    return out.view(*a.shape[:-1], out.shape[1])
 
 
-def _fake_matmul(a: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-    return a.new_empty((*a.shape[:-1], codes.shape[0]))
+def _fake_matmul(
+    a: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None = None,
+    activation_bits: int = 4,
+    out_features: int | None = None,
+) -> Tensor:
+    return a.new_empty((*a.shape[:-1], out_features or codes.shape[0]))
 
 
 # An operator too, so that torch.compile can trace a backward pass that is never run.
@@ -50,28 +55,70 @@ def _remember_k(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
     ctx.k = inputs[0].shape[-1]
 
 
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-    return _refuse_backward(gradient, ctx.k), None, None
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """Only a bias has a gradient."""
+    wanted = ctx.needs_input_grad
+    of_a = _refuse_backward(gradient, ctx.k) if wanted[0] else None
+    of_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0) if len(wanted) > 3 and wanted[3] else None
+    return (of_a, None, None, of_bias, None, None)[: len(wanted)]
 
 
-torch.library.define("mxfp4mm::matmul", "(Tensor a, Tensor codes, Tensor scales) -> Tensor")
+# Saved programs hold this schema, so it may only grow, by arguments with defaults.
+torch.library.define(
+    "mxfp4mm::matmul",
+    "(Tensor a, Tensor codes, Tensor scales, Tensor? bias=None, int activation_bits=4, int? out_features=None) -> Tensor",
+)
 torch.library.impl("mxfp4mm::matmul", "default", _matmul)
 torch.library.register_fake("mxfp4mm::matmul", _fake_matmul)
 torch.library.register_autograd("mxfp4mm::matmul", _backward, setup_context=_remember_k)
 
 
-def matmul(a: Tensor, weight: Weight | tuple[Tensor, Tensor]) -> Tensor:
-    """`a` [..., K], quantised to MXFP4, times `weight` [N, K] transposed: a new tensor [..., N].
+def is_plain_call(*tensors: Tensor) -> bool:
+    """Whether nothing traces, transforms or differentiates a call on the GPU, so that it can skip the dispatcher."""
+    return not (
+        torch.compiler.is_compiling()
+        or not tensors[0].is_cuda
+        or type(tensors[0]) is not Tensor
+        or has_torch_function(tensors)
+        or is_in_torch_dispatch_mode()
+        or torch._C._are_functorch_transforms_active()
+        or torch.jit.is_tracing()
+        or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+    )
 
-    `a` is bf16 or fp16, and so is the result, which has bf16's precision either way.
+
+def linear(a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, bits: int, width: int | None) -> Tensor:
+    """The operator, for arguments whose types are known to be right."""
+    tensors = (a, codes, scales) if bias is None else (a, codes, scales, bias)
+    if is_plain_call(*tensors):
+        return _matmul(a, codes, scales, bias, bits, width)
+    # One meta tensor would select the fake implementation, and return memory never written.
+    for name, tensor in zip(("weight.codes", "weight.scales", "bias"), tensors[1:], strict=False):
+        if tensor.device != a.device:
+            raise ValueError(f"a is on {a.device}, but {name} on {tensor.device}")
+    return torch.ops.mxfp4mm.matmul.default(a, codes, scales, bias, bits, width)
+
+
+def matmul(
+    a: Tensor, weight: Weight | tuple[Tensor, Tensor], bias: Tensor | None = None, *, activation_bits: int = 4
+) -> Tensor:
+    """`a` [..., K] times `weight` [N, K] transposed, plus `bias` [N]: a new tensor [..., N] of `a`'s type.
+
+    `a` is bf16 or fp16. `activation_bits` rounds it first: 4 to MXFP4, 8 to e4m3 with a scale for each row, 16 not at all.
     """
     require_tensor("a", a, ACTIVATION_TYPES)
+    require_activation_bits(activation_bits)
     if a.dim() == 0:
         raise ValueError("a must have at least 1 dimension")
+    if isinstance(weight, RowMajor):
+        raise TypeError("weight is row-major, as `quantize` returns it; shuffle it first: pack(*quantize(w))")
     if not isinstance(weight, tuple) or len(weight) != 2:
         raise TypeError(f"weight must be a Weight, as `pack` makes it, got {type(weight).__name__}")
     codes, scales = weight
-    # One meta tensor would select the fake implementation, and return memory never written.
-    if not a.device == codes.device == scales.device:
-        raise ValueError(f"a is on {a.device}, but weight.codes on {codes.device} and weight.scales on {scales.device}")
-    return torch.ops.mxfp4mm.matmul.default(a, codes, scales)
+    require_tensor("weight.codes", codes, CODE_TYPES)
+    require_tensor("weight.scales", scales, SCALE_TYPES)
+    if codes.dtype != torch.uint8 or scales.dtype != torch.uint8:
+        codes, scales = codes.view(torch.uint8), scales.view(torch.uint8)
+    if bias is not None:
+        require_tensor("bias", bias, FLOAT_TYPES)
+    return linear(a, codes, scales, bias, activation_bits, None)

@@ -92,7 +92,7 @@ def test_aiter_never_meets_a_second_gpu(monkeypatch, used_before, kinds):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda index: index in used_before)
     with dispatching(_verdict=lambda *_: ""), offline.standing_in(offline.GFX950, print):
-        paths = [submission._gfx950_plan(torch.device("cuda", i), 3, 64, 256, True)[0].path for i in range(2)]
+        paths = [submission.gfx950_plan(torch.device("cuda", i), (3, 64, 256), True)[0].path for i in range(2)]
     assert [path.partition("(")[0] for path in paths] == kinds
     assert "several GPUs" in paths[kinds.index("Gfx950")]
 

@@ -1,6 +1,5 @@
 """`mxfp4mm tune`."""
 
-import contextlib
 import itertools
 import multiprocessing
 import os
@@ -17,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 from .. import submission
 from ..harness import machine, offline, resources
 from ..harness.cases import Case
-from ..harness.offline import Config
+from ..harness.offline import Config, settle_cache_keys
 from ..harness.timing import Contender, time_side_by_side
 from ..kernels import hopper
 from ..submission import Aiter, Gfx950, Portable, Shape
@@ -54,16 +53,6 @@ def candidates(target: GPUTarget, shape: Shape) -> tuple[str, list[Config]]:
         tiles = itertools.product((16, 32, 64), (32, 64, 128), (128, 256), (4, 8), _SPLITS)
         found += [Portable(*tile) for tile in tiles if tile[0] <= max(m, 16) and tile[2] * tile[4] <= max(k, 128)]
     return table, list(dict.fromkeys(found))
-
-
-def settle_cache_keys() -> None:
-    """Triton's key for a kernel depends on what it hashed before. One order lets processes share its cache."""
-    kernels = [module for name, module in sorted(sys.modules.items()) if name.startswith("mxfp4mm.kernels.")]
-    for module in (submission, *kernels):
-        for value in vars(module).values():
-            if isinstance(value, triton.JITFunction):
-                with contextlib.suppress(AttributeError):  # This Triton may lack a vendor's part of Gluon.
-                    hash(value)
 
 
 def compile_fault(target: GPUTarget, shape: Shape, config: Config) -> str:

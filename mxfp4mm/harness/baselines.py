@@ -5,6 +5,7 @@ import importlib.util
 import json
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import triton
@@ -48,9 +49,8 @@ def _floor_kernel(
         tl.store(out + index, mixed, index < OUT_SIZE)
 
 
-def _floor(data: input_t) -> Callable[[], Tensor]:
-    a, b, _, codes, scales = data
-    out = a.new_empty((a.shape[0], b.shape[0]))
+def floor_call(a: Tensor, codes: Tensor, scales: Tensor) -> Callable[[], Tensor]:
+    out = a.new_empty((a.shape[0], codes.shape[0]))
     words = [tensor.view(torch.uint8).view(torch.int32) for tensor in (a, codes, scales, out)]
     sizes = [tensor.numel() for tensor in words]
     programs = triton.cdiv(max(sizes[1], max(sizes) // 4), _FLOOR_BLOCK)
@@ -75,21 +75,35 @@ def aiter_reference(data: input_t) -> Tensor:
     return aiter.gemm_a4w4(codes, data[3], scales, data[4], dtype=aiter.dtypes.bf16, bpreshuffle=True)
 
 
-def _humming(data: input_t) -> Callable[[], Tensor]:
-    a, b = data[:2]
+def humming_layer(weight: Tensor, bits: int = 16, bias: Tensor | None = None) -> Any:
+    """Humming's layer for a dense `weight` [N, K] or [experts, N, K]. It has FP8 activations, but none of 4 bits."""
     layer = importlib.import_module("humming.layer").HummingLayer(
-        shape_n=b.shape[0],
-        shape_k=b.shape[1],
+        shape_n=weight.shape[-2],
+        shape_k=weight.shape[-1],
         weight_config={"dtype": "float4e2m1", "scale_dtype": "float8e8m0", "group_size": 32},
+        input_config={"dtype": "float8e4m3"} if bits == 8 else None,
         pad_n_to_multiple=256,
         pad_k_to_multiple=128,
-        torch_dtype=torch.bfloat16,
+        num_experts=len(weight) if weight.dim() == 3 else None,
+        has_bias=bias is not None,
+        torch_dtype=weight.dtype,
     )
-    layer.cuda().load_from_unquantized(b)
+    layer.cuda().load_from_unquantized(weight)
+    if bias is not None:
+        layer.bias.copy_(bias)
     layer.transform()
-    # Its own choice for this M. Left alone, it would first compile its kernels for every other M too.
-    choices = importlib.import_module("humming.tune").get_heuristics_config(layer.humming_config)
-    call = partial(layer, a, tuning_config=json.dumps([row for row in choices if row[0] < a.shape[0] <= row[1]]))
+    return layer
+
+
+def humming_tuning(layer: Any, m: int, gemm_type: str = "dense") -> str:
+    """Humming's own choice for this M. Left alone, it would first compile its kernels for every other M too."""
+    choices = importlib.import_module("humming.tune").get_heuristics_config(layer.humming_config, gemm_type=gemm_type)
+    return json.dumps([row for row in choices if row[0] < m <= row[1]])
+
+
+def _humming(data: input_t) -> Callable[[], Tensor]:
+    layer = humming_layer(data[1])
+    call = partial(layer, data[0], tuning_config=humming_tuning(layer, len(data[0])))
     call()  # A new layer sets itself up in its first call.
     return call
 
@@ -103,7 +117,9 @@ def _gemlite(data: input_t) -> Callable[[], Tensor]:
 
 
 NAMES = ("bf16", "floor", "aiter", "humming", "gemlite")
-FLOOR = Contender("floor", _floor, False, "only reads the inputs once and writes C")
+FLOOR = Contender(
+    "floor", lambda data: floor_call(data[0], data[3], data[4]), False, "only reads the inputs once and writes C"
+)
 
 
 def available() -> dict[str, Contender]:

@@ -1,14 +1,19 @@
 """Compile kernels for a GPU that is not here, through Triton's own launch path."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from .. import submission
 from ..kernels.hopper import HopperConfig
+from ..kernels.portable import General
+from ..kernels.problem import Problem
 from ..submission import Aiter, Gfx950, Portable, Shape, padded_scale_shape
 
 Config = Portable | Aiter | Gfx950 | HopperConfig
@@ -92,3 +97,25 @@ def compile_launches(target: GPUTarget, config: Config, shape: Shape) -> list[La
     with standing_in(target, launches.append):
         config.build(m, n, k).run(a, codes, codes.new_empty(padded_scale_shape(n, k)))
     return launches
+
+
+def compile_problem(target: GPUTarget, config: HopperConfig | General, problem: Problem) -> list[Launch]:
+    """As `compile_launches`, for a config of the package."""
+    meta = partial(torch.empty, device="meta")
+    a, codes = meta(problem.m, problem.k, dtype=problem.dtype), meta(problem.n, problem.k // 2, dtype=torch.uint8)
+    bias = problem.bias_type and meta(problem.width, dtype=problem.bias_type)
+    table = [meta(problem.m // problem.tile_rows, 2, dtype=torch.int32)] if problem.tile_rows else []
+    launches: list[Launch] = []
+    with standing_in(target, launches.append):
+        config.plan(problem).run(a, codes, codes.new_empty(padded_scale_shape(problem.n, problem.k)), bias, *table)
+    return launches
+
+
+def settle_cache_keys() -> None:
+    """Triton's key for a kernel depends on what it hashed before. One order lets processes share its cache."""
+    kernels = [module for name, module in sorted(sys.modules.items()) if name.startswith("mxfp4mm.kernels.")]
+    for module in (submission, *kernels):
+        for value in vars(module).values():
+            if isinstance(value, triton.JITFunction):
+                with contextlib.suppress(AttributeError):  # This Triton may lack a vendor's part of Gluon.
+                    hash(value)

@@ -1,10 +1,10 @@
-"""Timing a call: on the device as the runner does, with cold caches and checked results, and on the host."""
+"""Timing a call: on the device as the runner does, with cold caches and checked results, in a graph, and on the host."""
 
 import gc
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from .cases import Case
 _FLUSH_BYTES = 2 << 30
 _BURSTS = 15
 _BURST_CALLS = 50  # Few enough that the GPU's queue never fills.
+_Name = TypeVar("_Name")
 
 
 class Contender(NamedTuple):
@@ -93,3 +94,33 @@ def host_microseconds(calls: Mapping[str, Callable[[], object]]) -> dict[str, fl
                 call()
             bursts[name].append((time.perf_counter() - start) / _BURST_CALLS * 1e6)
     return {name: statistics.median(times) for name, times in bursts.items()}
+
+
+def graph_microseconds(rounds: Mapping[_Name, Sequence[Callable[[], object]]], replays: int) -> dict[_Name, float]:
+    """The time of one call, where each contender's calls run back to back in a CUDA graph. The graphs take turns."""
+    graphs = {}
+    with torch.cuda.stream(torch.cuda.Stream()):  # A capture needs a stream of its own.
+        torch.cuda.synchronize()
+        for name, calls in rounds.items():
+            calls[0]()  # Compiles.
+            graph = graphs[name] = torch.cuda.CUDAGraph()
+            graph.capture_begin()
+            try:
+                for call in calls:
+                    call()
+            finally:
+                graph.capture_end()
+        spans: dict[_Name, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in rounds}
+        for _ in range(replays):
+            for name, graph in graphs.items():
+                start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+                graph.replay()  # Keeps the GPU busy while the timed replay is queued.
+                start.record()
+                graph.replay()
+                end.record()
+                spans[name].append((start, end))
+        torch.cuda.synchronize()
+    return {
+        name: statistics.median(start.elapsed_time(end) for start, end in spans[name]) * 1000 / len(calls)
+        for name, calls in rounds.items()
+    }

@@ -1,6 +1,6 @@
 """The tuned kernels for the H100 and H200. `submission.py` finds them here."""
 
-from .choice import HOPPER_TABLE, HopperConfig, choose_hopper, hopper_candidates, hopper_estimate
+from .choice import HOPPER_TABLE, HopperConfig, choose, choose_hopper, hopper_candidates, hopper_estimate
 from .direct import HopperDirect
 from .ptx import hopper as _gluon_for_hopper
 from .staged_config import HopperStaged
@@ -12,6 +12,7 @@ __all__ = [
     "HopperConfig",
     "HopperDirect",
     "HopperStaged",
+    "choose",
     "choose_hopper",
     "hopper_candidates",
     "hopper_estimate",

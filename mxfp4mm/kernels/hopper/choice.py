@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator
 
 from ...submission import Shape, cdiv, power_of_two
+from ..problem import Problem
 from .direct import HopperDirect
 from .launch import SHARED_BYTES, multiprocessors
 from .staged_config import HopperStaged
@@ -99,3 +100,9 @@ def _hopper_heuristic(m: int, n: int, k: int, card_size: int) -> HopperConfig:
 def choose_hopper(m: int, n: int, k: int) -> HopperConfig:
     """M counts by its power of two, so that a server compiles few kernels."""
     return HOPPER_TABLE.get((m, n, k)) or _hopper_heuristic(power_of_two(m, 8, 4096), n, k, multiprocessors())
+
+
+def choose(problem: Problem) -> HopperConfig:
+    if problem.activation_bits == 8 or problem.tile_rows:
+        return HopperStaged(problem.tile_rows or power_of_two(problem.m, 8, 128), 128, 1, 1, 4, False)
+    return choose_hopper(*problem.shape)

@@ -18,10 +18,14 @@ from ...submission import (
     require_config,
     scale_offset,
 )
-from .decoder import decode_words, in_decoder_order, weight_factor
+from ..epilogue import load_bias
+from ..problem import Layer, Problem, as_constants
+from ..tiles import Tile, first_weight_row, grid_for, this_tile
+from .decoder import decode_words, in_decoder_order, wide_type
 from .launch import in_one_launch
-from .ptx import SYNC_ANY, WARP_ANY, hopper, pair_larger_magnitude, ptx
-from .rounding import round_to_mxfp4
+from .overlap import await_earlier_launches, let_next_launch_start, prefetch
+from .ptx import SYNC_ANY, WARP_ANY, hopper, pair_larger_magnitude, ptx, thread_number, warp_number
+from .rounding import activations, before_rounding
 from .store import store_parts
 
 # Weights are read once, so they should be the first to leave L2.
@@ -55,6 +59,14 @@ _ROUND_SMALL_PAIR = tl.constexpr("""{
     mov.b32 times, 0xC280C280;
     fma.rn.bf16x2 $0, binade, times, $0;
 }""")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sizes(Layer):
+    block_m: int
+    block_n: int
+    ahead: int  # steps of B that are on their way to L2
+    trigger: int
 
 
 class Operands(NamedTuple):
@@ -101,31 +113,47 @@ def _load_direct(source: Operands, step: tl.tensor, K: tl.constexpr) -> Operands
 
 
 @gluon_jit
-def _multiply_direct(loaded: Operands, total: tl.tensor, large: tl.tensor, SMALL: tl.constexpr) -> tl.tuple:
+def _prefetch_steps(codes: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, warp: tl.tensor, D: tl.constexpr) -> None:
+    """The warps share out the tile's strips, for COUNT steps from `first`. `codes` is the tile's first word."""
+    STRIPS: tl.constexpr = D.block_n // 16
+    WORDS: tl.constexpr = 128 * gl.num_warps()  # of a strip, in a step
+    for turn in gl.static_range(0, COUNT * STRIPS, gl.num_warps()):
+        piece = (turn + warp).to(gl.uint32)
+        word = (first + (piece // STRIPS).to(gl.int32)) * WORDS
+        wanted = (piece < COUNT * STRIPS) & (word < 2 * D.k)
+        prefetch(codes + (piece % STRIPS * (2 * D.k) + word), 4 * gl.minimum(WORDS, 2 * D.k - word), wanted)
+
+
+@gluon_jit
+def _multiply_direct(
+    loaded: Operands, total: tl.tensor, large: tl.tensor, D: tl.constexpr, SMALL: tl.constexpr
+) -> tl.tuple:
     """Add a step to `total`.
 
-    SMALL assumes that B's scale bytes are below 128 and A is below 2^122. If not, `large` passes 127.
+    SMALL assumes that B's scale bytes are below 128, and a rounded A below 2^122. If not, `large` passes 127.
     """
     pairs, words, scale_bytes = loaded
     WARPS: tl.constexpr = gl.num_warps()
+    pairs = before_rounding(pairs, D)
     if SMALL:
+        large = gl.maximum(large, gl.max(scale_bytes))
+    if SMALL and D.bits == 4:
         largest = gl.expand_dims(gl.reduce(pairs, 4, pair_larger_magnitude), 4)
         least = gl.inline_asm_elementwise(_LEAST_BINADE, "=r,r", [largest], gl.int32, True, 1)
         pairs = gl.inline_asm_elementwise(_ROUND_SMALL_PAIR, "=r,r,r", [pairs, least], gl.int32, True, 1)
-        values = in_decoder_order(_of_all_threads(pairs).reshape(WARPS, total.shape[2], 32))
+        values = in_decoder_order(_of_all_threads(pairs).reshape(WARPS, D.block_m, 32), gl.bfloat16)
         # The top byte of `least` is 123 or more for a group with a value from 2^122.
-        large = gl.maximum(large, gl.maximum(gl.max(scale_bytes), (gl.max(least) >> 24) + 5))
+        large = gl.maximum(large, (gl.max(least) >> 24) + 5)
     else:
-        values = round_to_mxfp4(_of_all_threads(pairs).reshape(WARPS, total.shape[2], 32))
+        values = activations(_of_all_threads(pairs).reshape(WARPS, D.block_m, 32), D)
     halves = gl.split(values.permute(0, 3, 2, 1))
     words = _of_all_threads(words)
-    factor = gl.convert_layout(_of_all_threads(weight_factor(scale_bytes, SMALL)), words.type.layout, True)
+    byte = gl.convert_layout(_of_all_threads(scale_bytes), words.type.layout, True)
     mma: tl.constexpr = total.type.layout
     for u in gl.static_range(2):
-        weights = decode_words(words, factor, u, SMALL).permute(0, 1, 3, 5, 2, 4)
-        weights = weights.reshape(WARPS, total.shape[1], 32)
+        weights = decode_words(words, byte, u, SMALL, wide_type(D.bits, D.fp16)).permute(0, 1, 3, 5, 2, 4)
         total = hopper.mma_v2(
-            gl.convert_layout(weights, gl.DotOperandLayout(0, mma, 2), assert_trivial=True),
+            gl.convert_layout(weights.reshape(WARPS, D.block_n, 32), gl.DotOperandLayout(0, mma, 2), True),
             gl.convert_layout(halves[u], gl.DotOperandLayout(1, mma, 2), assert_trivial=True),
             total,
         )
@@ -133,13 +161,24 @@ def _multiply_direct(loaded: Operands, total: tl.tensor, large: tl.tensor, SMALL
 
 
 @gluon_jit
-def _sum_direct(source: Operands, steps: tl.tensor, K: tl.constexpr, SMALL: tl.constexpr) -> tl.tuple:
+def _sum_direct(
+    source: Operands,
+    codes: tl.tensor,
+    bias: tl.tensor,
+    tile: Tile,
+    steps: tl.tensor,
+    D: tl.constexpr,
+    SMALL: tl.constexpr,
+) -> tl.tuple:
     """Every warp's sum over its `steps`, as [warp, BLOCK_M, BLOCK_N]. Loads run ahead of the arithmetic."""
     mma: tl.constexpr = gl.NVMMADistributedLayout([2, 0], [gl.num_warps(), 1, 1], [1, 16, 8])
-    total = gl.zeros([gl.num_warps(), 8 * source.codes.shape[1], 8 * source.a.shape[1]], gl.float32, mma)
-    large = gl.to_tensor(0)
-    SHARED_STEPS: tl.constexpr = K // (64 * gl.num_warps())  # Only some warps have a step after these.
-    STEPS: tl.constexpr = (K + 64 * gl.num_warps() - 1) // (64 * gl.num_warps())
+    total = gl.zeros([gl.num_warps(), D.block_n, D.block_m], gl.float32, mma)
+    warp, large = warp_number(), gl.to_tensor(0)
+    if bias is not None:
+        total += load_bias(bias, tile, axis_index(D.block_n, 1, 3, mma), warp == 0, D)
+    SHARED_STEPS: tl.constexpr = D.k // (64 * gl.num_warps())  # Only some warps have a step after these.
+    STEPS: tl.constexpr = (D.k + 64 * gl.num_warps() - 1) // (64 * gl.num_warps())
+    ROLLING: tl.constexpr = SMALL and D.ahead > 0 and D.ahead < STEPS
     AHEAD: tl.constexpr = 2
     HELD: tl.constexpr = source.a.numel + source.codes.numel + source.scales.numel  # registers for a step
     # Inside a loop ptxas waits for all loads at once. So a short K is unrolled, if the registers allow.
@@ -147,16 +186,20 @@ def _sum_direct(source: Operands, steps: tl.tensor, K: tl.constexpr, SMALL: tl.c
         queued = ()  # type: tuple
         for step in gl.static_range(STEPS + AHEAD):
             if step < STEPS:
-                queued += (_load_direct(source, step if step < STEPS - 1 else steps - 1, K),)
+                queued += (_load_direct(source, step if step < STEPS - 1 else steps - 1, D.k),)
+            if ROLLING and step + D.ahead < STEPS:
+                _prefetch_steps(codes, step + D.ahead, 1, warp, D)
             if step >= AHEAD and (step - AHEAD < SHARED_STEPS or steps == STEPS):
-                total, large = _multiply_direct(queued[step - AHEAD], total, large, SMALL)
+                total, large = _multiply_direct(queued[step - AHEAD], total, large, D, SMALL)
     elif steps > 0:
-        loaded = _load_direct(source, 0, K)
+        loaded = _load_direct(source, 0, D.k)
         for step in range(1, steps):
-            following = _load_direct(source, step, K)
-            total, large = _multiply_direct(loaded, total, large, SMALL)
+            following = _load_direct(source, step, D.k)
+            if ROLLING:
+                _prefetch_steps(codes, step - 1 + D.ahead, 1, warp, D)
+            total, large = _multiply_direct(loaded, total, large, D, SMALL)
             loaded = following
-        total, large = _multiply_direct(loaded, total, large, SMALL)
+        total, large = _multiply_direct(loaded, total, large, D, SMALL)
     return total.permute(0, 2, 1), large
 
 
@@ -165,12 +208,11 @@ def _direct_kernel(
     a: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
+    bias: tl.tensor,
+    table: tl.tensor,
     out: tl.tensor,
     m: tl.tensor,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
+    D: tl.constexpr,
 ) -> None:
     """A block holds a tile of C; its warps take turns along K, two groups each.
 
@@ -178,38 +220,67 @@ def _direct_kernel(
     Only the final sum over the warps goes through shared memory.
     """
     WARPS: tl.constexpr = gl.num_warps()
-    thread = ptx("mov.u32 $0, %tid.x;", ()).to(gl.uint32)  # This scalar differs between threads.
-    r, quarter = thread >> 2 & 7, thread >> 5 << 2 | thread & 3
-    first_column = gl.program_id(1).to(gl.uint32) * BLOCK_N
+    K: tl.constexpr = D.k
+    if D.trigger == 0:
+        let_next_launch_start()
+    if table is not None:
+        await_earlier_launches()
+    tile = this_tile(table, m, D.block_m, D.block_n)
+    if table is not None and tile.rows == 0:
+        return
+    weight_row = first_weight_row(tile, D)
+    codes += weight_row * (K // 8)
+    if D.ahead > 0:
+        warp = warp_number()
+        SCALE_BYTES: tl.constexpr = (K + 255) // 256 * 256 * max(D.block_n // 32, 1)
+        prefetch(scales + scale_offset(weight_row & -32, 0, K), SCALE_BYTES, warp == WARPS - 1)
+        _prefetch_steps(codes, 0, min(D.ahead, (K + 64 * WARPS - 1) // (64 * WARPS)), warp, D)
+        if bias is not None:
+            ptx(
+                "prefetch.global.L2 [$1];", (bias + tile.expert * D.width + gl.minimum(tile.first_column, D.width - 1),)
+            )
 
-    row, word = _own_indices(BLOCK_N // 8, 2)
-    codes += first_column.to(gl.int64) * (K // 8) + (quarter // 2 * 64 + r * 4 + quarter % 2 * 2)
-    codes += code_offset(8 * row, 0, K) // 4 + word
-    scales += scale_offset(first_column.to(gl.int64), 0, K) + scale_offset(r, quarter // 2, K)
-    scales += scale_offset(8 * _own_indices(BLOCK_N // 8, 1)[0], 0, K)
-    row, pair = _own_indices(BLOCK_M // 8, 8)
-    row = gl.minimum(gl.program_id(0) * BLOCK_M + r.to(gl.int32) + 8 * row, m - 1)
-    source = Operands(a + 8 * quarter + row.to(gl.int64) * (K // 2) + pair, codes, scales)
+    thread = thread_number().to(gl.uint32)
+    r, quarter = thread >> 2 & 7, thread >> 5 << 2 | thread & 3
+    row, word = _own_indices(D.block_n // 8, 2)
+    words = codes + (quarter // 2 * 64 + r * 4 + quarter % 2 * 2) + (code_offset(8 * row, 0, K) // 4 + word)
+    scales += scale_offset(weight_row, 0, K) + scale_offset(r, quarter // 2, K)
+    scales += scale_offset(8 * _own_indices(D.block_n // 8, 1)[0], 0, K)
+    row, pair = _own_indices(D.block_m // 8, 8)
+    row = tile.first_row + gl.minimum(r.to(gl.int32) + 8 * row, tile.rows - 1)
+    source = Operands(a + 8 * quarter + row.to(gl.int64) * (K // 2) + pair, words, scales)
 
     steps = gl.to_tensor(K // (64 * WARPS))
     if K % (64 * WARPS) != 0:  # The vote shows ptxas that a warp's lanes agree.
         steps += ptx(WARP_ANY, ((thread < K // 2 % (32 * WARPS)).to(gl.int32),))
+    await_earlier_launches()
+    if D.trigger == 1:
+        let_next_launch_start()
     # The cheaper arithmetic is tried first. A block that met a large value writes its tile again.
-    parts, large = _sum_direct(source, steps, K, True)
-    store_parts(out, parts, m, N)
+    parts, large = _sum_direct(source, codes, bias, tile, steps, D, True)
+    if D.trigger == 2:
+        let_next_launch_start()
+    store_parts(out, parts, tile, D)
     if ptx(SYNC_ANY, (large & 0x80,)) != 0:
-        store_parts(out, _sum_direct(source, steps, K, False)[0], m, N)
+        store_parts(out, _sum_direct(source, codes, bias, tile, steps, D, False)[0], tile, D)
 
 
 @dataclasses.dataclass(frozen=True)
 class HopperDirect:
-    """One launch with the shortest start, for little work. Every block quantises its rows of A."""
+    """One launch with the shortest start, for little work. Every block reads, and rounds, its rows of A."""
 
-    block_m: int  # 8, 16 or 32
-    block_n: int  # 16, 32 or 64
+    block_m: int
+    block_n: int
     warps: int  # warps that share K
+    prefetch_kib: int = 0  # of its weights that a block keeps on their way to L2
+    blocks: int = 1  # that the registers must let share a multiprocessor
+    trigger: int = 1
 
     def build(self, m: int, n: int, k: int) -> Plan:
+        return self.plan(Problem(m, n, k, n))
+
+    def plan(self, problem: Problem) -> Plan:
+        n = problem.n
         require_config(
             self,
             block_m=(is_power_of_two(self.block_m, 8), "a power of two from 8"),
@@ -218,15 +289,18 @@ class HopperDirect:
                 f"a power of two from 16 that divides N={n}",
             ),
             warps=(self.warps in (1, 2, 4, 8, 16, 32), "a power of two up to 32"),
+            activation_bits=(problem.activation_bits != 8, "4 or 16"),
         )
-        constants = (n, k, self.block_m, self.block_n)
+        ahead = cdiv(32 * self.prefetch_kib, self.block_n * self.warps)
+        sizes = as_constants(_Sizes(*vars(problem.layer).values(), self.block_m, self.block_n, ahead, self.trigger))
         start = compile_launcher(
             _direct_kernel,
-            (cdiv(m, self.block_m), n // self.block_n, 1),
-            (torch.int32, torch.int32, torch.uint8, torch.bfloat16, m),
-            constants,
+            grid_for(problem, self.block_m, self.block_n),
+            (torch.int32, torch.int32, torch.uint8, problem.bias_type, problem.table_type, problem.dtype, problem.m),
+            (sizes,),
             num_warps=self.warps,
             # Told that registers are plentiful, ptxas issues the loads early.
-            maxnreg=min(255, 2048 // self.warps),
+            maxnreg=min(255, 2048 // (self.warps * self.blocks) // 8 * 8),
+            launch_pdl=True,
         )
-        return Plan(str(self), in_one_launch(start, m, n, m, *constants))
+        return Plan(str(self), in_one_launch(start, problem, problem.m, sizes))

@@ -8,6 +8,7 @@ import triton
 from torch import Tensor
 
 from ...submission import Multiply
+from ..problem import Problem
 
 # The allocator that torch.compile's own code calls. It skips the dispatcher, but is not public.
 try:
@@ -26,20 +27,26 @@ def multiprocessors() -> int:
     return torch.cuda.get_device_properties().multi_processor_count
 
 
-def allocator(rows: int, columns: int) -> Callable[[], Tensor]:
-    """The host's quickest way to a new bf16 matrix on the current device."""
+def allocator(rows: int, columns: int, dtype: torch.dtype) -> Callable[[], Tensor]:
+    """The host's quickest way to a new matrix on the current device."""
     device = triton.runtime.driver.active.get_active_torch_device()
     if _empty_strided_cuda and device.type == "cuda":
-        return functools.partial(_empty_strided_cuda, (rows, columns), (columns, 1), torch.bfloat16)
-    return functools.partial(torch.empty, rows, columns, dtype=torch.bfloat16, device=device)
+        return functools.partial(_empty_strided_cuda, (rows, columns), (columns, 1), dtype)
+    return functools.partial(torch.empty, rows, columns, dtype=dtype, device=device)
 
 
-def in_one_launch(start: Callable[..., None], m: int, n: int, *rest: object) -> Multiply:
-    new_out = allocator(m, n)
+def address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
 
-    def run(a: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+
+def in_one_launch(start: Callable[..., None], problem: Problem, *rest: object) -> Multiply:
+    new_out = allocator(problem.m, problem.width, problem.dtype)
+
+    def run(
+        a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None, table: Tensor | None = None
+    ) -> Tensor:
         out = new_out()
-        start(a.data_ptr(), codes.data_ptr(), scales.data_ptr(), out.data_ptr(), *rest)
+        start(a.data_ptr(), codes.data_ptr(), scales.data_ptr(), address(bias), address(table), out.data_ptr(), *rest)
         return out
 
     return run

@@ -43,8 +43,21 @@ WARP_ANY = tl.constexpr("""{
 
 
 @gluon_jit
-def pair_mul(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    return gl.inline_asm_elementwise("mul.rn.bf16x2 $0, $1, $2;", "=r,r,r", [x, y], gl.int32, True, 1)
+def thread_number() -> tl.tensor:
+    """This scalar differs between threads."""
+    return ptx("mov.u32 $0, %tid.x;", ())
+
+
+@gluon_jit
+def warp_number() -> tl.tensor:
+    """The shuffle tells ptxas that a warp's lanes agree."""
+    return ptx("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", (thread_number() >> 5,))
+
+
+@gluon_jit
+def pair_mul(x: tl.tensor, y: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    text: tl.constexpr = "mul.rn.f16x2 $0, $1, $2;" if dtype == gl.float16 else "mul.rn.bf16x2 $0, $1, $2;"
+    return gl.inline_asm_elementwise(text, "=r,r,r", [x, y], gl.int32, True, 1)
 
 
 @gluon_jit
@@ -60,11 +73,11 @@ def pair_larger_magnitude(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 
 @gluon_jit
-def unpair(pairs: tl.tensor) -> tl.tensor:
-    """The two bf16 values of each pair, along a new last axis."""
+def unpair(pairs: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The two values of each pair, along a new last axis."""
     text: tl.constexpr = "mov.b32 {$0, $1}, $2;"
-    low, high = gl.inline_asm_elementwise(text, "=h,=h,r", [pairs], (gl.bfloat16,) * 2, True, 1)
-    return gl.join(low, high)
+    low, high = gl.inline_asm_elementwise(text, "=h,=h,r", [pairs], (gl.int16,) * 2, True, 1)
+    return gl.join(low, high).to(dtype, bitcast=True)
 
 
 @gluon_jit

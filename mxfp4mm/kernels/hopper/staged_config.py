@@ -8,10 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...submission import Multiply, Plan, cdiv, compile_launcher, reduce_kernel, require_config
-from .launch import SHARED_BYTES, allocator, in_one_launch, multiprocessors
-from .rounding import round_kernel
-from .staged import THREAD_WEIGHT_BYTES, Tiling, staged_kernel
+from ...submission import Multiply, Plan, cdiv, compile_launcher, power_of_two, reduce_kernel, require_config
+from ..problem import Layer, Problem, as_constants
+from ..tiles import grid_for
+from .launch import SHARED_BYTES, address, allocator, in_one_launch, multiprocessors
+from .rings import THREAD_WEIGHT_BYTES, Tiling
+from .slabs import SlabSizes, slab_kernel
+from .staged import staged_kernel
 
 _REDUCE_BLOCK = 512
 
@@ -21,6 +24,7 @@ def _early_reduce_kernel(
     partials: tl.tensor, out: tl.tensor, size: tl.int64, SPLITS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     """`reduce_kernel`, launched before its producer has ended."""
+    tl.extra.cuda.gdc_launch_dependents()
     tl.extra.cuda.gdc_wait()
     reduce_kernel(partials, out, size, SPLITS, BLOCK, "")
 
@@ -35,89 +39,137 @@ class HopperStaged:
     splits: int  # blocks that share K
     stages: int  # steps that the rings hold
     fused: bool  # each block rounds its share of A, which must fit in shared memory
+    prefetch_kib: int = 0  # of a block's weights that the launch before it sends to L2
 
     @property
     def warps(self) -> int:
         return self.parts * self.block_n // 16
 
-    def tiling(self, n: int, k: int) -> Tiling:
-        span = 128 * self.parts * self.splits
-        steps = cdiv(k, span)
-        a_stage, b_stage = 256 * self.parts * self.block_m, THREAD_WEIGHT_BYTES.value * 32 * self.warps
-        b_ring = a_stage * (steps if self.fused else self.stages)
+    def tiling(self, n: int, k: int, activation_bits: int = 4) -> Tiling:
+        return self._tiling(Layer(n, k, n, activation_bits, False))
+
+    def _tiling(self, layer: Layer) -> Tiling:
+        span, narrow = 128 * self.parts * self.splits, layer.bits == 8
+        steps = cdiv(layer.k, span)
+        a_stage = (128 if narrow else 256) * self.parts * self.block_m
+        b_stage = THREAD_WEIGHT_BYTES.value * 32 * self.warps
+        b_ring = a_stage * (steps if self.fused else self.stages + narrow)  # The extra stage is for turning to 16 bits.
         sum_bytes = self.parts * self.block_m * self.block_n * (4 if span > 128 else 2)
         barriers = max(b_ring + self.stages * b_stage, sum_bytes)
-        if cdiv(n, self.block_n) * self.splits <= multiprocessors():
+        if cdiv(layer.n, self.block_n) * self.splits <= multiprocessors():
             # Over half of the shared memory, or early launches pile up on a few multiprocessors.
             barriers = max(barriers, SHARED_BYTES // 2 + 512)
         unit = a_stage if self.fused else 64 * self.block_m
         shared_bytes = cdiv(barriers + (0 if self.fused else 8 * self.stages), unit) * unit
-        whole = k % span == 0 and n % self.block_n == 0
+        whole = layer.k % span == 0 and layer.n % self.block_n == 0
         return Tiling(
-            n, k, self.block_m, self.block_n, self.parts, self.splits, steps, self.stages, self.fused, whole,
-            a_stage, b_stage, b_ring, barriers, shared_bytes,
+            *vars(layer).values(), self.block_m, self.block_n, self.parts, self.splits, steps, self.stages, self.fused,
+            whole, a_stage, b_stage, b_ring, barriers, shared_bytes,
         )  # fmt: skip
 
     def build(self, m: int, n: int, k: int) -> Plan:
+        return self.plan(Problem(m, n, k, n))
+
+    def plan(self, problem: Problem) -> Plan:
         require_config(
             self,
             block_m=(self.block_m in (8, 16, 32, 64, 128, 256), "a power of two from 8 to 256"),
             block_n=(self.block_n in (64, 128, 256, 512), "a power of two from 64 to 512"),
             parts=(self.warps in (4, 8, 16, 32), "a power of two that keeps a block within 32 warps"),
-            splits=(self.splits >= 1, "at least 1"),
+            splits=(self.splits == 1 or (self.splits > 1 and not problem.tile_rows), "at least 1, and 1 for experts"),
             stages=(self.stages >= 2, "at least 2"),
+            fused=(not self.fused or problem.activation_bits != 8, "False for 8 bits"),
         )
-        tiling = self.tiling(n, k)
-        constant = Tiling(*map(tl.constexpr, vars(tiling).values()))
-        a_type = torch.int32 if self.fused else torch.bfloat16
+        tiling = self._tiling(problem.layer)
+        constant = as_constants(tiling)
+        inputs = (
+            torch.int32 if self.fused else torch.uint8,
+            torch.uint8,
+            torch.uint8,
+            problem.bias_type,
+            problem.table_type,
+        )
         start = compile_launcher(
             staged_kernel,
-            (cdiv(m, self.block_m), cdiv(n, self.block_n), self.splits),
-            (a_type, torch.uint8, torch.uint8, torch.bfloat16, torch.float32, torch.int32, m),
+            grid_for(problem, self.block_m, self.block_n, self.splits),
+            (*inputs, problem.dtype, torch.float32, torch.float32, torch.int32, problem.m),
             (constant,),
             tiling.shared_bytes,
             num_warps=self.warps,
-            launch_pdl=not self.fused,
+            launch_pdl=True,
         )
         if not self.fused:
-            return Plan(str(self), self._after_rounding(start, constant, m, tiling))
+            return Plan(str(self), self._after_slabs(start, constant, problem, tiling))
         if self.splits > 1:
-            return Plan(str(self), self._before_reducing(start, constant, m, n))
-        return Plan(str(self), in_one_launch(start, m, n, 0, 0, m, constant))
+            return Plan(str(self), self._before_reducing(start, constant, problem))
+        return Plan(str(self), in_one_launch(start, problem, 0, 0, 0, problem.m, constant))
 
-    def _after_rounding(self, start: Callable[..., None], constant: Tiling, m: int, tiling: Tiling) -> Multiply:
-        """One allocation holds the slabs, then any partials and their counters."""
-        n, block_m, row_tiles = tiling.n, self.block_m, cdiv(m, self.block_m)
+    def _slab_sizes(self, problem: Problem, tiling: Tiling) -> SlabSizes:
+        """A piece to prefetch is the start of a strip's share of K, for the blocks that run first."""
+        stride = 8 * problem.k // self.splits // 16 * 16
+        size = min(self.prefetch_kib * 1024 // (self.block_n // 16), stride)
+        pieces = min(problem.n // 16 * self.splits, multiprocessors() * self.block_n // 16)
         chunks = tiling.steps * self.parts * self.splits
-        counters = row_tiles * cdiv(n, self.block_n) * self.warps if self.splits > 1 else 0
-        partials_at = row_tiles * block_m * chunks * 256
-        arrivals_at = partials_at + (4 * self.splits * m * n if self.splits > 1 else 0)
-        new_out, new_scratch = allocator(m, n), allocator(1, arrivals_at // 2 + 2 * counters)
-        row_pairs, grid = tiling.k // 2, (row_tiles * block_m // 8, cdiv(chunks, 2), 1)
-        pointers = (torch.int32, torch.bfloat16, torch.int32 if counters else None)
-        example = (*pointers, m, row_pairs, chunks, block_m, counters)
-        start_round = compile_launcher(round_kernel, grid, example, (), num_warps=4, launch_pdl=True)
+        return SlabSizes(*vars(problem.layer).values(), self.block_m, chunks, pieces * (size > 0), stride, size)
 
-        def run(a: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+    def _after_slabs(self, start: Callable[..., None], constant: Tiling, problem: Problem, tiling: Tiling) -> Multiply:
+        """One allocation holds the slabs and any token scales, then any partials and their counters."""
+        m, narrow, sizes = problem.m, problem.activation_bits == 8, self._slab_sizes(problem, tiling)
+        rows = cdiv(m, self.block_m) * self.block_m
+        counters = rows // self.block_m * cdiv(problem.n, self.block_n) * self.warps if self.splits > 1 else 0
+        scales_at = rows * sizes.chunks * (128 if narrow else 256)
+        partials_at = scales_at + (4 * rows if narrow else 0)
+        arrivals_at = partials_at + (cdiv(self.splits * m * problem.width, 4) * 16 if self.splits > 1 else 0)
+        new_out = allocator(m, problem.width, problem.dtype)
+        new_scratch = allocator(1, arrivals_at + 4 * counters, torch.uint8)
+
+        if narrow:
+            grid, warps, types = (
+                (rows, 1, 1),
+                power_of_two(cdiv(problem.k, 1024), 4, 16),
+                (problem.dtype, torch.float8_e4m3fn),
+            )
+        else:
+            wide = problem.dtype if problem.activation_bits == 16 else torch.bfloat16
+            grid, warps, types = (rows // 8, cdiv(sizes.chunks, 2), 1), 4, (torch.int32, wide)
+        example = (
+            types[0],
+            torch.uint8,
+            problem.table_type,
+            types[1],
+            torch.float32,
+            torch.int32 if counters else None,
+        )
+        slab_constant = as_constants(sizes)
+        start_slabs = compile_launcher(
+            slab_kernel, grid, (*example, m, counters), (slab_constant,), num_warps=warps, launch_pdl=True
+        )
+
+        def run(
+            a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None, table: Tensor | None = None
+        ) -> Tensor:
             out, scratch = new_out(), new_scratch()
-            slabs = scratch.data_ptr()
-            partials, arrivals = slabs + partials_at, slabs + arrivals_at
-            start_round(a.data_ptr(), slabs, arrivals, m, row_pairs, chunks, block_m, counters)
-            start(slabs, codes.data_ptr(), scales.data_ptr(), out.data_ptr(), partials, arrivals, m, constant)
+            slabs, weights, tiles = scratch.data_ptr(), codes.data_ptr(), address(table)
+            tokens, partials, arrivals = slabs + scales_at, slabs + partials_at, slabs + arrivals_at
+            start_slabs(a.data_ptr(), weights, tiles, slabs, tokens, arrivals, m, counters, slab_constant)
+            inputs = slabs, weights, scales.data_ptr(), address(bias), tiles
+            start(*inputs, out.data_ptr(), tokens, partials, arrivals, m, constant)
             return out
 
         return run
 
-    def _before_reducing(self, start: Callable[..., None], constant: Tiling, m: int, n: int) -> Multiply:
-        size, splits = m * n, self.splits
-        new_out, new_scratch = allocator(m, n), allocator(splits, 2 * size)
-        grid, example = (cdiv(size, _REDUCE_BLOCK), 1, 1), (torch.float32, torch.bfloat16, size)
+    def _before_reducing(self, start: Callable[..., None], constant: Tiling, problem: Problem) -> Multiply:
+        m, size, splits = problem.m, problem.m * problem.width, self.splits
+        new_out, new_scratch = allocator(m, problem.width, problem.dtype), allocator(splits, size, torch.float32)
+        grid, example = (cdiv(size, _REDUCE_BLOCK), 1, 1), (torch.float32, problem.dtype, size)
         start_reduce = compile_launcher(_early_reduce_kernel, grid, example, (splits, _REDUCE_BLOCK), launch_pdl=True)
 
-        def run(a: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+        def run(a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensor:
             out, scratch = new_out(), new_scratch()
             partials = scratch.data_ptr()
-            start(a.data_ptr(), codes.data_ptr(), scales.data_ptr(), 0, partials, 0, m, constant)
+            start(
+                a.data_ptr(), codes.data_ptr(), scales.data_ptr(), address(bias), None, 0, 0, partials, 0, m, constant
+            )
             start_reduce(partials, out.data_ptr(), size, splits, _REDUCE_BLOCK)
             return out
 

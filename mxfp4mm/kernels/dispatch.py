@@ -1,0 +1,89 @@
+"""From a problem to the plan that serves it on a device."""
+
+import functools
+import threading
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .. import submission
+from ..submission import INTERPRETED, Plan, aligned
+from . import hopper
+from .portable import choose_general
+from .problem import Problem, describe
+from .rounding import odd_bfloat16, round_in_torch
+
+_MOST_PLANS = 4096
+_problems: dict[tuple, tuple[torch.device, Problem]] = {}  # by the arguments' shapes, types and devices
+_plans: dict[tuple[torch.device, Problem], Plan] = {}
+_planning = threading.Lock()
+
+
+def _cut_to_width(plan: Plan, problem: Problem) -> Plan:
+    """`plan`, which is the submission's, with its result cut to the problem's width and cast to its type."""
+
+    def run(a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensor:
+        padded = bias if bias is None or problem.width == problem.n else pad(bias, (0, problem.n - problem.width))
+        return plan.run(a, codes, scales, padded)[:, : problem.width].to(problem.dtype).contiguous()
+
+    return plan if (problem.width, problem.dtype) == (problem.n, torch.bfloat16) else plan._replace(run=run)
+
+
+def _gfx950_four_bits(device: torch.device, problem: Problem) -> tuple[Plan, bool]:
+    plan, keep = submission.gfx950_plan(device, problem.shape, False, problem.bias_type)
+    plan = _cut_to_width(plan, problem)
+    if problem.dtype == torch.bfloat16:
+        return plan, keep
+    return plan._replace(run=lambda a, *rest: plan.run(odd_bfloat16(a), *rest)), keep
+
+
+def _build_plan(device: torch.device, problem: Problem) -> tuple[Plan, bool]:
+    """A plan, and whether it is the one to keep."""
+    if problem.m == 0:
+        return Plan("empty", lambda a, *_: a.new_empty((0, problem.width))), True
+    architecture = "interpreter" if INTERPRETED else submission.architecture_of(device)
+    if architecture == "cpu":
+        rounded = functools.partial(round_in_torch, bits=problem.activation_bits)
+        in_torch = Plan("torch", functools.partial(submission.multiply_in_torch, rounded=rounded))
+        return _cut_to_width(in_torch, problem), True
+    fault = submission.hopper_fault() if architecture == "cuda:90" else ""
+    if architecture == "cuda:90" and not fault:
+        return hopper.choose(problem).plan(problem), True
+    if architecture == "hip:gfx950" and problem.activation_bits == 4 and not problem.tile_rows:
+        return _gfx950_four_bits(device, problem)
+    return choose_general(problem, architecture == "hip:gfx950").plan(problem)._replace(fallback=fault), True
+
+
+def _remember(cache: dict, key: object, value: object) -> None:
+    if len(cache) >= _MOST_PLANS:
+        del cache[next(iter(cache))]
+    cache[key] = value
+
+
+def plan_for(device: torch.device, problem: Problem) -> Plan:
+    if plan := _plans.get((device, problem)):
+        return plan
+    with _planning, torch.accelerator.device_index(device.index):
+        plan, keep = _build_plan(device, problem)
+        if keep:
+            _remember(_plans, (device, problem), plan)
+    return plan
+
+
+def multiply(a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, bits: int, width: int | None) -> Tensor:
+    """A new C [M, width], from A [M, K]."""
+    key: tuple = (
+        a.shape, codes.shape, scales.shape, a.dtype, codes.dtype, scales.dtype, a.device, codes.device, scales.device,
+        None if bias is None else (bias.shape, bias.dtype, bias.device), bits, width,
+    )  # fmt: skip
+    if not (task := _problems.get(key)):
+        task = a.device, describe(a, codes, scales, bias, bits, width)
+        with _planning:
+            _remember(_problems, key, task)
+    run = plan_for(*task).run
+    bias = None if bias is None else aligned(bias)
+    if a.is_cuda and task[0].index == torch.cuda.current_device():  # The usual call spares the host a context.
+        return run(aligned(a), aligned(codes), aligned(scales), bias)
+    with torch.accelerator.device_index(task[0].index):
+        return run(aligned(a), aligned(codes), aligned(scales), bias)

@@ -1,0 +1,32 @@
+"""Bias, narrowing and store, for every kernel of the package.
+
+Where K is split, each split stores fp32 partials in C's layout, and the first has the bias in them.
+"""
+
+import triton
+import triton.language as tl
+
+from ..submission import narrow
+from .tiles import Tile
+
+
+@triton.jit
+def load_bias(bias: tl.tensor, tile: Tile, column: tl.tensor, wanted: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """The fp32 bias of the tile's `column`s, in the first split and where `wanted`. Elsewhere zeros."""
+    wanted &= (column < P.width - tile.first_column) & (tile.split == 0)
+    return tl.load(bias + (tile.expert * P.width + tile.first_column) + column, wanted, 0).to(tl.float32)
+
+
+@triton.jit
+def place_in_c(tile: Tile, row: tl.tensor, column: tl.tensor, P: tl.constexpr) -> tl.tuple:
+    """For rows of the tile, and all its columns: the tile's corner in C, the offsets from there, and which exist."""
+    present = row < tile.rows
+    if P.width % column.numel != 0 or P.n % column.numel != 0:
+        present = present & (column < P.width - tile.first_column)
+    return tile.first_row.to(tl.int64) * P.width + tile.first_column, row * P.width + column, present
+
+
+@triton.jit
+def store(out: tl.tensor, total: tl.tensor, tile: Tile, row: tl.tensor, column: tl.tensor, P: tl.constexpr) -> None:
+    corner, offsets, present = place_in_c(tile, row, column, P)
+    tl.store(out + corner + offsets, narrow(total, out.dtype.element_ty), present)

@@ -1,0 +1,171 @@
+"""The staged kernel's two rings in shared memory: one for B, and one for A's slabs.
+
+The copies are PTX on plain addresses, because Gluon would put barriers between its own.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import triton.language as tl
+
+from ...submission import compile_time, gl, gluon_jit
+from ..problem import Layer
+from .ptx import ptx
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling(Layer):
+    """The sizes that `staged_kernel` works with. Shared memory holds A, then B, then barriers."""
+
+    block_m: int
+    block_n: int
+    parts: int  # sets of warps that share K inside a block
+    splits: int  # blocks that share K
+    steps: int  # a step is one chunk for each part
+    stages: int
+    fused: bool
+    whole: bool  # no tile reaches past N or K
+    a_stage_bytes: int
+    b_stage_bytes: int
+    b_ring: int
+    barriers: int
+    shared_bytes: int
+
+
+class Place(NamedTuple):
+    """Where a thread stands in its block. These scalars differ between threads."""
+
+    shared: tl.tensor  # the address of the block's shared memory
+    thread: tl.tensor
+    warp: tl.tensor
+    part: tl.tensor
+
+
+class Source(NamedTuple):
+    """Where a thread copies B from."""
+
+    codes: tl.tensor
+    scales: tl.tensor
+    groups_left: tl.tensor  # from its first group to the end of K; none for a row past N
+    first_step: tl.tensor
+
+
+class Weights(NamedTuple):
+    """A lane's group of two rows of B. The words are [thread, row, word]."""
+
+    first_words: tl.tensor
+    last_words: tl.tensor
+    scales: tl.tensor  # the two rows' bytes, in the low half
+    blank: tl.tensor  # 1 in the same byte, for a group whose codes and scale are all zero bits, as padding's are
+
+
+class Progress(NamedTuple):
+    step: tl.tensor
+    stage: tl.tensor  # the step's place in the rings
+    phase: tl.tensor  # of that stage's barrier
+
+
+THREAD_WEIGHT_BYTES = tl.constexpr(2 * 16 + 4)  # a step's group of two rows, and the word that holds their scales
+
+_COPY_WEIGHTS = tl.constexpr("""{
+    .reg .pred wanted;
+    .reg .b32 scale_size;
+    setp.ne.b32 wanted, $1, 0;
+    shr.u32 scale_size, $2, 2;
+    @wanted cp.async.cg.shared.global [$3], [$6], 16, $2;
+    @wanted cp.async.cg.shared.global [$4], [$7], 16, $2;
+    @wanted cp.async.ca.shared.global [$5], [$8], 4, scale_size;
+    cp.async.commit_group;
+}""")
+_COPY_SLABS = tl.constexpr("""{
+    .reg .pred leader;
+    elect.sync _|leader, -1;
+    setp.ne.and.b32 leader, $1, 0, leader;
+    @leader mbarrier.arrive.expect_tx.shared.b64 _, [$3], $5;
+    @leader cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$2], [$4], $5, [$3];
+}""")
+_INIT_BARRIER = tl.constexpr("""{
+    .reg .pred owner;
+    setp.ne.b32 owner, $1, 0;
+    @owner mbarrier.init.shared.b64 [$2], 1;
+    fence.mbarrier_init.release.cluster;
+}""")
+_AWAIT_BARRIER = tl.constexpr("""{
+    .reg .pred done;
+    again: mbarrier.try_wait.parity.shared.b64 done, [$1], $2;
+    @!done bra.uni again;
+}""")
+
+
+@gluon_jit
+def copy_weights(source: Source, step: tl.tensor, stage: tl.tensor, place: Place, T: tl.constexpr) -> None:
+    """Start copying this thread's share of a step of B: one group of two rows, and their scales."""
+    codes, scales, groups_left, first_step = source
+    shared, thread, part = place.shared, place.thread, place.part
+    THREADS: tl.constexpr = T.b_stage_bytes // THREAD_WEIGHT_BYTES
+    ring = shared + T.b_ring + stage * T.b_stage_bytes
+    slot = ring + (thread ^ (thread >> 2 & 6)) * 16  # Swizzled, so that the reads miss each other.
+    chunk = (first_step + step) * T.parts
+    size = 16 if T.whole else gl.where(groups_left > 4 * chunk, 16, 0)
+    codes += chunk * 1024
+    operands = (
+        gl.cast(step < T.steps, gl.int32), gl.cast(size, gl.int32),
+        slot, slot + 16 * THREADS, ring + 32 * THREADS + 4 * thread,
+        codes, codes + 8 * T.k, scales + ((chunk + part) >> 1) * 256,
+    )  # fmt: skip
+    ptx(_COPY_WEIGHTS, operands)
+
+
+@compile_time
+def _await_copies(pending: int) -> str:
+    return f"cp.async.wait_group {pending}; bar.warp.sync -1;"
+
+
+@gluon_jit
+def read_weights(chunk: tl.tensor, stage: tl.tensor, place: Place, T: tl.constexpr) -> Weights:
+    """Wait for a stage of this warp's ring, and read it."""
+    shared, thread = place.shared, place.thread
+    THREADS: tl.constexpr = T.b_stage_bytes // THREAD_WEIGHT_BYTES
+    ring = shared + T.b_ring + stage * T.b_stage_bytes
+    copier = (thread & -32) + (thread & 3) * 8 + (thread >> 2 & 7)
+    ptx(_await_copies(T.stages - 1), ())
+    scale_bytes = ptx("ld.shared.b32 $0, [$1];", (ring + 32 * THREADS + 4 * copier,)) >> (chunk & 1) * 16
+    slot = ring + (copier ^ (thread & 3) * 2) * 16
+    load: tl.constexpr = "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];"
+    top = gl.inline_asm_elementwise(load, "=r,=r,=r,=r,r", [slot], (gl.int32,) * 4, False, 1)
+    low = gl.inline_asm_elementwise(load, "=r,=r,=r,=r,r", [slot + 16 * THREADS], (gl.int32,) * 4, False, 1)
+    own = gl.zeros([THREADS], gl.int32, gl.BlockedLayout([1], [32], [THREADS // 32], [0]))
+    return Weights(
+        gl.join(gl.join(own + top[0], own + low[0]), gl.join(own + top[1], own + low[1])),
+        gl.join(gl.join(own + top[2], own + low[2]), gl.join(own + top[3], own + low[3])),
+        scale_bytes,
+        (top[0] | top[1] | top[2] | top[3] | scale_bytes & 0xFF == 0).to(gl.int32)
+        | (low[0] | low[1] | low[2] | low[3] | scale_bytes & 0xFF00 == 0).to(gl.int32) << 8,
+    )
+
+
+@gluon_jit
+def copy_slabs(
+    a: tl.tensor, step: tl.tensor, stage: tl.tensor, wanted: tl.tensor, place: Place, T: tl.constexpr
+) -> None:
+    """One thread starts copying a step of slabs, from the bytes `a`. The stage's barrier counts the bytes."""
+    shared, warp = place.shared, place.warp
+    operands = (
+        (wanted & (warp == 0)).to(gl.int32),
+        shared + stage * T.a_stage_bytes,
+        shared + T.barriers + 8 * stage,
+        a + step * T.a_stage_bytes,
+        gl.to_tensor(T.a_stage_bytes),
+    )
+    ptx(_COPY_SLABS, operands)
+
+
+@gluon_jit
+def init_slab_barriers(place: Place, T: tl.constexpr) -> None:
+    ptx(_INIT_BARRIER, ((place.thread < T.stages).to(gl.int32), place.shared + T.barriers + 8 * place.thread))
+    ptx("bar.warp.sync -1;", ())
+
+
+@gluon_jit
+def await_slabs(progress: Progress, place: Place, T: tl.constexpr) -> None:
+    ptx(_AWAIT_BARRIER, (place.shared + T.barriers + 8 * progress.stage, progress.phase))

@@ -1,0 +1,143 @@
+"""Plain Triton for every mode: for any GPU that has no tuned kernel, and for the interpreter."""
+
+import dataclasses
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..submission import INTERPRETED, Plan, cdiv, power_of_two, reduce_kernel, scale_offset
+from .epilogue import load_bias, store
+from .problem import Problem, as_constants
+from .rounding import round_on_device, widen
+from .tiles import first_weight_row, grid_for, this_tile
+
+
+@triton.jit
+def _bfloat16(bits: tl.tensor) -> tl.tensor:
+    """The low 16 bits as a number. The interpreter has no arithmetic in bf16."""
+    values = bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
+    return widen(values) if INTERPRETED else values
+
+
+@triton.jit
+def _decode_words(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """The values [R, 32 G] of `words` [R, 4 G] and `scales` [R, G]. Two codes move with each operation.
+
+    A code `seem` placed as `s000000e em000000` reads as its value times 2^-126.
+    """
+    nibbles = tl.join(tl.join(words, words >> 8), tl.join(words >> 4, words >> 12)) & 0x000F000F
+    pairs = nibbles * 0x1040 & 0x81C081C0 - (1 << 32)
+    tiny = _bfloat16(tl.permute(tl.join(pairs, pairs >> 16), (0, 1, 4, 2, 3)))
+    factors = _bfloat16(tl.where(scales == 255, 0x7FC0, tl.maximum(scales << 7, 0x40)))
+    values = tl.reshape(tiny, (scales.shape[0], scales.shape[1], 32)) * _bfloat16(tl.full((), 0x7E80, tl.int32))
+    return tl.reshape(values * factors[:, :, None], (words.shape[0], 8 * words.shape[1]))
+
+
+@triton.jit(do_not_specialize=["m"])
+def _multiply_kernel(
+    a: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    table: tl.tensor,
+    out: tl.tensor,
+    m: tl.tensor,
+    P: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SPLITS: tl.constexpr,
+    SCALED_DOT: tl.constexpr,
+) -> None:
+    """A program holds one tile of C, transposed, over one share of K, and writes it to out[split]."""
+    STEPS: tl.constexpr = (P.k + BLOCK_K * SPLITS - 1) // (BLOCK_K * SPLITS)
+    WHOLE: tl.constexpr = P.k % (BLOCK_K * SPLITS) == 0
+    GROUP: tl.constexpr = 16 if SCALED_DOT else 4  # `codes` points to bytes, or to words
+    tile = this_tile(table, m, BLOCK_M, BLOCK_N)
+    if table is not None and tile.rows == 0:
+        return
+    a += tile.first_row.to(tl.int64) * P.k
+    codes += first_weight_row(tile, P) * (P.k // 32 * GROUP)
+    scales += scale_offset(first_weight_row(tile, P), 0, P.k) // 4
+    row, column = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
+    b_row = column[:, None]
+    in_n = (b_row < P.n - tile.first_column) | (P.n % BLOCK_N == 0)
+
+    TRANSPOSED: tl.constexpr = SCALED_DOT or BLOCK_M < 64
+    total = tl.zeros((BLOCK_N, BLOCK_M) if TRANSPOSED else (BLOCK_M, BLOCK_N), tl.float32)
+    for step in range(STEPS):
+        first_group = (tile.split * STEPS + step) * (BLOCK_K // 32)
+        k = first_group * 32 + tl.arange(0, BLOCK_K)[None, :]
+        values = tl.load(a + (row[:, None] * P.k + k), (row[:, None] < tile.rows) & ((k < P.k) | WHOLE), 0)
+        group = first_group + tl.arange(0, BLOCK_K // 32)[None, :]
+        # Scales come as words, because Triton does not load single bytes ahead.
+        at = scale_offset(b_row, group, P.k)
+        b_scales = tl.load(scales + (at >> 2), in_n & ((group < P.k // 32) | WHOLE), 0) >> (at & 3) * 8 & 0xFF
+        place = first_group * GROUP + tl.arange(0, BLOCK_K // 32 * GROUP)[None, :]
+        offsets = (b_row // 16 * (P.k // 2) + b_row % 16 + place // GROUP * 16) * GROUP + place % GROUP
+        b_codes = tl.load(codes + offsets, in_n & ((place < P.k // 32 * GROUP) | WHOLE), 0)
+        if SCALED_DOT:
+            FORMAT: tl.constexpr = "fp16" if values.dtype == tl.float16 else "bf16"
+            total = tl.dot_scaled(b_codes, b_scales.to(tl.uint8), "e2m1", values.T, None, FORMAT, total)
+        else:
+            values = widen(values) if INTERPRETED else values
+            weights = _decode_words(b_codes, b_scales).to(values.dtype)
+            total = tl.dot(weights, values.T, total) if TRANSPOSED else tl.dot(values, weights.T, total)
+
+    total = total.T if TRANSPOSED else total
+    if bias is not None:
+        total += load_bias(bias, tile, column, True, P)[None, :]
+    store(out + tile.split.to(tl.int64) * m * P.width, total, tile, row[:, None], column[None, :], P)
+
+
+@dataclasses.dataclass(frozen=True)
+class General:
+    """The tiles of the package's portable kernel. With fewer than 16 bits, a launch that rounds A comes first."""
+
+    block_m: int
+    block_n: int  # a multiple of 32, the rows that share a run of scales
+    block_k: int
+    warps: int
+    splits: int  # programs that share K; more than one needs the reduce kernel
+    stages: int = 3
+    scaled_dot: bool = False  # leave the decoding to `tl.dot_scaled`, on gfx950
+
+    def plan(self, problem: Problem) -> Plan:
+        m, width, splits = problem.m, problem.width, self.splits
+        grid = grid_for(problem, self.block_m, self.block_n, splits)
+        constants = (as_constants(problem.layer), self.block_m, self.block_n, self.block_k, splits, self.scaled_dot)
+        options = {"num_warps": self.warps, "num_stages": self.stages}
+        if self.scaled_dot:
+            options["matrix_instr_nonkdim"] = 16
+        code_type, reduce_block = torch.uint8 if self.scaled_dot else torch.int32, 16384 if INTERPRETED else 512
+
+        # This goes through the JIT each time: on AMD it picks other code for tensors over 2 GiB.
+        def run(
+            a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None, table: Tensor | None = None
+        ) -> Tensor:
+            out = a.new_empty(m, width)
+            partials = a.new_empty((splits, m, width), dtype=torch.float32) if splits > 1 else out
+            if problem.activation_bits != 16:
+                a = round_on_device(a, table, problem)
+            weight = codes.view(code_type), scales.view(torch.int32)
+            _multiply_kernel[grid](a, *weight, bias, table, partials, m, *constants, **options)
+            if splits > 1:
+                reduce_kernel[(cdiv(m * width, reduce_block),)](partials, out, m * width, splits, reduce_block, "")
+            return out
+
+        return Plan(f"{self}{' in the interpreter' if INTERPRETED else ''}", run)
+
+
+def choose_general(problem: Problem, scaled_dot: bool = False) -> General:
+    """K is split where it is long and the tiles are few. The tiles fit 64 KiB of shared memory."""
+    m, n, k = problem.shape
+    block_m = problem.tile_rows or power_of_two(m, 16, 128)
+    if INTERPRETED:  # Its time goes by the number of tiles.
+        block_n, block_k = 256, 512
+    else:
+        block_n, block_k = (128, 64) if block_m > 32 else (64, 128)
+    tiles = power_of_two(cdiv(m, block_m), 1, 512) * cdiv(n, block_n)
+    splits = 1 if problem.tile_rows else max(min(512 // tiles, k // 1024, 8), 1)
+    return General(block_m, block_n, block_k, 4, splits, 2 if scaled_dot else 3, scaled_dot)

@@ -1,0 +1,46 @@
+"""Which tile a block works on. The grid is (row tiles, column tiles, splits of K), dense or with experts."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..submission import cdiv
+from .problem import Problem
+
+
+class Tile(NamedTuple):
+    first_row: tl.tensor
+    rows: tl.tensor  # those of A from `first_row` on, which may be more than the tile holds
+    first_column: tl.tensor
+    expert: tl.tensor
+    split: tl.tensor
+    number: tl.tensor  # among the tiles of C
+
+
+def grid_for(problem: Problem, block_m: int, block_n: int, splits: int = 1) -> tuple[int, int, int]:
+    return cdiv(problem.m, block_m), cdiv(problem.n, block_n), splits
+
+
+@triton.jit
+def rows_in_use(table: tl.tensor, m: tl.tensor, row_tile: tl.tensor, block_m: tl.tensor) -> tl.tensor:
+    """`table` is None, or [row tile][rows, expert]."""
+    return m - row_tile * block_m if table is None else tl.load(table + 2 * row_tile)
+
+
+@triton.jit
+def this_tile(table: tl.tensor, m: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> Tile:
+    row_tile, column_tile = tl.program_id(0), tl.program_id(1)
+    return Tile(
+        row_tile * BLOCK_M,
+        rows_in_use(table, m, row_tile, BLOCK_M),
+        column_tile * BLOCK_N,
+        0 * m if table is None else tl.load(table + 2 * row_tile + 1),
+        tl.program_id(2),
+        column_tile * tl.num_programs(0) + row_tile,
+    )
+
+
+@triton.jit
+def first_weight_row(tile: Tile, P: tl.constexpr) -> tl.tensor:
+    return (tile.expert * P.n + tile.first_column).to(tl.uint32).to(tl.int64)
