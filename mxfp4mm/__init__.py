@@ -2,6 +2,7 @@
 
 from . import _checkout  # noqa: F401
 from .conversion import convert
+from .experts import Experts
 from .formats import (
     Weight,
     dequantize,
@@ -18,6 +19,7 @@ from .ops import matmul
 __version__ = "0.2.0"
 
 __all__ = [
+    "Experts",
     "Linear",
     "Weight",
     "convert",

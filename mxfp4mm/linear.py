@@ -17,6 +17,12 @@ def padding(size: int) -> int:
     return -size % 64
 
 
+def require_features(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if not 0 < size <= DIMENSION_LIMIT - 64:
+            raise ValueError(f"{name} must be from 1 to {DIMENSION_LIMIT - 64}, got {size}")
+
+
 def quantize_weight(name: str, weight: Tensor) -> tuple[Tensor, Tensor]:
     """Row-major codes and scales of a dense `weight` [..., K], with K padded to a whole group."""
     require_tensor(name, weight, FLOAT_TYPES)
@@ -68,9 +74,7 @@ class Linear(nn.Module):
         super().__init__()
         require_activation_bits(activation_bits)
         self.activation_bits = activation_bits
-        for name, size in (("in_features", in_features), ("out_features", out_features)):
-            if not 0 < size <= DIMENSION_LIMIT - 64:
-                raise ValueError(f"{name} must be from 1 to {DIMENSION_LIMIT - 64}, got {size}")
+        require_features(in_features=in_features, out_features=out_features)
         self.in_features, self.out_features = in_features, out_features
         n, k = out_features + padding(out_features), in_features + padding(in_features)
         # uint8 buffers pass through `.half()` and its kin unchanged.

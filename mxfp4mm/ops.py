@@ -42,11 +42,11 @@ def _fake_matmul(
 
 # An operator too, so that torch.compile can trace a backward pass that is never run.
 @torch.library.custom_op("mxfp4mm::refuse_backward", mutates_args=())
-def _refuse_backward(gradient: Tensor, k: int) -> Tensor:
-    raise RuntimeError("mxfp4mm is for inference only: matmul has no backward pass")
+def refuse_backward(gradient: Tensor, k: int) -> Tensor:
+    raise RuntimeError("mxfp4mm is for inference only: it has no backward pass")
 
 
-@_refuse_backward.register_fake
+@refuse_backward.register_fake
 def _fake_refusal(gradient: Tensor, k: int) -> Tensor:
     return gradient.new_empty((*gradient.shape[:-1], k))
 
@@ -58,7 +58,7 @@ def _remember_k(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     """Only a bias has a gradient."""
     wanted = ctx.needs_input_grad
-    of_a = _refuse_backward(gradient, ctx.k) if wanted[0] else None
+    of_a = refuse_backward(gradient, ctx.k) if wanted[0] else None
     of_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0) if len(wanted) > 3 and wanted[3] else None
     return (of_a, None, None, of_bias, None, None)[: len(wanted)]
 

@@ -53,3 +53,21 @@ def assert_close(output, expected):
 
 def assert_right(data, output):
     assert_close(output, reference.ref_kernel(data))
+
+
+def _from_element_one(tensor):
+    plain = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+    return torch.cat([plain.new_zeros(1), plain.flatten()])[1:].view(plain.shape).view(tensor.dtype)
+
+
+def _inside_a_larger(tensor):
+    plain = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+    return torch.nn.functional.pad(plain, (3, 5, 1, 1), value=255)[1:-1, 3:-5].view(tensor.dtype)
+
+
+def _transposed(tensor):
+    plain = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+    return plain.T.contiguous().T.view(tensor.dtype)
+
+
+LAYOUTS = [_from_element_one, _inside_a_larger, _transposed]

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from mxfp4mm import submission
-from mxfp4mm.kernels import hopper
+from mxfp4mm.kernels import dispatch, hopper
 from mxfp4mm.kernels.hopper import HopperDirect, HopperStaged
 
 from .simulator.device import SimulatedGpu
@@ -27,7 +27,10 @@ needs_runner_triton = pytest.mark.runner_triton
 @contextlib.contextmanager
 def dispatching(**replacements):
     """Dispatch afresh, with some of the submission's names replaced."""
-    with mock.patch.multiple(submission, _plans={}, _verdicts={}, _aiter_gpus=set(), **replacements):
+    with (
+        mock.patch.multiple(submission, _plans={}, _verdicts={}, _aiter_gpus=set(), **replacements),
+        mock.patch.object(dispatch, "_plans", {}),
+    ):
         yield
 
 
@@ -38,7 +41,7 @@ def _run_saved(saved):
 
 
 @functools.cache
-def _interpreter():
+def interpreter():
     """Triton reads its switch on import, so the interpreter needs a process of its own."""
     pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
     with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
@@ -49,7 +52,7 @@ def _interpreter():
 def interpreted(data):
     saved = io.BytesIO()
     torch.save((data[0], None, None, data[3].view(torch.uint8), data[4].view(torch.uint8)), saved)
-    return torch.from_numpy(_interpreter().submit(_run_saved, saved.getvalue()).result()).view(torch.bfloat16)
+    return torch.from_numpy(interpreter().submit(_run_saved, saved.getvalue()).result()).view(torch.bfloat16)
 
 
 def simulated(data, gpu=None, fault=""):
@@ -68,7 +71,7 @@ def simulated_plain(data):
         return simulated(data)
 
 
-def _to_gpu(tensor):
+def to_gpu(tensor):
     """`.cuda()` would lose the strides and the offset."""
     whole = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).cuda()
     if not whole.numel():
@@ -78,7 +81,7 @@ def _to_gpu(tensor):
 
 def on_gpu(data, **replacements):
     with dispatching(**replacements) if replacements else contextlib.nullcontext():
-        return submission.custom_kernel((_to_gpu(data[0]), None, None, _to_gpu(data[3]), _to_gpu(data[4]))).cpu()
+        return submission.custom_kernel((to_gpu(data[0]), None, None, to_gpu(data[3]), to_gpu(data[4]))).cpu()
 
 
 def _hopper(name, config):

@@ -8,7 +8,7 @@ from hypothesis import strategies
 from mxfp4mm import reference
 from mxfp4mm.harness import cases
 
-from .inputs import assert_close, assert_right, from_matrices, replace_a, varied
+from .inputs import LAYOUTS, assert_close, assert_right, from_matrices, replace_a, varied
 from .paths import PATHS, interpreted
 
 
@@ -59,22 +59,7 @@ def test_random_products(multiply, m, n, k, seed):
     assert_right(data, multiply(data))
 
 
-def _from_element_one(tensor):
-    plain = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
-    return torch.cat([plain.new_zeros(1), plain.flatten()])[1:].view(plain.shape).view(tensor.dtype)
-
-
-def _inside_a_larger(tensor):
-    plain = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
-    return torch.nn.functional.pad(plain, (3, 5, 1, 1), value=255)[1:-1, 3:-5].view(tensor.dtype)
-
-
-def _transposed(tensor):
-    plain = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
-    return plain.T.contiguous().T.view(tensor.dtype)
-
-
-@pytest.mark.parametrize("lay_out", [_from_element_one, _inside_a_larger, _transposed])
+@pytest.mark.parametrize("lay_out", LAYOUTS)
 def test_any_memory_layout(multiply, lay_out):
     data = varied(5, 64, 320)
     assert_right(data, multiply(tuple(map(lay_out, data))))

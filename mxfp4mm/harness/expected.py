@@ -1,7 +1,10 @@
 """What the library's multiply must give in each mode, in float64. Imports no kernel."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .. import reference
 
@@ -20,20 +23,28 @@ def rounded(a: Tensor, bits: int) -> Tensor:
     return ((a.double() / scale).float().to(torch.float8_e4m3fn).double() * scale).where(largest.isfinite(), torch.nan)
 
 
-def fault(output: Tensor, a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, bits: int) -> str:
+def fault(
+    output: Tensor,
+    a: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    bits: int,
+    precision: torch.dtype | None = None,
+) -> str:
     """How `output` strays from the product with row-major `codes` and `scales`, or "".
 
-    An element may be off by half a step of its type, and by what its sum loses, in proportion to Σ|a||w|.
+    An element may be off by half a step of `precision`, by default its type, and by what its sum loses, in proportion to Σ|a||w|.
     """
     if (output.shape, output.dtype) != ((len(a), len(codes)), a.dtype):
         return f"expected {a.dtype} {[len(a), len(codes)]}, got {output.dtype} {list(output.shape)}"
-    values, lost = rounded(a, bits), 2.0**-10 if bits == 8 and output.is_cuda else 2.0**-20
+    values, lost = rounded(a, bits), 2.0**-10 if bits == 8 and torch.cuda.is_available() else 2.0**-20
     for first in range(0, len(codes), _BLOCK):
         block = slice(first, first + _BLOCK)
         weights = reference.dequantize(codes[block], scales[block]).double()
-        added = 0 if bias is None else bias[block].double()
+        added = weights.new_zeros(()) if bias is None else bias[block].double()
         exact, size = values @ weights.T + added, values.abs() @ weights.abs().T + abs(added)
-        allowed = _HALF_STEP[a.dtype] * (exact.abs() + torch.finfo(a.dtype).smallest_normal) + lost * size
+        allowed = _HALF_STEP[precision or a.dtype] * (exact.abs() + torch.finfo(a.dtype).smallest_normal) + lost * size
         got = output[:, block].double()
         right = torch.where(exact.to(a.dtype).isfinite(), (got - exact).abs() <= allowed, ~got.isfinite())
         if not right.all():
@@ -43,3 +54,28 @@ def fault(output: Tensor, a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor
                 f"C[{row}, {first + column}] = {got[row, column]:g}, expected {exact[row, column]:g}"
             )
     return ""
+
+
+def experts_fault(
+    output: Tensor, x: Tensor, ids: Tensor, weights: Tensor, up: Sequence, down: Sequence, clamped: bool, bits: int
+) -> str:
+    """As `fault`, for a layer of experts whose projections are (row-major codes, scales, bias or None).
+
+    Rounding between the steps turns small differences into whole steps, so each token is judged in norm.
+    """
+
+    def project(a: Tensor, projection: Sequence, expert: int) -> Tensor:
+        codes, scales, bias = (tensor if tensor is None else tensor[expert] for tensor in projection)
+        values = rounded(pad(a, (0, -a.shape[1] % 32)), bits) @ reference.dequantize(codes, scales).double().T
+        return (values if bias is None else values + bias).to(x.dtype).double()
+
+    exact = torch.zeros_like(x, dtype=torch.float64)
+    for expert in range(len(up[0])):
+        token, place = torch.where(ids == expert)
+        both = project(x[token], up, expert)
+        gate, linear = (both[:, 0::2].clamp(max=7), both[:, 1::2].clamp(-7, 7) + 1) if clamped else both.chunk(2, 1)
+        gated = gate * torch.sigmoid((1.702 if clamped else 1) * gate) * linear
+        exact.index_add_(0, token, weights[token, place, None] * project(gated.to(x.dtype), down, expert))
+    errors, allowed = (output - exact).norm(dim=1), {16: 0.005, 8: 0.02, 4: 0.03}[bits] * exact.norm(dim=1)
+    wrong = ~torch.where(exact.isfinite().all(1), errors <= allowed, ~output.isfinite().all(1))
+    return f"tokens {wrong.nonzero().flatten().tolist()[:8]} differ" if wrong.any() else ""

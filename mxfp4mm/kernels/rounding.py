@@ -81,16 +81,16 @@ def _round_kernel(
     if row % TILE_ROWS >= rows_in_use(table, m, row // TILE_ROWS, TILE_ROWS):
         return
     k = tl.arange(0, BLOCK)
-    a, out = a + row.to(tl.int64) * K + k, out + row.to(tl.int64) * K + k
+    a, out = a + row.to(tl.int64) * K, out + row.to(tl.int64) * K
     if BITS == 8:
         largest = tl.zeros((BLOCK,), tl.int32)
         for first in range(0, K, BLOCK):
-            largest = tl.maximum(largest, magnitude_bits(tl.load(a + first, k < K - first, 0)))
+            largest = tl.maximum(largest, magnitude_bits(tl.load(a + (first + k), k < K - first, 0)))
         scale, inverse = token_scale(tl.max(largest))
     for first in range(0, K, BLOCK):
-        values = tl.load(a + first, k < K - first, 0)
+        values = tl.load(a + (first + k), k < K - first, 0)
         rounded = _to_e4m3(widen(values) * inverse) * scale if BITS == 8 else _to_mxfp4(values)
-        tl.store(out + first, narrow(rounded, tl.bfloat16), k < K - first)
+        tl.store(out + (first + k), narrow(rounded, tl.bfloat16), k < K - first)
 
 
 def round_on_device(a: Tensor, table: Tensor | None, problem: Problem) -> Tensor:

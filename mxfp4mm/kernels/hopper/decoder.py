@@ -19,6 +19,17 @@ def wide_type(bits: int, fp16: bool) -> object:
     return gl.float16 if fp16 and bits == 16 else gl.bfloat16
 
 
+@compile_time
+def small_gain(dtype: object) -> int:
+    """The SMALL decoder's values are too small by this power of two. bf16 has five bits to spare at its low end."""
+    return 0 if dtype == gl.float16 else 5
+
+
+@compile_time
+def largest_small_scale(dtype: object) -> int:
+    return 128 if dtype == gl.float16 else 133
+
+
 @gluon_jit
 def in_decoder_order(pairs: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """A's `pairs` [P, R, 16 W] as values [P, 2, R, 16 W]."""
@@ -43,7 +54,7 @@ def _to_bf16(words: tl.tensor, byte: tl.tensor, U: tl.constexpr, SMALL: tl.const
     PLACE: tl.constexpr = 0x81C081C0 - (1 << 32)
     low, high = (both << 4) & PLACE, both & PLACE
     if SMALL:
-        factor = (byte + 126) * 0x00800080
+        factor = (byte + (126 - small_gain(gl.bfloat16))) * 0x00800080
     else:
         low, high = pair_mul(low, 0x7E807E80, gl.bfloat16), pair_mul(high, 0x7E807E80, gl.bfloat16)
         factor = scale_pair(byte)
@@ -76,13 +87,13 @@ def decode_words(
 ) -> tl.tensor:
     """Bytes U and U + 2 of each word, times the scale `byte`, along two new axes (h, p).
 
-    SMALL promises scale bytes below 128.
+    SMALL is cheaper, but needs scales up to `largest_small_scale`, and leaves out the `small_gain`.
     """
     low, high = _to_fp16(words, byte, U, SMALL) if dtype == gl.float16 else _to_bf16(words, byte, U, SMALL)
     return gl.join(unpair(low, dtype), unpair(high, dtype))
 
 
-# e4m3's normal numbers hold the FP4 values across twelve scales. At rung r of those, a code reads as its value times 2^(r - 5).
+# e4m3's normal numbers hold the FP4 values across twelve scales. At rung r, a code reads as its value times 2^(r - 5).
 E4M3_RUNGS = tl.constexpr(12)
 E4M3_UNIT_RUNG = tl.constexpr(5)
 # The word $2 as eight bytes. Its magnitudes pick from the table $3, $4, and its signs are gathered beside them.

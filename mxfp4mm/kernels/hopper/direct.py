@@ -21,7 +21,7 @@ from ...submission import (
 from ..epilogue import load_bias
 from ..problem import Layer, Problem, as_constants
 from ..tiles import Tile, first_weight_row, grid_for, this_tile
-from .decoder import decode_words, in_decoder_order, wide_type
+from .decoder import decode_words, in_decoder_order, largest_small_scale, small_gain, wide_type
 from .launch import in_one_launch
 from .overlap import await_earlier_launches, let_next_launch_start, prefetch
 from .ptx import SYNC_ANY, WARP_ANY, hopper, pair_larger_magnitude, ptx, thread_number, warp_number
@@ -66,7 +66,7 @@ class _Sizes(Layer):
     block_m: int
     block_n: int
     ahead: int  # steps of B that are on their way to L2
-    trigger: int
+    overlap: bool
 
 
 class Operands(NamedTuple):
@@ -130,7 +130,7 @@ def _multiply_direct(
 ) -> tl.tuple:
     """Add a step to `total`.
 
-    SMALL assumes that B's scale bytes are below 128, and a rounded A below 2^122. If not, `large` passes 127.
+    SMALL needs small scales in B, and a rounded A below 2^122. If not, `large` passes `largest_small_scale`.
     """
     pairs, words, scale_bytes = loaded
     WARPS: tl.constexpr = gl.num_warps()
@@ -143,7 +143,7 @@ def _multiply_direct(
         pairs = gl.inline_asm_elementwise(_ROUND_SMALL_PAIR, "=r,r,r", [pairs, least], gl.int32, True, 1)
         values = in_decoder_order(_of_all_threads(pairs).reshape(WARPS, D.block_m, 32), gl.bfloat16)
         # The top byte of `least` is 123 or more for a group with a value from 2^122.
-        large = gl.maximum(large, (gl.max(least) >> 24) + 5)
+        large = gl.maximum(large, (gl.max(least) >> 24) + (largest_small_scale(gl.bfloat16) - 122))
     else:
         values = activations(_of_all_threads(pairs).reshape(WARPS, D.block_m, 32), D)
     halves = gl.split(values.permute(0, 3, 2, 1))
@@ -173,9 +173,11 @@ def _sum_direct(
     """Every warp's sum over its `steps`, as [warp, BLOCK_M, BLOCK_N]. Loads run ahead of the arithmetic."""
     mma: tl.constexpr = gl.NVMMADistributedLayout([2, 0], [gl.num_warps(), 1, 1], [1, 16, 8])
     total = gl.zeros([gl.num_warps(), D.block_n, D.block_m], gl.float32, mma)
-    warp, large = warp_number(), gl.to_tensor(0)
+    large = gl.to_tensor(0)
+    warp = warp_number() if D.ahead > 0 else 0
+    GAIN: tl.constexpr = 2.0 ** small_gain(wide_type(D.bits, D.fp16)) if SMALL else 1.0
     if bias is not None:
-        total += load_bias(bias, tile, axis_index(D.block_n, 1, 3, mma), warp == 0, D)
+        total += load_bias(bias, tile, axis_index(D.block_n, 1, 3, mma), thread_number() < 32, D) * (1 / GAIN)
     SHARED_STEPS: tl.constexpr = D.k // (64 * gl.num_warps())  # Only some warps have a step after these.
     STEPS: tl.constexpr = (D.k + 64 * gl.num_warps() - 1) // (64 * gl.num_warps())
     ROLLING: tl.constexpr = SMALL and D.ahead > 0 and D.ahead < STEPS
@@ -200,7 +202,7 @@ def _sum_direct(
             total, large = _multiply_direct(loaded, total, large, D, SMALL)
             loaded = following
         total, large = _multiply_direct(loaded, total, large, D, SMALL)
-    return total.permute(0, 2, 1), large
+    return total.permute(0, 2, 1) * GAIN, large
 
 
 @gluon_jit(do_not_specialize=["m"])
@@ -221,9 +223,7 @@ def _direct_kernel(
     """
     WARPS: tl.constexpr = gl.num_warps()
     K: tl.constexpr = D.k
-    if D.trigger == 0:
-        let_next_launch_start()
-    if table is not None:
+    if D.overlap and table is not None:
         await_earlier_launches()
     tile = this_tile(table, m, D.block_m, D.block_n)
     if table is not None and tile.rows == 0:
@@ -253,15 +253,13 @@ def _direct_kernel(
     steps = gl.to_tensor(K // (64 * WARPS))
     if K % (64 * WARPS) != 0:  # The vote shows ptxas that a warp's lanes agree.
         steps += ptx(WARP_ANY, ((thread < K // 2 % (32 * WARPS)).to(gl.int32),))
-    await_earlier_launches()
-    if D.trigger == 1:
+    if D.overlap:
+        await_earlier_launches()
         let_next_launch_start()
     # The cheaper arithmetic is tried first. A block that met a large value writes its tile again.
     parts, large = _sum_direct(source, codes, bias, tile, steps, D, True)
-    if D.trigger == 2:
-        let_next_launch_start()
     store_parts(out, parts, tile, D)
-    if ptx(SYNC_ANY, (large & 0x80,)) != 0:
+    if ptx(SYNC_ANY, ((large > largest_small_scale(wide_type(D.bits, D.fp16))).to(gl.int32),)) != 0:
         store_parts(out, _sum_direct(source, codes, bias, tile, steps, D, False)[0], tile, D)
 
 
@@ -274,7 +272,7 @@ class HopperDirect:
     warps: int  # warps that share K
     prefetch_kib: int = 0  # of its weights that a block keeps on their way to L2
     blocks: int = 1  # that the registers must let share a multiprocessor
-    trigger: int = 1
+    overlap: bool = False  # with the launches before and after; that delays a call that comes alone
 
     def build(self, m: int, n: int, k: int) -> Plan:
         return self.plan(Problem(m, n, k, n))
@@ -292,7 +290,9 @@ class HopperDirect:
             activation_bits=(problem.activation_bits != 8, "4 or 16"),
         )
         ahead = cdiv(32 * self.prefetch_kib, self.block_n * self.warps)
-        sizes = as_constants(_Sizes(*vars(problem.layer).values(), self.block_m, self.block_n, ahead, self.trigger))
+        sizes = as_constants(
+            _Sizes(**vars(problem.layer), block_m=self.block_m, block_n=self.block_n, ahead=ahead, overlap=self.overlap)
+        )
         start = compile_launcher(
             _direct_kernel,
             grid_for(problem, self.block_m, self.block_n),
@@ -301,6 +301,6 @@ class HopperDirect:
             num_warps=self.warps,
             # Told that registers are plentiful, ptxas issues the loads early.
             maxnreg=min(255, 2048 // (self.warps * self.blocks) // 8 * 8),
-            launch_pdl=True,
+            launch_pdl=self.overlap,
         )
         return Plan(str(self), in_one_launch(start, problem, problem.m, sizes))

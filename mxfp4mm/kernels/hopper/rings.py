@@ -24,6 +24,7 @@ class Tiling(Layer):
     steps: int  # a step is one chunk for each part
     stages: int
     fused: bool
+    unrolled: bool
     whole: bool  # no tile reaches past N or K
     a_stage_bytes: int
     b_stage_bytes: int
@@ -59,12 +60,6 @@ class Weights(NamedTuple):
     blank: tl.tensor  # 1 in the same byte, for a group whose codes and scale are all zero bits, as padding's are
 
 
-class Progress(NamedTuple):
-    step: tl.tensor
-    stage: tl.tensor  # the step's place in the rings
-    phase: tl.tensor  # of that stage's barrier
-
-
 THREAD_WEIGHT_BYTES = tl.constexpr(2 * 16 + 4)  # a step's group of two rows, and the word that holds their scales
 
 _COPY_WEIGHTS = tl.constexpr("""{
@@ -89,6 +84,17 @@ _INIT_BARRIER = tl.constexpr("""{
     setp.ne.b32 owner, $1, 0;
     @owner mbarrier.init.shared.b64 [$2], 1;
     fence.mbarrier_init.release.cluster;
+}""")
+_HAND_BACK = tl.constexpr("""{
+    .reg .pred copier;
+    setp.eq.b32 copier, $1, 0;
+    @copier bar.sync $2, $3;
+    @!copier bar.arrive $2, $3;
+}""")
+_RETIRE_BARRIER = tl.constexpr("""{
+    .reg .pred owner;
+    setp.ne.b32 owner, $1, 0;
+    @owner mbarrier.inval.shared.b64 [$2];
 }""")
 _AWAIT_BARRIER = tl.constexpr("""{
     .reg .pred done;
@@ -151,7 +157,7 @@ def copy_slabs(
     """One thread starts copying a step of slabs, from the bytes `a`. The stage's barrier counts the bytes."""
     shared, warp = place.shared, place.warp
     operands = (
-        (wanted & (warp == 0)).to(gl.int32),
+        ((warp == 0) & wanted).to(gl.int32),
         shared + stage * T.a_stage_bytes,
         shared + T.barriers + 8 * stage,
         a + step * T.a_stage_bytes,
@@ -167,5 +173,17 @@ def init_slab_barriers(place: Place, T: tl.constexpr) -> None:
 
 
 @gluon_jit
-def await_slabs(progress: Progress, place: Place, T: tl.constexpr) -> None:
-    ptx(_AWAIT_BARRIER, (place.shared + T.barriers + 8 * progress.stage, progress.phase))
+def retire_slab_barriers(place: Place, T: tl.constexpr) -> None:
+    ptx(_RETIRE_BARRIER, ((place.thread < T.stages).to(gl.int32), place.shared + T.barriers + 8 * place.thread))
+
+
+@gluon_jit
+def await_slabs(stage: tl.tensor, lap: tl.tensor, place: Place, T: tl.constexpr) -> None:
+    """`lap` counts the times that the ring has been gone round."""
+    ptx(_AWAIT_BARRIER, (place.shared + T.barriers + 8 * stage, gl.cast(lap & 1, gl.int32)))
+
+
+@gluon_jit
+def hand_back_slabs(stage: tl.tensor, place: Place) -> None:
+    """Every warp is done with the slabs before `stage`. Only the warp that refills them waits, so the others run on."""
+    ptx(_HAND_BACK, (place.warp, gl.cast(stage + 1, gl.int32), gl.to_tensor(32 * gl.num_warps())))

@@ -43,7 +43,7 @@ def before_rounding(pairs: tl.tensor, P: tl.constexpr) -> tl.tensor:
 
 @gluon_jit
 def activations(pairs: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    """`pairs`, from `before_rounding`, with P.bits and `in_decoder_order`. NaN and Inf stay, and spoil their row of C."""
+    """`pairs`, from `before_rounding`, at P.bits and `in_decoder_order`. NaN and Inf stay, to spoil their row."""
     if P.bits == 4:
         groups = pairs.reshape(pairs.numel // 16, 16)
         largest = gl.reduce(groups, 1, pair_larger_magnitude)

@@ -13,8 +13,7 @@ from ...submission import axis_index, gl, gluon_jit, row_major_layout
 from ..problem import Layer
 from ..rounding import magnitude_bits, token_scale, widen
 from ..tiles import rows_in_use
-from .overlap import await_earlier_launches, let_next_launch_start, prefetch
-from .ptx import warp_number
+from .overlap import await_earlier_launches, let_next_launch_start
 from .rounding import activations, before_rounding
 
 
@@ -22,9 +21,6 @@ from .rounding import activations, before_rounding
 class SlabSizes(Layer):
     block_m: int
     chunks: int  # in a row, padding included
-    pieces: int  # of B's codes to prefetch
-    piece_stride: int
-    piece_bytes: int
 
 
 @gluon_jit
@@ -35,25 +31,18 @@ def to_slabs(pairs: tl.tensor, P: tl.constexpr) -> tl.tensor:
 
 
 @gluon_jit
-def _make_way(codes: tl.tensor, arrivals: tl.tensor, counters: tl.tensor, S: tl.constexpr) -> None:
-    """What the multiply needs besides A: its first weights in L2, and where K is split, `counters` cleared words."""
-    block, blocks = gl.program_id(1) * gl.num_programs(0) + gl.program_id(0), gl.num_programs(0) * gl.num_programs(1)
-    for piece in range(block * gl.num_warps() + warp_number(), S.pieces, blocks * gl.num_warps()):
-        prefetch(codes + piece.to(gl.int64) * S.piece_stride, S.piece_bytes, True)
-    # In this order, because the multiply reads B at once, and the launch before ours may be writing it.
-    await_earlier_launches()
-    let_next_launch_start()
-    if arrivals is not None:
-        THREADS: tl.constexpr = 32 * gl.num_warps()
-        for first in range(THREADS * block.to(gl.int64), counters, THREADS * blocks.to(gl.int64)):
-            counter = first + gl.arange(0, THREADS, row_major_layout([THREADS], 1, gl.num_warps()))
-            gl.store(arrivals + counter, 0, counter < counters)
+def _clear(arrivals: tl.tensor, counters: tl.tensor) -> None:
+    THREADS: tl.constexpr = 32 * gl.num_warps()
+    grid_rows = gl.num_programs(0).to(gl.int64)
+    block = gl.program_id(1) * grid_rows + gl.program_id(0)
+    for first in range(THREADS * block, counters, THREADS * grid_rows * gl.num_programs(1)):
+        counter = first + gl.arange(0, THREADS, row_major_layout([THREADS], 1, gl.num_warps()))
+        gl.store(arrivals + counter, 0, counter < counters)
 
 
 @gluon_jit(do_not_specialize=["m", "counters"])
 def slab_kernel(
     a: tl.tensor,
-    codes: tl.tensor,
     table: tl.tensor,
     slabs: tl.tensor,
     token_scales: tl.tensor,
@@ -62,7 +51,11 @@ def slab_kernel(
     counters: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    _make_way(codes, arrivals, counters, S)
+    """Where K is split, the blocks also clear the `counters` words of `arrivals`; else that is None."""
+    # In this order, because the multiply reads B at once, and the launch before ours may be writing it.
+    await_earlier_launches()
+    let_next_launch_start()
+    _take_room(48 if S.bits == 8 else 14)
     ROWS: tl.constexpr = 1 if S.bits == 8 else 8
     first_row = gl.program_id(0) * ROWS
     row_in_tile = first_row & (S.block_m - 1)
@@ -75,24 +68,38 @@ def slab_kernel(
         gl.store(token_scales + first_row, _write_e4m3_row(a, slabs, row_in_tile, row_in_tile < rows, S))
     else:
         _write_wide_rows(a + first_row.to(gl.int64) * (S.k // 2), slabs + row_in_tile * 32, rows - row_in_tile, S)
+    if arrivals is not None:
+        _clear(arrivals, counters)
+
+
+@gluon_jit
+def _take_room(KIB: tl.constexpr) -> None:
+    """Invite the driver to set up much shared memory, which the multiply needs to start beside us."""
+    room = gl.allocate_shared_memory(gl.int32, [KIB, 256], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    room.index(0).store(gl.zeros([256], gl.int32, row_major_layout([256], 1, gl.num_warps())))
 
 
 @gluon_jit
 def _write_wide_rows(a: tl.tensor, slabs: tl.tensor, rows: tl.tensor, S: tl.constexpr) -> None:
-    """A block holds eight rows by two chunks of A."""
-    layout: tl.constexpr = row_major_layout([2, 8, 64], 4, gl.num_warps())
-    row = axis_index(8, 1, 3, layout)
-    pair = gl.program_id(1) * 128 + axis_index(2, 0, 3, layout) * 64 + axis_index(64, 2, 3, layout)
-    values = to_slabs(gl.load(a + (row * (S.k // 2) + pair), (row < rows) & (pair < S.k // 2), 0), S)
+    """Each of four warps holds eight rows of a chunk. Lane 4 r + w holds word w of row r's four groups."""
+    WARPS: tl.constexpr = gl.num_warps()
+    layout: tl.constexpr = gl.BlockedLayout([1, 1, 4, 1, 4], [1, 8, 1, 4, 1], [WARPS, 1, 1, 1, 1], [4, 2, 3, 1, 0])
+    row, chunk = axis_index(8, 1, 5, layout), gl.program_id(1) * WARPS + axis_index(WARPS, 0, 5, layout)
+    pair = chunk * 64 + axis_index(4, 2, 5, layout) * 16 + axis_index(4, 3, 5, layout) * 4 + axis_index(4, 4, 5, layout)
+    pairs = gl.load(a + (row * (S.k // 2) + pair), (row < rows) & (pair < S.k // 2), 0)
+    values = to_slabs(pairs.reshape(WARPS, 8, 64), S).reshape(2 * WARPS, 2, 8, 4, 8)
 
-    out_layout: tl.constexpr = row_major_layout([8, 32, 8], 8, gl.num_warps())
-    # Spare room invites the driver to set up much shared memory, which the multiply needs to start beside us.
-    room = gl.allocate_shared_memory(values.dtype, [3, 8, 32, 8], gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0]))
-    room.index(0).store(values.reshape(8, 32, 8))
-    slab = gl.program_id(1) * 8 + axis_index(8, 0, 3, out_layout)
-    piece = axis_index(32, 1, 3, out_layout)
-    offsets = slab * (S.block_m * 32) + (piece ^ piece // 8) * 8 + axis_index(8, 2, 3, out_layout)
-    gl.store(slabs + offsets, room.index(0).load(out_layout), slab < 4 * S.chunks)
+    out: tl.constexpr = gl.DistributedLinearLayout(
+        [[0, 0, 0, 0, 1], [0, 0, 0, 0, 2], [0, 0, 0, 0, 4], [0, 0, 0, 1, 0], [1, 0, 0, 0, 0]],
+        [[0, 0, 0, 2, 0], [0, 1, 0, 0, 0], [0, 0, 1, 0, 0], [0, 0, 2, 0, 0], [0, 0, 4, 0, 0]],
+        [[2, 0, 0, 0, 0], [4, 0, 0, 0, 0]],
+        [],
+        [8, 2, 8, 4, 8],
+    )
+    slab = gl.program_id(1) * (4 * WARPS) + axis_index(2 * WARPS, 0, 5, out) * 2 + axis_index(2, 1, 5, out)
+    piece = axis_index(8, 2, 5, out) * 4 + axis_index(4, 3, 5, out)
+    offsets = slab * (S.block_m * 32) + (piece ^ piece // 8) * 8 + axis_index(8, 4, 5, out)
+    gl.store(slabs + offsets, gl.convert_layout(values, out, assert_trivial=True), slab < 4 * S.chunks)
 
 
 @gluon_jit

@@ -7,19 +7,28 @@ import triton.language as tl
 from ...submission import axis_index, code_offset, compile_time, gl, gluon_jit, row_major_layout, scale_offset
 from ..epilogue import load_bias
 from ..tiles import Tile, first_weight_row, this_tile
-from .decoder import E4M3_RUNGS, E4M3_UNIT_RUNG, decode_to_e4m3, decode_words, wide_type
+from .decoder import (
+    E4M3_RUNGS,
+    E4M3_UNIT_RUNG,
+    decode_to_e4m3,
+    decode_words,
+    largest_small_scale,
+    small_gain,
+    wide_type,
+)
 from .overlap import await_earlier_launches, let_next_launch_start
 from .ptx import SYNC_ANY, block_barrier, hopper, ptx, thread_number, warp_number
 from .rings import (
     Place,
-    Progress,
     Source,
     Weights,
     await_slabs,
     copy_slabs,
     copy_weights,
+    hand_back_slabs,
     init_slab_barriers,
     read_weights,
+    retire_slab_barriers,
 )
 from .slabs import to_slabs
 from .store import add_splits, store_parts
@@ -102,23 +111,33 @@ def _lowest_scales(weights: Weights) -> tl.tensor:
 
 
 @gluon_jit
-def _any_misfit(weights: Weights, lowest: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    """A barrier that returns whether any of the block's scales is beyond the cheaper decoder."""
-    if T.bits == 8:
-        misfit = 0
-        for shift in gl.static_range(0, 16, 8):
-            rung = (weights.scales >> shift & 0xFF) - (lowest >> shift & 0xFF)
-            misfit |= ((rung.to(gl.uint32) >= E4M3_RUNGS) & (weights.blank >> shift & 1 == 0)).to(gl.int32)
-    else:
-        misfit = weights.scales & 0x8080
-    return ptx(SYNC_ANY, (misfit,))
+def _misfit(weights: Weights, lowest: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    """Whether one of this lane's two scales is beyond the cheaper decoder."""
+    misfit = gl.to_tensor(False)
+    for shift in gl.static_range(0, 16, 8):
+        byte = weights.scales >> shift & 0xFF
+        if T.bits == 8:
+            misfit |= ((byte - (lowest >> shift & 0xFF)).to(gl.uint32) >= E4M3_RUNGS) & (
+                weights.blank >> shift & 1 == 0
+            )
+        else:
+            misfit |= byte > largest_small_scale(wide_type(T.bits, T.fp16))
+    return misfit
+
+
+@gluon_jit
+def _after(lap: tl.tensor, stage: tl.tensor, T: tl.constexpr) -> tl.tuple:
+    """The next step's lap of the rings, and its stage in them."""
+    wraps = gl.to_tensor(stage == T.stages - 1)
+    return lap + wraps.to(gl.int32), gl.where(wraps, 0, stage + 1)
 
 
 @gluon_jit
 def _staged_step(
     total: tl.tensor,
     weights: Weights,
-    progress: Progress,
+    lap: tl.tensor,
+    stage: tl.tensor,
     memory: "gl.shared_memory_descriptor",
     a: Activations,
     source: Source,
@@ -129,34 +148,29 @@ def _staged_step(
 ) -> tl.tuple:
     """Multiply one step, and meanwhile refill the rings and read the next step's weights.
 
-    CHEAP is e4m3 for 8 bits, and else the SMALL decoder. Also returns whether the next step is beyond it.
+    CHEAP is e4m3 for 8 bits, and else the SMALL decoder.
     """
-    step, stage, phase = progress
     WARPS: tl.constexpr = gl.num_warps()
     BITS: tl.constexpr = 8 if T.bits == 8 and CHEAP else 16
     mma: tl.constexpr = _mma_layout(WARPS, T.block_m, BITS)
-    next_stage = 0 if stage == T.stages - 1 else stage + 1
+    step = lap * T.stages + stage
     byte = _by_row(weights.scales, weights)
-    chunk = (step if T.fused else stage) * T.parts + place.part
+    # Only ptxas knows that this is zero. LLVM would keep every slab's descriptor in registers, all through the loop.
+    chunk = (step if T.fused else stage) * T.parts + place.part + ptx("mov.u32 $0, 0;", ())
     for i in gl.static_range(4):
         words = weights.last_words if i // 2 else weights.first_words
         if BITS == 8:
-            values = decode_to_e4m3(gl.split(words)[i % 2][:, :, None], byte - _by_row(lowest, weights)).reshape(
-                WARPS, 8, 4, 2, 2, 4
-            )
-            values = values.permute(0, 3, 1, 4, 2, 5).reshape(16 * WARPS, 32)
-            slab = _slab_of(memory, 2 * chunk + i // 2, gl.float8e4nv, T.block_m)
-            slab = slab.slice(32 * (i % 2), 32, 1)
+            values = decode_to_e4m3(gl.split(words)[i % 2][:, :, None], byte - _by_row(lowest, weights))
+            values = values.reshape(WARPS, 8, 4, 2, 2, 4).permute(0, 3, 1, 4, 2, 5).reshape(16 * WARPS, 32)
+            slab = _slab_of(memory, 2 * chunk + i // 2, gl.float8e4nv, T.block_m).slice(32 * (i % 2), 32, 1)
         else:
             values = decode_words(words, byte, i % 2, CHEAP, memory.dtype).reshape(WARPS, 8, 4, 2, 2, 2, 2)
             values = values.permute(0, 3, 1, 4, 6, 2, 5).reshape(16 * WARPS, 32)
-            if T.bits == 8:
-                slab = memory.index(2 * (T.stages * T.parts + place.part) + i % 2)
-            else:
-                slab = memory.index(4 * chunk + i % 2 * 2 + i // 2)
+            spare = 2 * (T.stages * T.parts + place.part)
+            slab = memory.index(spare + i % 2 if T.bits == 8 else 4 * chunk + i % 2 * 2 + i // 2)
         values = gl.convert_layout(values, gl.DotOperandLayout(0, mma, 32 // BITS), assert_trivial=True)
         if i == 0 and not T.fused:
-            await_slabs(progress, place, T)
+            await_slabs(stage, lap, place, T)
         if T.bits == 8 and not CHEAP and i % 2 == 0:
             total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(0, deps=[total]))
             block_barrier()
@@ -168,25 +182,85 @@ def _staged_step(
         total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(2, deps=[total]))
         if i == 0:
             copy_weights(source, step + T.stages, stage, place, T)
-            following = read_weights((source.first_step + step + 1) * T.parts + place.part, next_stage, place, T)
-        if i == 1:
+            following = (source.first_step + step + 1) * T.parts + place.part
+            following = read_weights(following, _after(lap, stage, T)[1], place, T)
+        if i == 1 and not T.fused and T.stages < T.steps:
             # Only this step's MMAs are in flight now, so the last step's slabs are free.
-            misfit = _any_misfit(following, lowest, T)
-            if not T.fused and T.stages < T.steps:
-                ahead = step + T.stages - 1
-                free = T.stages - 1 if stage == 0 else stage - 1
-                copy_slabs(a.slabs, ahead, free, (step > 0) & (ahead < T.steps), place, T)
-    return total, following, Progress(step + 1, next_stage, phase ^ 1 if next_stage == 0 else phase), misfit
+            hand_back_slabs(stage, place)
+            ahead = step + T.stages - 1
+            copy_slabs(
+                a.slabs, ahead, T.stages - 1 if stage == 0 else stage - 1, (step > 0) & (ahead < T.steps), place, T
+            )
+    return total, following
 
 
 @gluon_jit
-def _in_true_units(total: tl.tensor, lowest: tl.tensor, token_scales: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    """Sums of e4m3 values, scaled back, and laid out for the 16-bit MMA."""
+def _start_weights(source: Source, place: Place, T: tl.constexpr) -> None:
+    for stage in gl.static_range(T.stages):
+        copy_weights(source, stage, stage, place, T)
+
+
+@gluon_jit
+def _start_slabs(a: Activations, place: Place, T: tl.constexpr) -> None:
+    init_slab_barriers(place, T)
+    block_barrier()
+    await_earlier_launches()
+    for stage in gl.static_range(T.stages):
+        copy_slabs(a.slabs, stage, stage, stage < T.steps, place, T)
+
+
+@gluon_jit
+def _cheap_sums(
+    memory: "gl.shared_memory_descriptor", a: Activations, source: Source, place: Place, T: tl.constexpr
+) -> tl.tuple:
+    """The warps' sums by the cheaper decoder, and whether this lane met a scale that makes them wrong."""
+    mma: tl.constexpr = _mma_layout(gl.num_warps(), T.block_m, 8 if T.bits == 8 else 16)
+    total = hopper.warpgroup_mma_init(gl.zeros([16 * gl.num_warps(), T.block_m], gl.float32, mma))
+    weights = read_weights(source.first_step * T.parts + place.part, 0, place, T)
+    lowest = _lowest_scales(weights) if T.bits == 8 else 0
+    misfit = gl.to_tensor(False)
+    if T.unrolled:  # Each stage's addresses are then constants.
+        for lap in range(T.steps // T.stages):
+            for stage in gl.static_range(T.stages):
+                misfit |= _misfit(weights, lowest, T)
+                total, weights = _staged_step(total, weights, lap, stage, memory, a, source, lowest, place, T, True)
+        last = gl.to_tensor(T.steps // T.stages)
+        for stage in gl.static_range(T.steps % T.stages):
+            misfit |= _misfit(weights, lowest, T)
+            total, weights = _staged_step(total, weights, last, stage, memory, a, source, lowest, place, T, True)
+    else:
+        lap, stage = gl.to_tensor(0), gl.to_tensor(0)
+        for _ in range(T.steps):
+            misfit |= _misfit(weights, lowest, T)
+            total, weights = _staged_step(total, weights, lap, stage, memory, a, source, lowest, place, T, True)
+            lap, stage = _after(lap, stage, T)
+
+    wide: tl.constexpr = _mma_layout(gl.num_warps(), T.block_m, 16)
+    sums = gl.convert_layout(hopper.warpgroup_mma_wait(0, deps=[total]), wide, assert_trivial=True)
+    if T.bits == 8:
+        unit = (lowest >> (axis_index(sums.shape[0], 0, 2, wide) & 8) & 0xFF) + E4M3_UNIT_RUNG << 23
+        sums = sums * unit.to(gl.float32, bitcast=True) * gl.load(a.scales + axis_index(T.block_m, 1, 2, wide))
+    else:
+        sums *= 2.0 ** small_gain(memory.dtype)
+    return sums, misfit
+
+
+@gluon_jit
+def _general_sums(
+    memory: "gl.shared_memory_descriptor", a: Activations, source: Source, place: Place, T: tl.constexpr
+) -> tl.tensor:
+    """The same sums over again, for any scales."""
+    _start_weights(source, place, T)
+    if not T.fused:
+        retire_slab_barriers(place, T)
+        _start_slabs(a, place, T)
     mma: tl.constexpr = _mma_layout(gl.num_warps(), T.block_m, 16)
-    total = gl.convert_layout(hopper.warpgroup_mma_wait(0, deps=[total]), mma, assert_trivial=True)
-    unit = (lowest >> (axis_index(total.shape[0], 0, 2, mma) & 8) & 0xFF) + E4M3_UNIT_RUNG << 23
-    total = total * unit.to(gl.float32, bitcast=True) * gl.load(token_scales + axis_index(T.block_m, 1, 2, mma))
-    return hopper.warpgroup_mma_init(total)
+    total = hopper.warpgroup_mma_init(gl.zeros([16 * gl.num_warps(), T.block_m], gl.float32, mma))
+    weights = read_weights(source.first_step * T.parts + place.part, 0, place, T)
+    for step in range(T.steps):
+        lap, stage = step // T.stages, step % T.stages
+        total, weights = _staged_step(total, weights, lap, stage, memory, a, source, 0, place, T, False)
+    return hopper.warpgroup_mma_wait(0, deps=[total])
 
 
 @gluon_jit(do_not_specialize=["m"])
@@ -240,8 +314,7 @@ def staged_kernel(
     for step in gl.static_range(T.steps if T.fused else 0):
         loaded += (_load_pairs(a, tile, first_step + step, T),)
     if not T.fused or m > 0:  # Always so. The branch keeps A's loads ahead of the flood of B.
-        for stage in gl.static_range(T.stages):
-            copy_weights(source, stage, stage, place, T)
+        _start_weights(source, place, T)
     mma: tl.constexpr = _mma_layout(gl.num_warps(), T.block_m, 16)
     if bias is not None:
         row = axis_index(16 * gl.num_warps(), 0, 2, mma)
@@ -254,32 +327,14 @@ def staged_kernel(
             _slab_of(memory, step, memory.dtype, slabs.shape[0]).store(slabs)
         hopper.fence_async_shared()
         block_barrier()
-    else:
-        init_slab_barriers(place, T)
-        await_earlier_launches()
-        a += (tile.first_row.to(gl.int64) // T.block_m * T.splits * T.steps + first_step) * T.a_stage_bytes
-        for stage in gl.static_range(T.stages):
-            copy_slabs(a, stage, stage, stage < T.steps, place, T)
+    a += (tile.first_row.to(gl.int64) // T.block_m * T.splits * T.steps + first_step) * T.a_stage_bytes
     tokens = Activations(a, token_scales + tile.first_row)
+    if not T.fused:
+        _start_slabs(tokens, place, T)
 
-    weights = read_weights(first_step * T.parts + part, 0, place, T)
-    lowest = _lowest_scales(weights) if T.bits == 8 else 0
-    misfit = _any_misfit(weights, lowest, T)
-    first_mma: tl.constexpr = _mma_layout(gl.num_warps(), T.block_m, 8 if T.bits == 8 else 16)
-    cheap = hopper.warpgroup_mma_init(gl.zeros([16 * gl.num_warps(), T.block_m], gl.float32, first_mma))
-    progress = Progress(gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0))
-    # The cheaper decoder serves until the block meets a scale beyond it; the general one takes over.
-    while (progress.step < T.steps) & (misfit == 0):
-        cheap, weights, progress, misfit = _staged_step(
-            cheap, weights, progress, memory, tokens, source, lowest, place, T, True
-        )
-    total = _in_true_units(cheap, lowest, tokens.scales, T) if T.bits == 8 else cheap
-    while progress.step < T.steps:
-        total, weights, progress, misfit = _staged_step(
-            total, weights, progress, memory, tokens, source, lowest, place, T, False
-        )
-
-    sums = hopper.warpgroup_mma_wait(0, deps=[total])
+    sums, misfit = _cheap_sums(memory, tokens, source, place, T)
+    if ptx(SYNC_ANY, (misfit.to(gl.int32),)) != 0:
+        sums = _general_sums(memory, tokens, source, place, T)
     if bias is not None:
         sums += biases
     parts = sums.reshape(T.parts, T.block_n // 32, 2, 2, 8, T.block_m)

@@ -39,7 +39,7 @@ class HopperStaged:
     splits: int  # blocks that share K
     stages: int  # steps that the rings hold
     fused: bool  # each block rounds its share of A, which must fit in shared memory
-    prefetch_kib: int = 0  # of a block's weights that the launch before it sends to L2
+    unrolled: bool = False  # fewer instructions run, but more are fetched, and more registers are taken
 
     @property
     def warps(self) -> int:
@@ -63,9 +63,13 @@ class HopperStaged:
         shared_bytes = cdiv(barriers + (0 if self.fused else 8 * self.stages), unit) * unit
         whole = layer.k % span == 0 and layer.n % self.block_n == 0
         return Tiling(
-            *vars(layer).values(), self.block_m, self.block_n, self.parts, self.splits, steps, self.stages, self.fused,
-            whole, a_stage, b_stage, b_ring, barriers, shared_bytes,
+            **vars(layer), **vars(self), steps=steps, whole=whole, a_stage_bytes=a_stage, b_stage_bytes=b_stage,
+            b_ring=b_ring, barriers=barriers, shared_bytes=shared_bytes,
         )  # fmt: skip
+
+    def together(self, tiling: Tiling) -> int:
+        """The blocks that can share a multiprocessor, if each takes only the registers that it needs."""
+        return max(min(SHARED_BYTES // tiling.shared_bytes, 2048 // (self.warps * max(96 + self.block_m // 2, 128))), 1)
 
     def build(self, m: int, n: int, k: int) -> Plan:
         return self.plan(Problem(m, n, k, n))
@@ -77,7 +81,7 @@ class HopperStaged:
             block_n=(self.block_n in (64, 128, 256, 512), "a power of two from 64 to 512"),
             parts=(self.warps in (4, 8, 16, 32), "a power of two that keeps a block within 32 warps"),
             splits=(self.splits == 1 or (self.splits > 1 and not problem.tile_rows), "at least 1, and 1 for experts"),
-            stages=(self.stages >= 2, "at least 2"),
+            stages=(2 <= self.stages <= 15, "from 2 to 15"),
             fused=(not self.fused or problem.activation_bits != 8, "False for 8 bits"),
         )
         tiling = self._tiling(problem.layer)
@@ -96,6 +100,7 @@ class HopperStaged:
             (constant,),
             tiling.shared_bytes,
             num_warps=self.warps,
+            maxnreg=min(255, 2048 // (self.warps * self.together(tiling)) // 8 * 8),
             launch_pdl=True,
         )
         if not self.fused:
@@ -104,17 +109,10 @@ class HopperStaged:
             return Plan(str(self), self._before_reducing(start, constant, problem))
         return Plan(str(self), in_one_launch(start, problem, 0, 0, 0, problem.m, constant))
 
-    def _slab_sizes(self, problem: Problem, tiling: Tiling) -> SlabSizes:
-        """A piece to prefetch is the start of a strip's share of K, for the blocks that run first."""
-        stride = 8 * problem.k // self.splits // 16 * 16
-        size = min(self.prefetch_kib * 1024 // (self.block_n // 16), stride)
-        pieces = min(problem.n // 16 * self.splits, multiprocessors() * self.block_n // 16)
-        chunks = tiling.steps * self.parts * self.splits
-        return SlabSizes(*vars(problem.layer).values(), self.block_m, chunks, pieces * (size > 0), stride, size)
-
     def _after_slabs(self, start: Callable[..., None], constant: Tiling, problem: Problem, tiling: Tiling) -> Multiply:
         """One allocation holds the slabs and any token scales, then any partials and their counters."""
-        m, narrow, sizes = problem.m, problem.activation_bits == 8, self._slab_sizes(problem, tiling)
+        m, narrow = problem.m, problem.activation_bits == 8
+        sizes = SlabSizes(**vars(problem.layer), block_m=self.block_m, chunks=tiling.steps * self.parts * self.splits)
         rows = cdiv(m, self.block_m) * self.block_m
         counters = rows // self.block_m * cdiv(problem.n, self.block_n) * self.warps if self.splits > 1 else 0
         scales_at = rows * sizes.chunks * (128 if narrow else 256)
@@ -131,10 +129,9 @@ class HopperStaged:
             )
         else:
             wide = problem.dtype if problem.activation_bits == 16 else torch.bfloat16
-            grid, warps, types = (rows // 8, cdiv(sizes.chunks, 2), 1), 4, (torch.int32, wide)
+            grid, warps, types = (rows // 8, cdiv(sizes.chunks, 4), 1), 4, (torch.int32, wide)
         example = (
             types[0],
-            torch.uint8,
             problem.table_type,
             types[1],
             torch.float32,
@@ -149,10 +146,10 @@ class HopperStaged:
             a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None, table: Tensor | None = None
         ) -> Tensor:
             out, scratch = new_out(), new_scratch()
-            slabs, weights, tiles = scratch.data_ptr(), codes.data_ptr(), address(table)
+            slabs, tiles = scratch.data_ptr(), address(table)
             tokens, partials, arrivals = slabs + scales_at, slabs + partials_at, slabs + arrivals_at
-            start_slabs(a.data_ptr(), weights, tiles, slabs, tokens, arrivals, m, counters, slab_constant)
-            inputs = slabs, weights, scales.data_ptr(), address(bias), tiles
+            start_slabs(a.data_ptr(), tiles, slabs, tokens, arrivals, m, counters, slab_constant)
+            inputs = slabs, codes.data_ptr(), scales.data_ptr(), address(bias), tiles
             start(*inputs, out.data_ptr(), tokens, partials, arrivals, m, constant)
             return out
 

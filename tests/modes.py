@@ -1,0 +1,87 @@
+"""Every way in which the library can run. Each takes a function and CPU tensors, and returns its result on the CPU."""
+
+import io
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+from mxfp4mm import ops, submission
+from mxfp4mm.kernels import dispatch, hopper
+from mxfp4mm.kernels.hopper import HopperDirect, HopperStaged
+
+from .paths import dispatching, interpreter, needs_hopper, needs_runner_triton, to_gpu
+from .simulator.device import SimulatedGpu
+
+MODES = [
+    pytest.param((bits, dtype), id=f"{bits}-{str(dtype)[6:]}")
+    for bits in (4, 8, 16)
+    for dtype in (torch.bfloat16, torch.float16)
+]
+
+
+def _saved(*objects):
+    torch.save(objects, file := io.BytesIO())
+    return file.getvalue()
+
+
+def _run_saved(saved):
+    function, arguments = torch.load(io.BytesIO(saved), weights_only=False)
+    return _saved(function(*arguments))
+
+
+def in_torch(function, *arguments):
+    return function(*arguments)
+
+
+def interpreted(function, *arguments):
+    return torch.load(io.BytesIO(interpreter().submit(_run_saved, _saved(function, arguments)).result()))[0]
+
+
+def simulated(function, *arguments):
+    """The simulator cannot see into the operator, so calls go past it."""
+    with (
+        dispatching(_gfx950_fault=lambda *_: "", load_aiter=lambda: None),
+        mock.patch.object(ops, "is_plain_call", return_value=True),
+        SimulatedGpu().running(submission),
+    ):
+        return function(*arguments)
+
+
+def on_gpu(function, *arguments):
+    function = function.cuda() if isinstance(function, nn.Module) else function
+    return function(*(to_gpu(x) if isinstance(x, torch.Tensor) else x for x in arguments)).cpu()
+
+
+def on_other_gpu(function, *arguments):
+    with dispatching(architecture_of=lambda _: "other"):
+        return on_gpu(function, *arguments)
+
+
+def _hopper(name, config):
+    def run(function, *arguments):
+        def choose(problem):
+            if problem.activation_bits == 8 and (isinstance(config, HopperDirect) or config.fused):
+                pytest.skip("this kernel has no 8 bits")
+            return config
+
+        with mock.patch.object(dispatch, "_plans", {}), mock.patch.object(hopper, "choose", choose):
+            return on_gpu(function, *arguments)
+
+    return pytest.param(run, id=name, marks=[pytest.mark.gpu, needs_hopper])
+
+
+ANY_LAYER = [
+    pytest.param(in_torch, id="torch"),
+    pytest.param(interpreted, id="interpreter"),
+    pytest.param(on_gpu, id="gpu", marks=pytest.mark.gpu),
+    pytest.param(on_other_gpu, id="gpu-portable", marks=pytest.mark.gpu),
+]
+DENSE = [
+    *ANY_LAYER,
+    pytest.param(simulated, id="gfx950", marks=needs_runner_triton),
+    _hopper("hopper-staged", HopperStaged(64, 128, 1, 1, 3, False, True)),
+    _hopper("hopper-split", HopperStaged(8, 64, 2, 2, 2, False)),
+    _hopper("hopper-fused", HopperStaged(16, 64, 4, 3, 3, True)),
+]
