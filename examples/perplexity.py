@@ -31,17 +31,6 @@ def perplexity(model: nn.Module, tokens: Tensor) -> float:
     return math.exp(loss / sum(len(window) - 1 for window in windows))
 
 
-def with_rounded_weights(model: nn.Module, converted: nn.Module) -> nn.Module:
-    """The same 4-bit weights with bf16 activations, to tell the two costs apart."""
-    rounded = copy.deepcopy(model)
-    for name, layer in converted.named_modules():
-        if isinstance(layer, mxfp4mm.Linear):
-            weight = rounded.get_parameter(f"{name}.weight")
-            padded = nn.functional.pad(weight, (0, -layer.in_features % 32))
-            weight.data = mxfp4mm.dequantize(*mxfp4mm.quantize(padded))[:, : layer.in_features].to(weight.dtype)
-    return rounded
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder")
@@ -63,16 +52,16 @@ def main() -> None:
     if len(tokens) < 2 or options.tokens < 2:
         sys.exit("perplexity needs at least two tokens")
     model: nn.Module = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16).to(device)
-    # The output layer shares the embedding's weights, so converting it would add memory.
-    converted = mxfp4mm.convert(copy.deepcopy(model), skip="lm_head")
 
-    print(f"{options.model} on {device}, {len(tokens)} tokens\n{'':34}{'MiB':>8}{'perplexity':>12}")
-    for label, variant in [
-        ("bf16", model),
-        ("MXFP4 weights, kept in bf16", with_rounded_weights(model, converted)),
-        ("MXFP4 weights and activations", converted),
-    ]:
-        print(f"{label:34}{mebibytes(variant):8.1f}{perplexity(variant, tokens):12.2f}", flush=True)
+    def report(label: str, variant: nn.Module) -> None:
+        print(f"{label:36}{mebibytes(variant):8.1f}{perplexity(variant, tokens):12.2f}", flush=True)
+
+    print(f"{options.model} on {device}, {len(tokens)} tokens\n{'':36}{'MiB':>8}{'perplexity':>12}")
+    report("bf16", model)
+    for bits in (16, 8, 4):
+        # The output layer shares the embedding's weights, so converting it would add memory.
+        converted = mxfp4mm.convert(copy.deepcopy(model), skip="lm_head", activation_bits=bits)
+        report(f"MXFP4 weights, {bits}-bit activations", converted)
 
 
 if __name__ == "__main__":

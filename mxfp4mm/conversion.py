@@ -1,55 +1,118 @@
-"""Replace a model's linear layers."""
+"""Replace a model's linear layers and experts."""
 
+import collections
+import warnings
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from torch import nn
 
+from . import dense_experts
+from .experts import Experts
+from .kernels.problem import require_activation_bits
 from .linear import Linear
+from .marker import record_modes
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def _matches(name: str, pattern: str) -> bool:
+def matches(name: str, pattern: str) -> bool:
     """A pattern names whole parts of a dotted name: "mlp" matches "layers.0.mlp.up"."""
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
-def _is_replaceable(module: nn.Module, parent: nn.Module) -> bool:
+def kind_of(module: nn.Module, parent: nn.Module) -> str:
+    """ "linear", the name of the option that converts `module`, or "" if none does."""
     # A subclass may do more than multiply, and torch's encoder layer reads `.weight` itself.
-    return type(module) is nn.Linear and not isinstance(parent, nn.TransformerEncoderLayer)
+    if type(module) is nn.Linear:
+        return "" if isinstance(parent, nn.TransformerEncoderLayer) else "linear"
+    if (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D"):
+        return "conv1d"
+    return "experts" if dense_experts.holds_experts(module) else ""
 
 
-def convert(model: Model, skip: str | Iterable[str] = ()) -> Model:
+def kinds_in(model: nn.Module) -> dict[str, str]:
+    """`kind_of` each module that has one, by every name that it has."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    kinds = {name: kind_of(module, modules[name.rpartition(".")[0]]) for name, module in modules.items() if name}
+    return {name: kind for name, kind in kinds.items() if kind}
+
+
+def skip_patterns(model: nn.Module, skip: str | Iterable[str]) -> list[str]:
+    patterns = [skip] if isinstance(skip, str) else list(skip)
+    for pattern in patterns:
+        if not any(matches(name, pattern) for name, _ in model.named_modules(remove_duplicate=False)):
+            raise ValueError(f"skip: {pattern!r} matches no module of the model")
+    return patterns
+
+
+def converted(name: str, module: nn.Module, kind: str, activation_bits: int) -> Linear | Experts:
+    """A quantised copy of `module`. An error starts with `name`."""
+    try:
+        if kind == "experts":
+            return dense_experts.quantize(module, activation_bits).train(module.training)
+        if kind == "conv1d":
+            return Linear._from_dense(
+                module.get_parameter("weight").T, module.get_parameter("bias"), activation_bits
+            ).train(module.training)
+        assert isinstance(module, nn.Linear)
+        return Linear.from_linear(module, activation_bits=activation_bits)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{name}: {error}") from None
+
+
+def _options_for(kinds: Iterable[str]) -> str:
+    return "".join(f"; {kind}=True converts its {kind} layers" for kind in sorted(set(kinds) - {"linear"}))
+
+
+def _warn_if_mostly_dense(model: nn.Module, patterns: list[str]) -> None:
+    """Embeddings, and what was skipped on purpose, do not count."""
+    dense: collections.Counter[str] = collections.Counter()
+    packed = 0
+    for name, module in model.named_modules():
+        if isinstance(module, Linear | Experts):
+            packed += sum(2 * buffer.numel() for key, buffer in module.named_buffers() if key.endswith("codes"))
+        elif not isinstance(module, nn.Embedding) and not any(matches(name, pattern) for pattern in patterns):
+            dense[type(module).__name__] += sum(p.numel() for p in module.parameters(recurse=False) if p.dim() > 1)
+    if dense.total() > packed:
+        left = (kind for name, kind in kinds_in(model).items() if not any(matches(name, p) for p in patterns))
+        share, holder = dense.total() / (dense.total() + packed), dense.most_common(1)[0][0]
+        warnings.warn(
+            f"mxfp4mm.convert left {share:.0%} of the weights dense, most in {holder}{_options_for(left)}", stacklevel=3
+        )
+
+
+def convert(
+    model: Model,
+    skip: str | Iterable[str] = (),
+    *,
+    activation_bits: int = 4,
+    conv1d: bool = False,
+    experts: bool = False,
+) -> Model:
     """Replace each `nn.Linear` inside `model` with a `Linear`, in place, and return `model`.
 
-    `skip` names modules to leave, with all that they hold; shell wildcards work. On an error the
-    model is unchanged.
+    `skip` names modules to leave, with all that they hold; shell wildcards work. `conv1d` and `experts`
+    take transformers' layers of those kinds too. On an error the model is unchanged.
     """
     if not isinstance(model, nn.Module) or isinstance(model, nn.Linear):
         raise TypeError(f"model must be a module that holds layers, got {type(model).__name__}; see Linear.from_linear")
-    patterns = [skip] if isinstance(skip, str) else list(skip)
-    modules = dict(model.named_modules(remove_duplicate=False))
-    for pattern in patterns:
-        if not any(_matches(name, pattern) for name in modules):
-            raise ValueError(f"skip: {pattern!r} matches no module of the model")
+    require_activation_bits(activation_bits)
+    patterns, kinds = skip_patterns(model, skip), kinds_in(model)
+    wanted = {"linear": True, "conv1d": conv1d, "experts": experts}
+    places = {name: model.get_submodule(name) for name, kind in kinds.items() if wanted[kind]}
+    if not places and not any(isinstance(module, Linear | Experts) for module in model.modules()):
+        raise ValueError(f"model holds no torch.nn.Linear that can be replaced{_options_for(kinds.values())}")
+    skipped = {module for name, module in places.items() if any(matches(name, pattern) for pattern in patterns)}
 
-    places = {
-        name: module for name, module in modules.items() if _is_replaceable(module, modules[name.rpartition(".")[0]])
-    }
-    if not places and not any(isinstance(module, Linear) for module in modules.values()):
-        raise ValueError("model holds no torch.nn.Linear that can be replaced")
-    skipped = {module for name, module in places.items() if any(_matches(name, pattern) for pattern in patterns)}
-
-    replacements: dict[nn.Module, Linear] = {}  # A layer that is used twice stays one layer.
+    replacements: dict[nn.Module, Linear | Experts] = {}  # A layer that is used twice stays one layer.
     for name, module in places.items():
-        if isinstance(module, nn.Linear) and module not in skipped and module not in replacements:
-            try:
-                replacements[module] = Linear.from_linear(module)
-            except (TypeError, ValueError) as error:
-                raise type(error)(f"{name}: {error}") from None
+        if module not in skipped and module not in replacements:
+            replacements[module] = converted(name, module, kinds[name], activation_bits)
     for name, module in places.items():
         if module in replacements:
             model.set_submodule(name, replacements[module])
+    record_modes(model)
+    _warn_if_mostly_dense(model, patterns)
     return model

@@ -122,7 +122,7 @@ class Experts(nn.Module):
         down_bias: Tensor | None = None,
         **options: Any,
     ) -> "Experts":
-        """Quantise `gate_up` [E, 2 intermediate, hidden] and `down` [E, hidden, intermediate]. `options` are the constructor's."""
+        """Quantise `gate_up` [E, 2 I, H] and `down` [E, H, I]. `options` are the constructor's."""
         for name, weight in (("gate_up", gate_up), ("down", down)):
             require_tensor(name, weight, FLOAT_TYPES)
         if gate_up.dim() != 3 or down.dim() != 3 or gate_up.shape != (len(down), 2 * down.shape[2], down.shape[1]):
@@ -164,7 +164,7 @@ class Experts(nn.Module):
         return layer
 
     def forward(self, x: Tensor, expert_ids: Tensor, routing_weights: Tensor) -> Tensor:
-        """`x` is [..., hidden]; the others are [tokens, choices] or [..., choices]. An id that names no expert adds nothing."""
+        """`x` is [..., hidden], and the others [tokens, choices]. An id that names no expert adds nothing."""
         padded = as_activations(x, self.hidden_size)
         rows = padded.reshape(x.shape[:-1].numel(), padded.shape[-1])
         require_tensor("expert_ids", expert_ids, _ID_TYPES)

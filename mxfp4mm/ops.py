@@ -66,7 +66,8 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 # Saved programs hold this schema, so it may only grow, by arguments with defaults.
 torch.library.define(
     "mxfp4mm::matmul",
-    "(Tensor a, Tensor codes, Tensor scales, Tensor? bias=None, int activation_bits=4, int? out_features=None) -> Tensor",
+    "(Tensor a, Tensor codes, Tensor scales, Tensor? bias=None, int activation_bits=4, int? out_features=None)"
+    " -> Tensor",
 )
 torch.library.impl("mxfp4mm::matmul", "default", _matmul)
 torch.library.register_fake("mxfp4mm::matmul", _fake_matmul)
@@ -104,7 +105,8 @@ def matmul(
 ) -> Tensor:
     """`a` [..., K] times `weight` [N, K] transposed, plus `bias` [N]: a new tensor [..., N] of `a`'s type.
 
-    `a` is bf16 or fp16. `activation_bits` rounds it first: 4 to MXFP4, 8 to e4m3 with a scale for each row, 16 not at all.
+    `a` is bf16 or fp16. `activation_bits` says how it is rounded first: 4 to MXFP4, 8 to e4m3 with
+    a scale for each row, and 16 not at all.
     """
     require_tensor("a", a, ACTIVATION_TYPES)
     require_activation_bits(activation_bits)

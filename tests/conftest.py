@@ -20,9 +20,11 @@ def pytest_addoption(parser):
     parser.addoption(
         "--runner-triton", choices=["only", "without"], help="which of the two passes of ./run test this is"
     )
+    parser.addoption("--sanitize", action="store_true", help="run compute-sanitizer, and nothing else")
 
 
 def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if bool(item.get_closest_marker("sanitize")) == config.getoption("sanitize")]
     if wanted := config.getoption("runner_triton"):
         items[:] = [item for item in items if bool(item.get_closest_marker("runner_triton")) == (wanted == "only")]
 

@@ -81,7 +81,7 @@ ANY_LAYER = [
 DENSE = [
     *ANY_LAYER,
     pytest.param(simulated, id="gfx950", marks=needs_runner_triton),
-    _hopper("hopper-staged", HopperStaged(64, 128, 1, 1, 3, False, True)),
+    _hopper("hopper-staged", HopperStaged(64, 128, 1, 1, 3, False)),
     _hopper("hopper-split", HopperStaged(8, 64, 2, 2, 2, False)),
     _hopper("hopper-fused", HopperStaged(16, 64, 4, 3, 3, True)),
 ]

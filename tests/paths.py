@@ -5,11 +5,14 @@ import functools
 import io
 import multiprocessing
 import os
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+from filelock import FileLock
 
 from mxfp4mm import submission
 from mxfp4mm.kernels import dispatch, hopper
@@ -32,6 +35,17 @@ def dispatching(**replacements):
         mock.patch.object(dispatch, "_plans", {}),
     ):
         yield
+
+
+@contextlib.contextmanager
+def room_on_the_gpu():
+    """For a test that takes up to 18 GiB. The test processes take turns."""
+    with FileLock(Path(tempfile.gettempdir()) / "mxfp4mm-large-test.lock"):
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info()[0] < 18 * 2**30:
+            pytest.skip("needs 18 GiB of free GPU memory")
+        yield
+        torch.cuda.empty_cache()
 
 
 def _run_saved(saved):

@@ -8,11 +8,11 @@ from unittest import mock
 import pytest
 import torch
 
-from mxfp4mm import reference, submission
+from mxfp4mm import ops, reference, submission
 from mxfp4mm.harness import offline
 from mxfp4mm.submission import Aiter, Gfx950
 
-from .inputs import assert_right, varied
+from .inputs import assert_close, assert_right, varied
 from .paths import dispatching, needs_runner_triton
 from .simulator.device import SimulatedGpu
 
@@ -82,8 +82,10 @@ def test_aiter_is_checked_and_the_native_kernel_stands_in(monkeypatch, gemm, fau
         warnings.simplefilter("always")
         assert_right(data, submission.custom_kernel(data))
         plan = submission.plan_for(data[0], *data[3:])
+        messages = [str(item.message) for item in caught]
+        assert_close(ops._matmul(data[0], *data[3:], torch.ones(64)), reference.ref_kernel(data) + 1)
     assert plan.path.startswith("Gfx950" if fault else "Aiter")
-    assert [fault in str(item.message) and fault in plan.fallback for item in caught] == ([True] if fault else [])
+    assert [fault in message and fault in plan.fallback for message in messages] == ([True] if fault else [])
 
 
 @pytest.mark.parametrize(("used_before", "kinds"), [((), ["Aiter", "Gfx950"]), ((1,), ["Gfx950", "Aiter"])])

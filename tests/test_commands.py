@@ -118,6 +118,8 @@ def test_check_ends_quietly_and_leaves_no_process(how, status):
         (["check", "4,64"], "is not a shape"),
         (["check", "1000000,1000000,1000000"], "is too large"),
         (["check", "--cases", "missing.txt"], "cannot read missing.txt"),
+        (["bench", "--bias"], "need --server"),
+        (["bench", "--server", "--experts", "1", "--cases", str(ROOT / "benchmarks/large.txt")], "shapes of its own"),
         (["inspect", "0,64,64"], "nothing to inspect"),
         (["export", "missing/submission.py"], "not a folder"),
         *([] if HAS_GPU else [(["bench"], "needs a GPU"), (["tune"], "needs a GPU")]),
@@ -192,3 +194,11 @@ def test_bench_times_the_submission_beside_its_baselines():
     assert report["geomean"] == pytest.approx(report["cases"][0]["microseconds"])
     assert len(report["geomean"]) == 3
     assert report["cases"][0]["host_microseconds"].keys() == report["geomean"].keys() - {"floor"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("what", [["2,512,512", "--activation-bits", 8, "--fp16", "--bias"], ["--experts", 2]], ids=str)
+def test_bench_times_the_library_in_a_graph(what):
+    result = _command("bench", "--server", "--against", "floor", "--json", *what)
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["geomean"].keys() == {"mxfp4mm", "floor"}

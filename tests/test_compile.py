@@ -4,13 +4,19 @@ import subprocess
 import sys
 
 import pytest
+import torch
 import triton
+from triton.backends.compiler import GPUTarget
 
 from mxfp4mm import submission
 from mxfp4mm.commands import tune
 from mxfp4mm.harness import offline, resources
+from mxfp4mm.kernels import hopper
+from mxfp4mm.kernels.portable import choose_general
+from mxfp4mm.kernels.problem import Problem
 from mxfp4mm.submission import GFX950_TABLE, HOPPER_TABLE, Aiter, HopperStaged
 
+AMPERE, MI300 = GPUTarget("cuda", 80, 32), GPUTarget("hip", "gfx942", 64)
 OTHER_SHAPES = [(1, 2880, 2880), (48, 4096, 14336), (4096, 4096, 4096)]
 CONFIGS = [
     *((offline.HOPPER, shape, config) for shape, config in HOPPER_TABLE.items()),
@@ -52,11 +58,34 @@ def test_the_tuner_drops_what_spills_or_fails(target, config, fault):
     assert tune.compile_fault(target, (64, 64, 16384), config).startswith(fault)
 
 
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem(1, 4096, 4096, 4096, torch.bfloat16, 16, torch.bfloat16),
+        Problem(16, 2880, 2880, 2871, torch.float16, 16, torch.float32),
+        Problem(64, 4096, 14336, 4096, torch.float16, 4, torch.float16),
+        Problem(2048, 4096, 4096, 4096, torch.float16, 8),
+    ],
+    ids=lambda problem: f"{problem.shape}-{problem.activation_bits}",
+)
+@pytest.mark.parametrize("target", [offline.HOPPER, offline.GFX950, AMPERE, MI300], ids=lambda target: str(target.arch))
+def test_the_library_compiles_and_a_bias_fp16_or_padding_adds_no_launch(target, problem):
+    def launches(problem):
+        config = (
+            hopper.choose(problem) if target == offline.HOPPER else choose_general(problem, target == offline.GFX950)
+        )
+        return offline.compile_problem(target, config, problem)
+
+    plain = Problem(*problem.shape, problem.n, activation_bits=problem.activation_bits)
+    assert [launch.name for launch in launches(problem)] == [launch.name for launch in launches(plain)]
+    assert target in (offline.HOPPER, offline.GFX950) or launches(problem)[-1].metadata.shared <= 64 * 1024
+
+
 def test_the_tuners_processes_agree_on_cache_keys():
     script = (
         "import pkgutil, sys; from mxfp4mm.commands import tune; tune.settle_cache_keys(); "
         "print(sorted(pkgutil.resolve_name('mxfp4mm.kernels.hopper.' + name).cache_key for name in sys.argv[1:]))"
     )
-    kernels = ["direct:_direct_kernel", "staged:staged_kernel", "rounding:round_kernel"]
+    kernels = ["direct:_direct_kernel", "staged:staged_kernel", "slabs:slab_kernel"]
     keys = [subprocess.check_output([sys.executable, "-c", script, *order]) for order in (kernels, kernels[::-1])]
     assert keys[0] == keys[1]

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from mxfp4mm import submission
+from mxfp4mm import ops, submission
 from mxfp4mm.harness import entry
 from mxfp4mm.harness.cases import Case
 
@@ -67,6 +67,15 @@ def test_check_and_bench_count_a_fallback_as_a_failure():
     assert verdict.path.startswith("Portable")
     assert verdict.path.endswith("a fallback")
     assert "fell back" in verdict.message
+
+
+def test_the_kernel_with_a_bias_is_checked_apart():
+    data = varied(3, 64, 128)
+    with dispatching(), SimulatedGpu().running(submission) as gpu:
+        _launched(gpu)
+        for _ in range(2):
+            ops._matmul(data[0], *data[3:], torch.ones(64))
+    assert [launch.name for launch in gpu.launches[3:]] == [PORTABLE, NATIVE, NATIVE, NATIVE]
 
 
 def test_no_check_runs_during_a_graph_capture():

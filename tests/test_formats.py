@@ -1,5 +1,7 @@
 """The library's formats, against aiter's bytes and as properties."""
 
+import collections
+
 import pytest
 import torch
 from hypothesis import given, strategies
@@ -34,6 +36,29 @@ def test_shuffles_match_aiter(golden_gemm):
     assert torch.equal(weight.scales, golden_gemm["B_scale_sh"].masked_fill(golden_gemm["B_scale_sh"] == 0xFF, 0))
     assert torch.equal(mxfp4mm.unshuffle_codes(golden_gemm["B_shuffle"]), golden_gemm["B_q"])
     assert torch.equal(mxfp4mm.unshuffle_scales(golden_gemm["B_scale_sh"], *golden_gemm["B"].shape), scales)
+
+
+def test_gpt_oss_blocks_are_taken_wherever_row_major_codes_are():
+    codes, scales = _random_bytes(0, 64, 64), _random_bytes(1, 64, 4).clamp(max=252)
+    blocks = codes.view(64, 4, 16)
+    assert torch.equal(mxfp4mm.dequantize(blocks, scales), reference.dequantize(codes, scales))
+    assert torch.equal(mxfp4mm.pack(blocks, scales).codes, reference.shuffle_codes(codes))
+    assert torch.equal(mxfp4mm.shuffle_codes(blocks), reference.shuffle_codes(codes))
+
+
+@pytest.mark.parametrize("work", ["quantize", "dequantize", "matmul"])
+def test_temporaries_do_not_grow_with_the_rows(work):
+    def largest_temporary(rows):
+        x = torch.ones((rows, 1024), dtype=torch.bfloat16)
+        quantized = mxfp4mm.quantize(x)
+        weight = mxfp4mm.pack(*(tensor[:64] for tensor in quantized))
+        arguments = {"quantize": [x], "dequantize": quantized, "matmul": [x, weight]}[work]
+        with torch.profiler.profile(profile_memory=True, activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            results = getattr(mxfp4mm, work)(*arguments)
+        sizes = collections.Counter(event.self_cpu_memory_usage for event in profile.events())
+        return max(sizes - collections.Counter(x.nbytes for x in (results if work == "quantize" else [results])))
+
+    assert largest_temporary(5120) == largest_temporary(512)
 
 
 @given(matrices)

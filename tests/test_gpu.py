@@ -9,12 +9,13 @@ import torch
 import triton
 import triton.language as tl
 
+import mxfp4mm
 from mxfp4mm import reference, submission
 from mxfp4mm.harness import cases, entry
-from mxfp4mm.kernels.hopper import launch
+from mxfp4mm.kernels.hopper import HopperDirect, HopperStaged, launch
 
 from .inputs import PAST_TWO_TO_THE_31, assert_right, ending_in, replace_a, varied
-from .paths import dispatching, needs_hopper
+from .paths import dispatching, needs_hopper, room_on_the_gpu
 
 pytestmark = pytest.mark.gpu
 
@@ -99,9 +100,14 @@ def _copy_late(source, target, BLOCK: tl.constexpr):
 
 @needs_hopper
 @pytest.mark.parametrize("late", [0, 3, 4], ids=["A", "codes", "scales"])
-def test_an_input_that_the_launch_before_is_still_writing(late):
+@pytest.mark.parametrize(
+    "config",
+    [HopperStaged(64, 64, 2, 1, 3, False), HopperStaged(16, 64, 2, 1, 3, True), HopperDirect(16, 32, 8, 32, 2, True)],
+    ids=str,
+)
+def test_an_input_that_the_launch_before_is_still_writing(config, late):
     shape = (64, 256, 1024)
-    run = submission.HopperStaged(64, 64, 2, 1, 3, False).build(*shape).run
+    run = config.build(*shape).run
     data = varied(*shape, device="cuda")
     target = data[late].view(torch.uint8)
     source = target.clone()
@@ -151,20 +157,17 @@ def test_a_capture_is_noticed():
 @pytest.mark.parametrize("shape", PAST_TWO_TO_THE_31)
 def test_offsets_past_two_to_the_31(shape, portable):
     m, n, k = shape
-    if torch.cuda.mem_get_info()[0] < 14 * 2**30:
-        pytest.skip("needs 14 GiB of free GPU memory")
-    # Only the last rows of A and B are real, so an offset that wraps finds zeros.
-    corner = varied(3, 64, k, device="cuda")
-    a, codes, scales = ending_in(corner, m, n, torch.zeros)
-    with dispatching(**{"architecture_of": lambda _: "other"} if portable else {}):
-        output = submission.multiply(a, codes, scales)
-    assert_right(corner, output[-3:, -64:])
-    assert not output[:3, :64].any()
-    del a, codes, output
-    torch.cuda.empty_cache()
+    with room_on_the_gpu(), dispatching(**{"architecture_of": lambda _: "other"} if portable else {}):
+        # Only the last rows of A and B are real, so an offset that wraps finds zeros.
+        corner = varied(3, 64, k, device="cuda")
+        output = submission.multiply(*ending_in(corner, m, n, torch.zeros))
+        assert_right(corner, output[-3:, -64:])
+        assert not output[:3, :64].any()
+        del output
 
 
-def test_a_server_compiles_few_kernels_and_its_memory_does_not_grow():
+@pytest.mark.parametrize("bits", [None, 8, 16], ids=["custom_kernel", "8", "16"])
+def test_a_server_compiles_few_kernels_and_its_memory_does_not_grow(bits):
     data = varied(4096, 1088, 2176, device="cuda")
     before, loaded = torch.cuda.memory_allocated(), []
 
@@ -174,7 +177,8 @@ def test_a_server_compiles_few_kernels_and_its_memory_does_not_grow():
     triton.knobs.runtime.kernel_load_end_hook.add(record)
     try:
         for m in range(1, 4097):
-            submission.custom_kernel(replace_a(data, data[0][:m]))
+            a = data[0][:m]
+            mxfp4mm.matmul(a, data[3:], activation_bits=bits) if bits else submission.custom_kernel(replace_a(data, a))
     finally:
         triton.knobs.runtime.kernel_load_end_hook.remove(record)
     assert 1 <= len(loaded) <= 12, loaded

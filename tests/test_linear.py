@@ -36,8 +36,7 @@ def _expected(linear, x):
         padded = nn.functional.pad(matrix.detach(), (0, -matrix.shape[1] % 32))
         return reference.dequantize(*reference.quantize(padded)).double()
 
-    product = (rounded(x) @ rounded(linear.weight).T).bfloat16().to(x.dtype)
-    return product if linear.bias is None else product + linear.bias.detach().to(x.dtype)
+    return (rounded(x) @ rounded(linear.weight).T + (0 if linear.bias is None else linear.bias.detach())).to(x.dtype)
 
 
 def _assert_same_state(layer, other):
@@ -101,12 +100,53 @@ def test_follows_autocast(device):
     assert_close(output, _expected(linear, x.bfloat16()))
 
 
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize(
+    ("code_type", "scale_type"),
+    [(torch.float4_e2m1fn_x2, torch.float8_e8m0fnu), (torch.int8, torch.int8), (torch.float8_e4m3fn, torch.uint8)],
+)
+def test_bytes_held_in_another_type_are_the_same_bytes(code_type, scale_type, assign):
+    codes, scales = mxfp4mm.quantize(torch.full((64, 64), -0.5))
+    weight, x = mxfp4mm.pack(codes, scales), torch.ones((1, 64), dtype=torch.bfloat16)
+    state = {"codes": weight.codes.view(code_type), "scales": weight.scales.view(scale_type)}
+    layer = mxfp4mm.Linear(64, 64, bias=False)
+    layer.load_state_dict(state, assign=assign)
+    from_rows, from_blocks = (
+        mxfp4mm.Linear.from_quantized(shaped.view(code_type), scales.view(scale_type))
+        for shaped in (codes, codes.view(64, 2, 16))
+    )
+    for output in (layer(x), from_rows(x), from_blocks(x), mxfp4mm.matmul(x, tuple(state.values()))):
+        assert (output == -32).all()
+    with pytest.raises(TypeError, match="scales must be"):
+        layer.load_state_dict(state | {"scales": weight.scales.view(torch.float8_e4m3fn)})
+
+
+def test_a_layer_and_a_program_saved_by_the_first_release_still_run():
+    layer = torch.load(SAVED.with_name("linear_70x40_release1.pt"), weights_only=False)
+    program = torch.export.load(SAVED.with_name("linear_70x40_release1.pt2")).module()
+    for saved in (layer, program):
+        assert_close(saved(_input(70)), _expected(_dense(70, 40, bias=False), _input(70)))
+
+
+def test_an_exported_program_keeps_its_mode(tmp_path):
+    layer = mxfp4mm.Linear.from_linear(_dense(70, 40), activation_bits=16)
+    torch.export.save(torch.export.export(layer, (_input(70),)), tmp_path / "layer.pt2")
+    assert torch.equal(torch.export.load(tmp_path / "layer.pt2").module()(_input(70)), layer(_input(70)))
+
+
+def test_a_bias_can_still_be_trained():
+    layer = mxfp4mm.Linear.from_linear(_dense(70, 40)).requires_grad_()
+    layer(_input(70)).sum().backward()
+    assert (layer.bias.grad == 6).all()
+
+
 def test_bad_arguments_are_named():
     layer = mxfp4mm.Linear(70, 40)
     codes, scales = mxfp4mm.quantize(torch.ones(4, 64))
     for call, message in [
         (lambda: layer(_input(128)), r"x must be \[\.\.\., 70\]"),
         (lambda: layer(_input(70).float()), "x must be torch.bfloat16 or torch.float16"),
+        (lambda: mxfp4mm.Linear(4, 4, activation_bits=6), "activation_bits must be 4, 8 or 16"),
         (lambda: mxfp4mm.Linear(0, 4), "in_features"),
         (lambda: mxfp4mm.Linear.from_linear(nn.Conv1d(1, 1, 1)), "linear must be"),
         (lambda: mxfp4mm.Linear.from_quantized(codes, scales[:3]), r"scales \[3, 2\]"),

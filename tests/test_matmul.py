@@ -1,14 +1,18 @@
 """The operator."""
 
+import pickle
+import random
+
 import pytest
 import torch
 
 import mxfp4mm
 from mxfp4mm import reference
-from mxfp4mm.harness import cases
+from mxfp4mm.harness import cases, expected
 
-from .inputs import assert_right, replace_a, varied
-from .paths import dispatching
+from .inputs import PAST_TWO_TO_THE_31, assert_right, ending_in, varied
+from .modes import MODES
+from .paths import dispatching, room_on_the_gpu
 
 
 def _weight(data):
@@ -41,27 +45,112 @@ def test_opcheck(device, dtype):
     assert set(results.values()) == {"SUCCESS"}
 
 
-def test_compiles_to_one_graph_with_dynamic_m(device):
-    data = varied(40, 64, 320, device=device)
-    weight = _weight(data)
-    compiled = torch.compile(lambda a: -mxfp4mm.matmul(-a, weight), fullgraph=True, dynamic=True)
+def _assert_right_in(bits, output, a, data, bias):
+    scales = mxfp4mm.unshuffle_scales(data[4], *data[1].shape)
+    precision = torch.bfloat16 if torch.version.hip and bits == 4 else None
+    fault = expected.fault(output, a, data[2].view(torch.uint8), scales, bias, bits, precision)
+    assert not fault, fault
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_compiles_to_one_graph_with_dynamic_m(device, mode):
+    data, (bits, dtype) = varied(40, 64, 320, device=device), mode
+    weight, bias = _weight(data), data[1][:, 0].to(dtype)
+    torch.compiler.reset()
+    multiply = lambda a: mxfp4mm.matmul(-a, weight, bias, activation_bits=bits)  # noqa: E731
+    compiled = torch.compile(multiply, fullgraph=True, dynamic=True)
     for turn, m in enumerate([5, 17, 40]):
-        a = data[0][:m].clone()
+        a = data[0][:m].to(dtype, copy=True)
         with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
-            assert_right(replace_a(data, a), compiled(a))
+            _assert_right_in(bits, compiled(a), -a, data, bias)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", [*cases.RANKED, cases.Case(64, 4096, 7168)], ids=str)  # The last splits K.
-def test_replays_in_a_cuda_graph(case):
-    data, graph = varied(*case.shape, device="cuda"), torch.cuda.CUDAGraph()
+@pytest.mark.parametrize(
+    ("shape", "mode"),
+    [
+        *((case.shape, (4, torch.bfloat16)) for case in cases.RANKED),
+        *(
+            (shape, *mode.values) for mode in MODES for shape in [(3, 1024, 1024), (64, 4096, 7168)]
+        ),  # The last splits K.
+    ],
+    ids=str,
+)
+def test_replays_in_a_cuda_graph(shape, mode):
+    data, graph, (bits, dtype) = varied(*shape, device="cuda"), torch.cuda.CUDAGraph(), mode
     with dispatching(), torch.cuda.graph(graph):
-        output = mxfp4mm.matmul(data[0], _weight(data))
+        a, bias = data[0].to(dtype), data[1][:, 0].to(dtype)
+        output = mxfp4mm.matmul(a, _weight(data), bias, activation_bits=bits)
     for seed in (1, 2):
-        for tensor, new in zip(data, varied(*case.shape, seed, "cuda"), strict=True):
+        for tensor, new in zip(data, varied(*shape, seed, "cuda"), strict=True):
             tensor.view(torch.uint8).copy_(new.view(torch.uint8))
         graph.replay()
-        assert_right(data, output)
+        _assert_right_in(bits, output, a, data, bias)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("seed", range(4))
+def test_random_shapes(seed, mode):
+    draw, (bits, dtype) = random.Random(f"{seed} {mode}"), mode
+    data = varied(draw.randint(1, 4**seed * 8), 64 * draw.randint(1, 200), 64 * draw.randint(1, 120), seed, "cuda")
+    a, bias = data[0].to(dtype), data[1][:, 0].float()
+    _assert_right_in(bits, mxfp4mm.matmul(a, _weight(data), bias, activation_bits=bits), a, data, bias)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bits", [4, 8, 16])
+@pytest.mark.parametrize("m", [8, 64])
+def test_a_chain_of_overlapping_layers_gives_the_bits_of_separate_calls(bits, m):
+    weight = mxfp4mm.pack(*mxfp4mm.quantize(varied(1, 2048, 2048, device="cuda")[1] / 16))
+
+    def chain(between):
+        x = varied(m, 64, 2048, device="cuda")[0]
+        torch.cuda._sleep(20_000_000)  # The queue fills before it starts.
+        for _ in range(30):
+            x = mxfp4mm.matmul(x, weight, activation_bits=bits)
+            between()
+        return x
+
+    separate = chain(torch.cuda.synchronize)
+    assert separate.isfinite().all()
+    assert torch.equal(chain(lambda: None), separate)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("mode", [(4, torch.float16), (8, torch.bfloat16), (16, torch.float16)], ids=str)
+@pytest.mark.parametrize("shape", PAST_TWO_TO_THE_31)
+def test_offsets_past_two_to_the_31(shape, mode, portable):
+    (m, n, k), (bits, dtype) = shape, mode
+    with room_on_the_gpu(), dispatching(**{"architecture_of": lambda _: "other"} if portable else {}):
+        corner = varied(3, 64, k, device="cuda")
+        a, *weight = ending_in(corner, m, n, torch.zeros)
+        a, bias = a.view(dtype), torch.arange(n, device="cuda").float() % 64
+        a[-3:] = corner[0]
+        output = mxfp4mm.matmul(a, tuple(weight), bias, activation_bits=bits)
+        _assert_right_in(bits, output[-3:, -64:], a[-3:], corner, bias[-64:])
+        assert (output[:3, :64] == bias[:64]).all()
+        del a, weight, output
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("k", [512, 4096, 16384])
+def test_terms_of_one_sign_stay_within_the_bound_for_the_fp8_sum(k):
+    a, b = (matrix.abs() for matrix in reference.generate_input(256, 128, k, 0)[:2])
+    quantized = mxfp4mm.quantize(b)
+    exact = expected.rounded(a, 8) @ mxfp4mm.dequantize(*quantized).double().T
+    loss = (mxfp4mm.matmul(a, mxfp4mm.pack(*quantized), activation_bits=8) / exact - 1).abs().max()
+    assert loss <= 2**-8 + k * 2**-16
+
+
+def test_row_major_weights_are_refused_and_still_save_as_a_plain_tuple(tmp_path):
+    a, quantized = torch.ones((1, 256), dtype=torch.bfloat16), mxfp4mm.quantize(torch.ones(256, 256))
+    with pytest.raises(TypeError, match=r"pack\(\*quantize"):
+        mxfp4mm.matmul(a, quantized)
+    torch.save(quantized, tmp_path / "pair.pt")
+    assert type(torch.load(tmp_path / "pair.pt")) is type(pickle.loads(pickle.dumps(quantized))) is tuple
+    assert b"mxfp4mm" not in pickle.dumps(quantized)
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -76,9 +165,9 @@ def test_a_backward_pass_says_inference_only(compiled):
 
 def test_autocast_leaves_the_sum_alone(device):
     data = varied(4, 64, 320, device=device)
-    expected = mxfp4mm.matmul(data[0], _weight(data))
+    plain = mxfp4mm.matmul(data[0], _weight(data))
     with torch.autocast(device, torch.float16):
-        assert torch.equal(mxfp4mm.matmul(data[0], _weight(data)), expected)
+        assert torch.equal(mxfp4mm.matmul(data[0], _weight(data)), plain)
 
 
 def test_bad_arguments_are_named():
@@ -88,6 +177,9 @@ def test_bad_arguments_are_named():
         ((a.float(), (codes, scales)), "a must be torch.bfloat16 or torch.float16"),
         ((a[0, 0], (codes, scales)), "a must have at least 1 dimension"),
         ((a[:, :64], (codes, scales)), "a has K=64, but weight.codes"),
+        ((a, (codes, scales), torch.ones(63)), r"bias must be \[64\]"),
+        ((a, (codes, scales), torch.ones(64, dtype=torch.int32)), "bias must be torch.bfloat16"),
+        ((a, (codes, scales), torch.ones(64, device="meta")), "bias on meta"),
         ((a, codes), "weight must be a Weight"),
         ((a, (codes, scales[:64])), "weight.scales must be"),
         ((a, (codes.to("meta"), scales)), "weight.codes on meta"),

@@ -1,23 +1,21 @@
 """`mxfp4mm bench`."""
 
 import contextlib
-import json
-import statistics
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tabulate import tabulate
 from tqdm import tqdm
 
 from .. import reference
-from ..harness import baselines, entry, machine
+from ..harness import baselines, entry
 from ..harness.cases import Case, InputError
 from ..harness.timing import Contender, host_microseconds, time_side_by_side
-from . import plot
+from . import plot, report
+from .report import Report
 
 
 def _baselines(names: Sequence[str] | None) -> list[Contender]:
@@ -62,28 +60,6 @@ def _measure(module: ModuleType, name: str, others: Sequence[Contender], case: C
     return case._asdict() | verdict._asdict() | {"microseconds": times, "host_microseconds": host_times}
 
 
-def _print_times(title: str, names: Sequence[str], rows: Iterable[tuple[str, dict[str, float]]], digits: int) -> None:
-    cells = [[label, *map(times.get, names)] for label, times in rows]
-    table = tabulate(cells, ["M,N,K", *names], tablefmt="pipe", floatfmt=f".{digits}f", missingval="-")
-    print(f"{title}\n\n{table}\n")
-
-
-def _print_table(report: dict[str, Any], labels: Sequence[str], names: Sequence[str]) -> None:
-    means = report["geomean"]
-    times = [result["microseconds"] for result in report["cases"]]
-    rows = list(zip(labels, [*times, means], strict=True))
-    if names[0] in means:
-        rows.append((f"time / {names[0]}", {name: mean / means[names[0]] for name, mean in means.items()}))
-    _print_times(f"{machine.headline()}; microseconds, mean of {report['runs']} cold calls", names, rows, digits=2)
-    host_names = [name for name in names if name != baselines.FLOOR.name]
-    host_rows = zip(labels, (result["host_microseconds"] for result in report["cases"]), strict=False)
-    _print_times("Microseconds that the host takes to queue a call", host_names, host_rows, digits=1)
-    for name, note in report["notes"].items():
-        print(f"{name} {note}.")
-    for label, result in zip(labels, report["cases"], strict=False):
-        print(f"{label}: {result['path']}" + ("" if result["passed"] else f" FAIL: {result['message']}"))
-
-
 def run(
     cases: Sequence[Case],
     file: Path | None,
@@ -98,21 +74,6 @@ def run(
         module, others = entry.load(file), _baselines(against)
         names = [file.name if file else "mxfp4mm", *(other.name for other in others)]
         results = [_measure(module, names[0], others, case, runs) for case in tqdm(cases, disable=None, leave=False)]
-    times = [result["microseconds"] for result in results]
-    complete = [name for name in names if all(name in row for row in times)]
-    means = {name: statistics.geometric_mean(row[name] for row in times) for name in complete}
-    report: dict[str, Any] = machine.describe() | {
-        "runs": runs,
-        "passed": all(result["passed"] for result in results),
-        "cases": results,
-        "geomean": means,
-        "notes": {other.name: other.note for other in others if other.note},
-    }
-    labels = [*map(str, cases), "geomean"]
-    if as_json:
-        print(json.dumps(report, indent=2))
-    else:
-        _print_table(report, labels, names)
-    if picture:
-        plot.draw(picture, machine.headline(), labels, names, [*times, means])
-    return 0 if report["passed"] else 1
+    notes = {other.name: other.note for other in others if other.note}
+    method = f"mean of {runs} cold calls"
+    return report.publish(Report(method, runs, names, list(map(str, cases)), results, notes), as_json, picture)

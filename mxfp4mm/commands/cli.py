@@ -8,12 +8,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+import torch
 import triton
 
 from .. import __version__
-from ..harness import baselines, machine
+from ..harness import baselines, machine, server
 from ..harness.cases import EXAMPLE, RANKED, TESTED, Case, InputError, parse_shape, read_cases
-from . import bench, check, child, export, inspect, tune
+from ..kernels.problem import ACTIVATION_BITS
+from . import bench, bench_server, check, child, export, inspect, tune
 
 
 def _positive(text: str) -> int:
@@ -47,9 +49,17 @@ def _parser() -> argparse.ArgumentParser:
     for command in (checking, timing):
         command.add_argument("--submission", type=Path, metavar="FILE", help="default: ours")
         command.add_argument("--json", action="store_true", help="print JSON in place of the table")
-    timing.add_argument("--runs", type=_positive, default=100, help="inputs for each shape (default: 100)")
+    timing.add_argument("--runs", type=_positive, help="inputs for each shape (default: 100), or replays (default: 5)")
     timing.add_argument("--against", action="append", choices=baselines.NAMES, help="repeatable; default: all present")
     timing.add_argument("--plot", type=Path, metavar="FILE", help="draw the comparison into a new file")
+    view = timing.add_argument_group("the view of a server", "The library's layers, back to back in a CUDA graph.")
+    view.add_argument("--server", action="store_true", help="time this in place of a submission")
+    view.add_argument("--activation-bits", type=int, choices=ACTIVATION_BITS, help="default: 16")
+    view.add_argument("--fp16", action="store_true", help="default: bf16")
+    view.add_argument("--bias", action="store_true", help="give the layers one")
+    view.add_argument(
+        "--experts", type=_positive, nargs="+", metavar="TOKENS", help="time gpt-oss-20b's experts instead"
+    )
 
     tuning = add("tune", "search the configs on this GPU, and print table rows", RANKED + TESTED)
     tuning.add_argument("--seconds", type=_positive, default=300, help="the budget for all shapes (default: 300)")
@@ -70,6 +80,15 @@ def _cases(options: argparse.Namespace) -> list[Case]:
     return cases or list(options.default_cases)
 
 
+def _require_one_view(options: argparse.Namespace) -> None:
+    if not options.server and (options.activation_bits or options.fp16 or options.bias or options.experts):
+        raise InputError("--activation-bits, --fp16, --bias and --experts need --server")
+    if options.server and options.submission:
+        raise InputError("--server times the library, so it takes no --submission")
+    if options.experts and (options.shapes or options.cases):
+        raise InputError("--experts has shapes of its own, so it takes no others")
+
+
 def _status(name: str, command: Callable[[], int]) -> int:
     try:
         status = command()
@@ -88,8 +107,24 @@ def _status(name: str, command: Callable[[], int]) -> int:
 def _command(options: argparse.Namespace, cases: list[Case]) -> Callable[[], int]:
     if options.command == "check":
         return partial(check.run, cases, options.submission, options.json)
+    if options.command == "bench" and options.server:
+        mode = server.Mode(
+            options.activation_bits or 16, torch.float16 if options.fp16 else torch.bfloat16, options.bias
+        )
+        return partial(
+            bench_server.run,
+            cases,
+            options.experts,
+            mode,
+            options.json,
+            options.runs or 5,
+            options.against,
+            options.plot,
+        )
     if options.command == "bench":
-        return partial(bench.run, cases, options.submission, options.json, options.runs, options.against, options.plot)
+        return partial(
+            bench.run, cases, options.submission, options.json, options.runs or 100, options.against, options.plot
+        )
     if options.command == "tune":
         return partial(tune.run, cases, options.seconds)
     return partial(inspect.run, cases, options.asm)
@@ -99,6 +134,8 @@ def _run(options: argparse.Namespace) -> int:
     if options.command == "export":
         return export.run(options.file)
     cases = _cases(options)
+    if options.command == "bench":
+        _require_one_view(options)
     if options.command in ("bench", "tune"):
         machine.require_gpu(options.command)
     if options.command != "inspect":

@@ -20,7 +20,12 @@ def require_drawable(file: Path) -> None:
 
 
 def draw(
-    file: Path, title: str, labels: Sequence[str], names: Sequence[str], times: Sequence[Mapping[str, float]]
+    file: Path,
+    title: str,
+    labels: Sequence[str],
+    names: Sequence[str],
+    times: Sequence[Mapping[str, float]],
+    axis: str = "M,N,K",
 ) -> None:
     """A cluster of bars for each label, and in it a bar for each name."""
     from matplotlib.figure import Figure
@@ -33,7 +38,7 @@ def draw(
         bars = axes.bar(positions, [row.get(name, math.nan) for row in times], width, label=name)
         axes.bar_label(bars, fmt="%.1f", fontsize=7)
     axes.set_xticks(range(len(labels)), labels)
-    axes.set(title=title, xlabel="M,N,K", ylabel="microseconds (lower is better)")
+    axes.set(title=title, xlabel=axis, ylabel="microseconds (lower is better)")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=len(names), frameon=False)
     figure.savefig(file, dpi=130)

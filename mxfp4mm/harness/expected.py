@@ -10,6 +10,7 @@ from .. import reference
 
 _BLOCK = 4096  # rows of B at a time
 _E4M3_LARGEST = 448
+_FP32_SUM_LOSS, FP8_SUM_LOSS = 2.0**-20, 2.0**-10  # for terms of mixed signs
 _HALF_STEP = {torch.bfloat16: 2.0**-8, torch.float16: 2.0**-11}
 
 
@@ -34,19 +35,25 @@ def fault(
 ) -> str:
     """How `output` strays from the product with row-major `codes` and `scales`, or "".
 
-    An element may be off by half a step of `precision`, by default its type, and by what its sum loses, in proportion to Σ|a||w|.
+    An element may be off by half a step of `precision`, by default its type, and by a share of Σ|a||w|
+    that its sum loses. With 16 bits of fp16, the weights may also round to fp16.
     """
     if (output.shape, output.dtype) != ((len(a), len(codes)), a.dtype):
         return f"expected {a.dtype} {[len(a), len(codes)]}, got {output.dtype} {list(output.shape)}"
-    values, lost = rounded(a, bits), 2.0**-10 if bits == 8 and torch.cuda.is_available() else 2.0**-20
+    values, lost = rounded(a, bits), FP8_SUM_LOSS if bits == 8 and torch.cuda.is_available() else _FP32_SUM_LOSS
+
+    def judged(got: Tensor, weights: Tensor, added: Tensor) -> tuple[Tensor, Tensor]:
+        exact, size = values @ weights.T + added, values.abs() @ weights.abs().T + added.abs()
+        allowed = _HALF_STEP[precision or a.dtype] * (exact.abs() + torch.finfo(a.dtype).smallest_normal) + lost * size
+        return torch.where(exact.to(a.dtype).isfinite(), (got - exact).abs() <= allowed, ~got.isfinite()), exact
+
     for first in range(0, len(codes), _BLOCK):
         block = slice(first, first + _BLOCK)
-        weights = reference.dequantize(codes[block], scales[block]).double()
+        got, weights = output[:, block].double(), reference.dequantize(codes[block], scales[block]).double()
         added = weights.new_zeros(()) if bias is None else bias[block].double()
-        exact, size = values @ weights.T + added, values.abs() @ weights.abs().T + abs(added)
-        allowed = _HALF_STEP[precision or a.dtype] * (exact.abs() + torch.finfo(a.dtype).smallest_normal) + lost * size
-        got = output[:, block].double()
-        right = torch.where(exact.to(a.dtype).isfinite(), (got - exact).abs() <= allowed, ~got.isfinite())
+        right, exact = judged(got, weights, added)
+        if (bits, a.dtype) == (16, torch.float16):
+            right |= judged(got, weights.half().double(), added)[0]
         if not right.all():
             row, column = (~right).nonzero()[0].tolist()
             return (
@@ -65,9 +72,12 @@ def experts_fault(
     """
 
     def project(a: Tensor, projection: Sequence, expert: int) -> Tensor:
-        codes, scales, bias = (tensor if tensor is None else tensor[expert] for tensor in projection)
-        values = rounded(pad(a, (0, -a.shape[1] % 32)), bits) @ reference.dequantize(codes, scales).double().T
-        return (values if bias is None else values + bias).to(x.dtype).double()
+        codes, scales, bias = projection
+        values = (
+            rounded(pad(a, (0, -a.shape[1] % 32)), bits)
+            @ reference.dequantize(codes[expert], scales[expert]).double().T
+        )
+        return (values if bias is None else values + bias[expert]).to(x.dtype).double()
 
     exact = torch.zeros_like(x, dtype=torch.float64)
     for expert in range(len(up[0])):

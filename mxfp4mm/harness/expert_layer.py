@@ -34,11 +34,11 @@ def random_routes(tokens: int, mode: Mode) -> list[Routed]:
 
 
 @functools.cache
-def _weights(mode: Mode) -> list[tuple[Tensor, Tensor, Tensor]]:
+def _weights(mode: Mode) -> list[tuple]:
     """Row-major codes, scales and bias of the two projections."""
     shapes, with_bias = ((2 * INTERMEDIATE, HIDDEN), (HIDDEN, INTERMEDIATE)), mode._replace(bias=True)
     drawn = (random_weights(EXPERTS * n, k, with_bias) for n, k in shapes)
-    return [tuple(tensor.unflatten(0, (EXPERTS, -1)) for tensor in weights) for weights in drawn]  # type: ignore[misc]
+    return [tuple(tensor.unflatten(0, (EXPERTS, -1)) for tensor in weights if tensor is not None) for weights in drawn]
 
 
 @functools.cache
@@ -91,4 +91,5 @@ def calls(name: str, routes: list[Routed], mode: Mode) -> list[Callable[[], obje
 
 
 def fault(route: Routed, mode: Mode) -> str:
-    return expected.experts_fault(_ours(mode)[0](*route), *route, *_weights(mode), True, mode.activation_bits)
+    up, down = _weights(mode)
+    return expected.experts_fault(_ours(mode)[0](*route), *route, up, down, True, mode.activation_bits)

@@ -1,4 +1,4 @@
-"""Timing a call: on the device as the runner does, with cold caches and checked results, in a graph, and on the host."""
+"""Timing a call: as the runner does, with cold caches and checked results; in a graph; and on the host."""
 
 import gc
 import statistics
@@ -83,10 +83,10 @@ def time_side_by_side(contenders: Sequence[Contender], case: Case, runs: int) ->
     return [Timing(mean_time(times[1:]), error) for times, error in zip(samples, errors, strict=True)]
 
 
-def host_microseconds(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+def host_microseconds(calls: Mapping[str, Callable[[], object]], count: int = _BURSTS) -> dict[str, float]:
     """How long the host takes to queue each call: the median of bursts that take turns, each on an idle GPU."""
     bursts: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(_BURSTS):
+    for _ in range(count):
         for name, call in calls.items():
             torch.cuda.synchronize()
             start = time.perf_counter()

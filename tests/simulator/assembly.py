@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mxfp4mm.harness import resources
 
 # One numbering for all registers. a0 follows v255.
-SGPR, VCC, VGPR, AGPR, REGISTER_COUNT = 0, 106, 128, 384, 640
+SGPR, VCC, EXEC, VGPR, AGPR, REGISTER_COUNT = 0, 106, 126, 128, 384, 640
 
 
 class SimulationError(Exception):
@@ -18,6 +18,7 @@ class Registers(NamedTuple):
     first: int
     count: int
     sign_extended: bool = False
+    absolute: bool = False
 
     @property
     def numbers(self):
@@ -41,8 +42,10 @@ class Program(NamedTuple):
 def _operand(text):
     if extended := re.fullmatch(r"sext\((\w+)\)", text):
         return _operand(extended[1])._replace(sign_extended=True)
+    if magnitude := re.fullmatch(r"\|(\w+)\|", text):
+        return _operand(magnitude[1])._replace(absolute=True)
     if text == "exec":
-        return -1  # All lanes, always: `parse_instruction` refuses to write it.
+        return Registers(EXEC, 2)
     if text == "vcc":
         return Registers(VCC, 2)
     if match := re.fullmatch(r"([sva])(?:(\d+)|\[(\d+):(\d+)\])", text):
@@ -52,7 +55,7 @@ def _operand(text):
         return int(text, 0)
     if re.fullmatch(r"-?(0\.5|[124]\.0)", text):
         return struct.unpack("<I", struct.pack("<f", float(text)))[0]
-    if text.startswith(".LBB"):
+    if text.startswith(".LBB") or text == "off":
         return text
     raise SimulationError(f"unknown operand {text!r}")
 
@@ -68,14 +71,14 @@ def _modifier(text):
 
 def parse_instruction(text):
     name, *words = text.split()
-    if words[:1] == ["exec,"]:
-        raise SimulationError(f"unknown instruction `{text}`")
     operands = []
     while words and name != "s_waitcnt":
         word = words.pop(0)
         operands.append(_operand(word.rstrip(",")))
         if not word.endswith(","):
             break
+    if any(getattr(operand, "absolute", False) for operand in operands) and not name.startswith("v_cvt_f32_f16"):
+        raise SimulationError(f"unknown modifier in `{text}`")
     return Instruction(text, name, tuple(operands), dict(map(_modifier, words)))
 
 

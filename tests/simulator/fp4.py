@@ -1,6 +1,9 @@
-"""The two FP4 instructions: the scaled conversion and the scaled MFMA."""
+"""The scaled conversions to and from FP4, and the MFMAs."""
+
+from functools import partial
 
 import numpy as np
+import torch
 
 from .assembly import Registers, SimulationError
 
@@ -46,6 +49,12 @@ def _matrix(wave, codes, scales, byte):
     return groups.transpose(1, 0, 2).reshape(16, 128)
 
 
+def _accumulate(wave, target, left, right, addend):
+    """Element (i, j) is in register i % 4 of lane 16 (i // 4) + j."""
+    product = (left @ right.T).reshape(4, 4, 16).transpose(1, 0, 2).reshape(4, 64)
+    wave.write(target, (product + wave.read_all(addend, 4).view(np.float32)).astype(np.float32).view(np.uint32))
+
+
 def _mfma(target, a, b, addend, a_scale, b_scale, modifiers):
     if (modifiers.pop("cbsz", 0), modifiers.pop("blgp", 0)) != (_FP4_FORMAT, _FP4_FORMAT):
         raise SimulationError("unknown operand format")
@@ -56,14 +65,49 @@ def _mfma(target, a, b, addend, a_scale, b_scale, modifiers):
     def execute(wave):
         left = _matrix(wave, a, a_scale, low[0] + 2 * high[0])
         right = _matrix(wave, b, b_scale, low[1] + 2 * high[1])
-        # Element (i, j) is in register i % 4 of lane 16 (i // 4) + j.
-        product = (left @ right.T).reshape(4, 4, 16).transpose(1, 0, 2).reshape(4, 64)
-        total = product + wave.read_all(addend, 4).view(np.float32)
-        wave.write(target, total.astype(np.float32).view(np.uint32))
+        _accumulate(wave, target, left, right, addend)
 
     return execute
 
 
+def _widen(dtype, target, source, scale, modifiers):
+    selection = modifiers.pop("op_sel", (0, 0, 0))
+    if selection[2]:
+        raise SimulationError("unknown op_sel")
+
+    def execute(wave):
+        byte = wave.read(source) >> 8 * (selection[0] + 2 * selection[1])
+        exponents = (wave.read(scale) >> 23 & 0xFF).astype(np.int64)[:, None]
+        values = _VALUES[np.stack([byte & 15, byte >> 4 & 15], 1)] * np.where(
+            exponents == 255, np.nan, 2.0 ** (exponents - 127)
+        )
+        wave.write(target, torch.from_numpy(values).to(dtype).view(torch.int32).numpy().view(np.uint32)[:, 0])
+
+    return execute
+
+
+def _wide_mfma(dtype, target, a, b, addend, modifiers):
+    if not isinstance(addend, Registers) and addend != 0:
+        raise SimulationError("unknown constant")
+
+    def matrix(wave, operand):
+        """[16 rows, 32]: lane 16 g + r holds values 8 g to 8 g + 7 of row r."""
+        values = torch.from_numpy(wave.read_all(operand, 4).T.copy().view(np.int32)).view(dtype).double().numpy()
+        return values.reshape(4, 16, 8).transpose(1, 0, 2).reshape(16, 32)
+
+    return lambda wave: _accumulate(wave, target, matrix(wave, a), matrix(wave, b), addend)
+
+
+_BUILDERS = {
+    CONVERT: _convert,
+    MFMA: _mfma,
+    "v_cvt_scalef32_pk_bf16_fp4": partial(_widen, torch.bfloat16),
+    "v_cvt_scalef32_pk_f16_fp4": partial(_widen, torch.float16),
+    "v_mfma_f32_16x16x32_bf16": partial(_wide_mfma, torch.bfloat16),
+    "v_mfma_f32_16x16x32_f16": partial(_wide_mfma, torch.float16),
+}
+
+
 def decode(name, operands, modifiers):
-    build = {CONVERT: _convert, MFMA: _mfma}.get(name)
+    build = _BUILDERS.get(name)
     return build and build(*operands, modifiers)

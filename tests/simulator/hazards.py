@@ -4,7 +4,7 @@ LLVM inserts them for its own instructions, but cannot see into inline assembly.
 """
 
 from .assembly import VGPR, Registers, SimulationError
-from .fp4 import CONVERT, MFMA
+from .fp4 import CONVERT
 
 _AFTER_PARTIAL_WRITE = 1
 _VECTOR_WRITE_TO_MFMA = 2
@@ -28,7 +28,7 @@ class Hazards:
     def observe(self, instruction, reads, writes):
         name = instruction.name
         read, written = _vector_registers(reads), _vector_registers(writes)
-        if name == MFMA:
+        if name.startswith("v_mfma"):
             self._require(self.vector_write, read, _VECTOR_WRITE_TO_MFMA, "a vector write that an MFMA reads")
         else:
             self._require(self.mfma_write, read + written, _AFTER_MFMA, "an MFMA's write")
@@ -39,7 +39,7 @@ class Hazards:
 
         self.clock += 1 + (instruction.operands[0] if name == "s_nop" else 0)
         now = dict.fromkeys(written, self.clock)
-        if name == MFMA:
+        if name.startswith("v_mfma"):
             self.mfma_write |= now
             if isinstance(addend := instruction.operands[3], Registers):
                 self.mfma_addend |= dict.fromkeys(addend.numbers, self.clock)

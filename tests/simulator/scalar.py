@@ -3,6 +3,9 @@
 import operator
 import re
 
+from .assembly import EXEC, Registers
+
+_EXEC = Registers(EXEC, 2)
 RELATIONS = {
     "eq": operator.eq, "lg": operator.ne, "ne": operator.ne,
     "lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge,
@@ -54,6 +57,9 @@ _OPERATIONS = {
     "s_or_b32": (lambda c, x, y: x | y, _nonzero),
     "s_or_b64": (lambda c, x, y: x | y, _nonzero),
     "s_xor_b64": (lambda c, x, y: x ^ y, _nonzero),
+    "s_cselect_b64": (lambda c, x, y: x if c else y, None),
+    "s_cselect_b32": (lambda c, x, y: x if c else y, None),
+    "s_max_i32": (lambda c, x, y: max(_signed(x), _signed(y)), None),
     "s_lshl_b32": (lambda c, x, y: x << (y & 31), _nonzero),
     "s_lshl_b64": (lambda c, x, y: x << (y & 63), _nonzero),
     "s_lshr_b32": (lambda c, x, y: x >> (y & 31), _nonzero),
@@ -73,7 +79,19 @@ def _compare(match, left, right):
     return execute
 
 
+def _narrow_exec(saved, mask):
+    def execute(wave):
+        before, wanted = wave.read_scalar(_EXEC, 2), wave.read_scalar(mask, 2)
+        wave.write_scalar(saved, before)
+        wave.write_scalar(_EXEC, before & wanted)
+        wave.scc = before & wanted != 0
+
+    return execute
+
+
 def decode(name, operands, modifiers):
+    if name == "s_and_saveexec_b64":
+        return _narrow_exec(*operands)
     if match := re.fullmatch(r"s_cmp(k?)_(\w\w)_([iu])32", name):
         return _compare(match, *operands)
     if name not in _OPERATIONS:
@@ -85,7 +103,10 @@ def decode(name, operands, modifiers):
     widths = [2, 1] if name == "s_lshl_b64" else [target.count] * len(sources)
 
     def execute(wave):
-        result = operation(wave.scc, *map(wave.read_scalar, sources, widths))
+        values = list(map(wave.read_scalar, sources, widths))
+        result = operation(wave.scc, *values)
+        if name == "s_max_i32":
+            wave.scc = _signed(values[0]) >= _signed(values[1])
         wave.write_scalar(target, result)
         if condition:
             wave.scc = condition(result, 32 * target.count)

@@ -1,4 +1,4 @@
-"""Loads and stores: scalar, buffer and LDS."""
+"""Loads and stores: scalar, buffer, global and LDS."""
 
 import re
 
@@ -49,7 +49,7 @@ def _buffer_access(is_load, size, operands, modifiers):
         if stride or words >> 96 != _PLAIN_BUFFER_FORMAT:
             raise SimulationError("unknown kind of buffer descriptor")
         offsets = wave.read(lane_offsets).astype(np.int64) + fixed_offset
-        inside = offsets + size <= end
+        inside = (offsets + size <= end) & wave.active
         if is_load:
             loaded = np.zeros((LANES, size), np.uint8)
             if inside.any():
@@ -65,6 +65,19 @@ def _buffer_access(is_load, size, operands, modifiers):
     return execute
 
 
+def _global_load(size, target, addresses, base, modifiers):
+    if base != "off":
+        raise SimulationError("unknown kind of global address")
+
+    def execute(wave):
+        loaded = np.zeros((LANES, size), np.uint8)
+        if wave.active.any():
+            loaded[wave.active] = wave.memory.load(wave.read_wide(addresses).astype(np.int64)[wave.active], size)
+        wave.issue("vmcnt", target, _to_registers(loaded))
+
+    return execute
+
+
 def _lds_access(is_load, pairing, size, operands, modifiers, first_byte=0):
     if pairing:
         unit = size * (64 if pairing == "2st64" else 1)
@@ -74,13 +87,19 @@ def _lds_access(is_load, pairing, size, operands, modifiers, first_byte=0):
 
     def load(wave):
         addresses = wave.read(operands[1])
-        parts = [wave.lds.load(wave.index, (addresses + offset).astype(np.int64), size) for offset in offsets]
-        wave.issue("lgkmcnt", operands[0], _to_registers(np.hstack(parts)))
+        parts = np.zeros((LANES, len(offsets), size), np.uint8)
+        for part, offset in enumerate(offsets if wave.active.any() else ()):
+            parts[wave.active, part] = wave.lds.load(
+                wave.index, (addresses + offset)[wave.active].astype(np.int64), size
+            )
+        wave.issue("lgkmcnt", operands[0], _to_registers(parts.reshape(LANES, -1)))
 
     def store(wave):
         addresses = wave.read(operands[0])
         for offset, data in zip(offsets, operands[1:], strict=True):
-            wave.lds.store(wave.index, (addresses + offset).astype(np.int64), _to_bytes(wave, data, size, first_byte))
+            if wave.active.any():
+                stored = _to_bytes(wave, data, size, first_byte)[wave.active]
+                wave.lds.store(wave.index, (addresses + offset)[wave.active].astype(np.int64), stored)
         wave.issue("lgkmcnt")
 
     return load if is_load else store
@@ -105,8 +124,8 @@ def _transposed_read(target, addresses, modifiers):
 def decode(name, operands, modifiers):
     if name == "ds_read_b64_tr_b8":
         return _transposed_read(*operands, modifiers)
-    if name == "ds_write_b8_d16_hi":
-        return _lds_access(False, None, 1, operands, modifiers, first_byte=2)
+    if name in ("ds_write_b8_d16_hi", "ds_write_b16_d16_hi"):
+        return _lds_access(False, None, _SIZES[name.split("_")[2]], operands, modifiers, first_byte=2)
     kind, _, width = name.rpartition("_")
     if width not in _SIZES:
         return None
@@ -114,6 +133,8 @@ def decode(name, operands, modifiers):
         return _gather_lanes(*operands, modifiers)
     if kind == "s_load":
         return _scalar_load(_SIZES[width], *operands)
+    if kind == "global_load":
+        return _global_load(_SIZES[width], *operands, modifiers)
     if kind in ("buffer_load", "buffer_store"):
         return _buffer_access(kind == "buffer_load", _SIZES[width], operands, modifiers)
     if match := re.fullmatch(r"ds_(read|write)(2|2st64)?", kind):

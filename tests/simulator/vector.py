@@ -35,6 +35,10 @@ def _to_bf16(x):
     return np.where(np.isnan(_float(x)), x >> 16 | 0x40, (x + 0x7FFF + (x >> 16 & 1)) >> 16)
 
 
+def _to_fp16(x):
+    return _float(x).astype(np.float16).view(np.uint16).astype(np.uint32)
+
+
 def _truth_table(table, x, y, z):
     result = np.zeros_like(x)
     for row in range(8):
@@ -82,6 +86,11 @@ _OPERATIONS = {
     "v_min_i32": lambda x, y: np.minimum(_int(x), _int(y)),
     "v_add_f32": lambda x, y: _float(x) + _float(y),
     "v_mul_f32": lambda x, y: _float(x) * _float(y),
+    "v_sub_f32": lambda x, y: _float(x) - _float(y),
+    "v_max3_i32": lambda x, y, z: np.maximum(np.maximum(_int(x), _int(y)), _int(z)),
+    "v_pack_b32_f16": lambda x, y: x & 0xFFFF | y << 16,
+    "v_cvt_f16_f32": lambda x: _to_fp16(x),
+    "v_cvt_pk_f16_f32": lambda x, y: _to_fp16(x) | _to_fp16(y) << 16,
     "v_cvt_pk_bf16_f32": lambda x, y: _to_bf16(x) | _to_bf16(y) << 16,
 }
 # These work on one half at a time: 16 bits of a register, or one register of two.
@@ -121,6 +130,7 @@ def _lanewise(operation, target, readers, modifiers):
 def _packed(name, target, sources, modifiers):
     low_from, high_from = modifiers.pop("op_sel", (0, 0, 0)), modifiers.pop("op_sel_hi", (1, 1, 1))
     is_wide = target.count == 2
+    negated = [modifiers.pop(key, (0, 0, 0)) for key in ("neg_lo", "neg_hi")] if is_wide else [(0, 0, 0)] * 2
 
     def execute(wave):
         if is_wide:
@@ -128,8 +138,10 @@ def _packed(name, target, sources, modifiers):
         else:
             halves = [(x & 0xFFFF, x >> 16) for x in map(wave.read, sources)]
         low, high = (
-            _PACKED[name](*(pair[choice] for pair, choice in zip(halves, choices, strict=False))).view(np.uint32)
-            for choices in (low_from, high_from)
+            _PACKED[name](
+                *(pair[i] ^ np.uint32(sign << 31) for pair, i, sign in zip(halves, choices, signs, strict=False))
+            ).view(np.uint32)
+            for choices, signs in zip((low_from, high_from), negated, strict=True)
         )
         wave.write(target, np.stack([low, high]) if is_wide else low | high << 16)
 
@@ -155,18 +167,35 @@ def _multiply_add_wide(target, carry, x, y, z):
     return execute
 
 
-def _move_in_rows(target, source, modifiers):
-    """DPP. A bank is four lanes of a row of 16; those masked off keep their value."""
+def _shift_add_wide(target, x, shift, y):
+    def execute(wave):
+        total = (wave.read_wide(x) << np.uint64(shift)) + wave.read_wide(y)
+        wave.write(target, total.view(np.uint32).reshape(LANES, 2).T)
+
+    return execute
+
+
+def _across_rows(operation, target, sources, modifiers):
+    """DPP: the first source comes from another lane. A bank is four lanes of a row of 16."""
     lane = np.arange(LANES)
-    enabled = modifiers.pop("bank_mask") >> lane % 16 // 4 & 1 == 1
+    enabled = modifiers.pop("bank_mask") >> lane % 16 // 4 & modifiers.pop("row_mask") >> lane // 16 & 1 == 1
     if "quad_perm" in modifiers:
         origin = lane // 4 * 4 + np.tile(modifiers.pop("quad_perm"), LANES // 4)
+    elif "row_bcast" in modifiers:
+        origin = lane // 16 * 16 - 1 if modifiers.pop("row_bcast") == 15 else np.where(lane < 32, -1, 31)
     else:
         origin = lane + modifiers.pop("row_shl", 0) - modifiers.pop("row_shr", 0)
-    if modifiers.pop("row_mask") != 0xF or (origin // 16 != lane // 16)[enabled].any():
-        raise SimulationError("unknown DPP control")
-    origin = np.where(enabled, origin, lane)
-    return lambda wave: wave.write(target, np.where(enabled, wave.read(source)[origin], wave.registers[target.first]))
+        origin[origin // 16 != lane // 16] = -1
+    if not modifiers.pop("bound_ctrl", 0):  # With it, a lane that has no origin reads zero.
+        enabled &= origin >= 0
+
+    def execute(wave):
+        result = operation(
+            np.where(origin >= 0, wave.read(sources[0])[origin], np.uint32(0)), *map(wave.read, sources[1:])
+        )
+        wave.write(target, np.where(enabled, result.view(np.uint32), wave.registers[target.first]))
+
+    return execute
 
 
 def _swap_rows(width, first, second):
@@ -191,14 +220,23 @@ def decode(name, operands, modifiers):
         return _packed(name, target, sources, modifiers)
     if match := re.fullmatch(r"v_cmp_(\w\w)_(u16|i32|u32|i64)", name):
         return _compare(RELATIONS[match[1]], match[2], target, sources, modifiers)
+    if name == "v_lshl_add_u64":
+        return _shift_add_wide(*operands)
     if name == "v_mad_u64_u32":
         return _multiply_add_wide(*operands)
     if match := re.fullmatch(r"v_permlane(16|32)_swap_b32", name):
         return _swap_rows(int(match[1]), *operands)
-    if name == "v_mov_b32_dpp":
-        return _move_in_rows(*operands, modifiers)
+    if name.endswith("_dpp") and name[:-4] in _OPERATIONS:
+        return _across_rows(_OPERATIONS[name[:-4]], target, sources, modifiers)
+    if name in ("v_readlane_b32", "v_readfirstlane_b32"):
+        return lambda wave: wave.write(target, wave.read(sources[0])[sources[1] if sources[1:] else 0])
 
     readers = [_source(source, position, modifiers) for position, source in enumerate(sources)]
+    if name == "v_cvt_f32_f16":
+        kept = 0x7FFF if sources[0].absolute else 0xFFFF
+        return _lanewise(
+            lambda x: (x & kept).astype(np.uint16).view(np.float16).astype(np.float32), target, readers, modifiers
+        )
     if name == "v_cndmask_b32":
         readers[2] = lambda wave: wave.read_mask(sources[2])
         return _lanewise(lambda x, y, mask: np.where(mask, y, x), target, readers, modifiers)

@@ -4,7 +4,7 @@ import collections
 
 import numpy as np
 
-from .assembly import REGISTER_COUNT, VGPR, Registers, SimulationError
+from .assembly import EXEC, REGISTER_COUNT, VGPR, Registers, SimulationError
 
 LANES = 64
 # What a register holds before it is written must not matter.
@@ -13,11 +13,13 @@ _GARBAGE[:VGPR] = _GARBAGE[:VGPR, :1]
 
 
 class Wave:
-    """All 64 lanes are active: nothing here writes EXEC. A scalar register repeats in each lane."""
+    """A scalar register repeats in each lane. Lanes that EXEC turns off keep their vector registers."""
 
     def __init__(self, index, memory, lds):
         self.index, self.memory, self.lds = index, memory, lds
         self.registers = _GARBAGE.copy()
+        self.registers[EXEC : EXEC + 2] = 0xFFFFFFFF
+        self.active, self.all_active = np.ones(LANES, bool), True
         self.scc = False
         self.in_flight = {"vmcnt": collections.deque(), "lgkmcnt": collections.deque()}
         self.awaited = {}  # register number -> the counter of its load
@@ -52,7 +54,11 @@ class Wave:
     def write(self, operand, values, but=None):
         self._require_arrived(operand, but)
         self.writes.append(operand)
-        self.registers[operand.first : operand.first + operand.count] = values
+        held = self.registers[operand.first : operand.first + operand.count]
+        held[:] = values if self.all_active or operand.first < VGPR else np.where(self.active, values, held)
+        if operand.first == EXEC:
+            self.active = self.read_mask(operand)
+            self.all_active = self.active.all()
 
     def write_scalar(self, operand, value):
         self.write(operand, self.read_all(value, operand.count))
@@ -61,7 +67,9 @@ class Wave:
         return self.read_scalar(operand, 2) >> np.arange(LANES, dtype=np.uint64) & 1 == 1
 
     def write_mask(self, operand, flags):
-        self.write_scalar(operand, int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little"))
+        self.write_scalar(
+            operand, int.from_bytes(np.packbits(flags & self.active, bitorder="little").tobytes(), "little")
+        )
 
     def issue(self, counter, target=None, values=None, in_order=True):
         """Start a memory operation. A load's `target` is off limits until it is waited for."""

@@ -1,6 +1,7 @@
 """Start a workgroup's waves, and step them from barrier to barrier."""
 
 import collections
+import re
 
 import numpy as np
 
@@ -14,9 +15,12 @@ _BRANCHES = {
     "s_branch": lambda wave: True,
     "s_cbranch_scc0": lambda wave: not wave.scc,
     "s_cbranch_scc1": lambda wave: wave.scc,
+    "s_cbranch_execz": lambda wave: not wave.active.any(),
+    "s_cbranch_execnz": lambda wave: wave.active.any(),
     "s_cbranch_vccz": lambda wave: wave.read_scalar(Registers(VCC, 2), 2) == 0,
     "s_cbranch_vccnz": lambda wave: wave.read_scalar(Registers(VCC, 2), 2) != 0,
 }
+_ACROSS_LANES = re.compile("mfma|dpp|permlane|bpermute|_tr_|readfirstlane")
 # The start state below is right for these settings only.
 _ASSUMED = {
     "user_sgpr_dispatch_ptr": 0, "user_sgpr_queue_ptr": 0, "user_sgpr_dispatch_id": 0,
@@ -76,6 +80,8 @@ class Kernel:
         while (instruction := self.program.instructions[counter]).name != "s_endpgm":
             wave.reads, wave.writes = [], []
             try:
+                if not wave.all_active and _ACROSS_LANES.search(instruction.name):
+                    raise SimulationError("unknown with some lanes off")
                 self.actions[counter](wave)
                 hazards.observe(instruction, wave.reads, wave.writes)
                 if instruction.name == "s_barrier" and wave.in_flight["lgkmcnt"]:

@@ -1,8 +1,9 @@
 """The tuned kernels for the H100 and H200. `submission.py` finds them here."""
 
-from .choice import HOPPER_TABLE, HopperConfig, choose, choose_hopper, hopper_candidates, hopper_estimate
+from .choice import HOPPER_TABLE, HopperConfig, choose_hopper, hopper_candidates, hopper_estimate
 from .direct import HopperDirect
 from .ptx import hopper as _gluon_for_hopper
+from .serving import choose
 from .staged_config import HopperStaged
 
 HAS_GLUON = _gluon_for_hopper is not None

@@ -1,11 +1,13 @@
-"""Which kernel and tiles serve a shape. `mxfp4mm tune` prints rows for the table; these are from an H100."""
+"""Which kernel and tiles serve a call that comes alone, with cold caches and 4 bits, as on the leaderboard.
+
+`mxfp4mm tune` prints rows for the table; these are from an H100.
+"""
 
 import functools
 import itertools
 from collections.abc import Iterator
 
 from ...submission import Shape, cdiv, power_of_two
-from ..problem import Problem
 from .direct import HopperDirect
 from .launch import SHARED_BYTES, multiprocessors
 from .staged_config import HopperStaged
@@ -18,7 +20,7 @@ HOPPER_TABLE: dict[Shape, HopperConfig] = {
     (32, 4096, 512): HopperDirect(block_m=16, block_n=32, warps=8),
     (32, 2880, 512): HopperDirect(block_m=16, block_n=32, warps=8),
     (64, 7168, 2048): HopperStaged(block_m=64, block_n=64, parts=2, splits=1, stages=3, fused=False),
-    (256, 3072, 1536): HopperStaged(block_m=128, block_n=64, parts=1, splits=1, stages=4, fused=False),
+    (256, 3072, 1536): HopperStaged(block_m=128, block_n=64, parts=1, splits=1, stages=3, fused=False),
     (8, 2112, 7168): HopperDirect(block_m=8, block_n=16, warps=16),
     (16, 3072, 1536): HopperDirect(block_m=16, block_n=32, warps=8),
     (64, 3072, 1536): HopperStaged(block_m=32, block_n=64, parts=2, splits=1, stages=3, fused=False),
@@ -100,9 +102,3 @@ def _hopper_heuristic(m: int, n: int, k: int, card_size: int) -> HopperConfig:
 def choose_hopper(m: int, n: int, k: int) -> HopperConfig:
     """M counts by its power of two, so that a server compiles few kernels."""
     return HOPPER_TABLE.get((m, n, k)) or _hopper_heuristic(power_of_two(m, 8, 4096), n, k, multiprocessors())
-
-
-def choose(problem: Problem) -> HopperConfig:
-    if problem.activation_bits == 8 or problem.tile_rows:
-        return HopperStaged(problem.tile_rows or power_of_two(problem.m, 8, 128), 128, 1, 1, 4, False)
-    return choose_hopper(*problem.shape)

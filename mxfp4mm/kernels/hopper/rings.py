@@ -24,7 +24,6 @@ class Tiling(Layer):
     steps: int  # a step is one chunk for each part
     stages: int
     fused: bool
-    unrolled: bool
     whole: bool  # no tile reaches past N or K
     a_stage_bytes: int
     b_stage_bytes: int

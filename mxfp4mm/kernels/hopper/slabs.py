@@ -55,7 +55,6 @@ def slab_kernel(
     # In this order, because the multiply reads B at once, and the launch before ours may be writing it.
     await_earlier_launches()
     let_next_launch_start()
-    _take_room(48 if S.bits == 8 else 14)
     ROWS: tl.constexpr = 1 if S.bits == 8 else 8
     first_row = gl.program_id(0) * ROWS
     row_in_tile = first_row & (S.block_m - 1)
@@ -73,33 +72,21 @@ def slab_kernel(
 
 
 @gluon_jit
-def _take_room(KIB: tl.constexpr) -> None:
-    """Invite the driver to set up much shared memory, which the multiply needs to start beside us."""
-    room = gl.allocate_shared_memory(gl.int32, [KIB, 256], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    room.index(0).store(gl.zeros([256], gl.int32, row_major_layout([256], 1, gl.num_warps())))
-
-
-@gluon_jit
 def _write_wide_rows(a: tl.tensor, slabs: tl.tensor, rows: tl.tensor, S: tl.constexpr) -> None:
-    """Each of four warps holds eight rows of a chunk. Lane 4 r + w holds word w of row r's four groups."""
-    WARPS: tl.constexpr = gl.num_warps()
-    layout: tl.constexpr = gl.BlockedLayout([1, 1, 4, 1, 4], [1, 8, 1, 4, 1], [WARPS, 1, 1, 1, 1], [4, 2, 3, 1, 0])
-    row, chunk = axis_index(8, 1, 5, layout), gl.program_id(1) * WARPS + axis_index(WARPS, 0, 5, layout)
-    pair = chunk * 64 + axis_index(4, 2, 5, layout) * 16 + axis_index(4, 3, 5, layout) * 4 + axis_index(4, 4, 5, layout)
-    pairs = gl.load(a + (row * (S.k // 2) + pair), (row < rows) & (pair < S.k // 2), 0)
-    values = to_slabs(pairs.reshape(WARPS, 8, 64), S).reshape(2 * WARPS, 2, 8, 4, 8)
+    """A block holds eight rows by two chunks of A."""
+    layout: tl.constexpr = row_major_layout([2, 8, 64], 4, gl.num_warps())
+    row = axis_index(8, 1, 3, layout)
+    pair = gl.program_id(1) * 128 + axis_index(2, 0, 3, layout) * 64 + axis_index(64, 2, 3, layout)
+    values = to_slabs(gl.load(a + (row * (S.k // 2) + pair), (row < rows) & (pair < S.k // 2), 0), S)
 
-    out: tl.constexpr = gl.DistributedLinearLayout(
-        [[0, 0, 0, 0, 1], [0, 0, 0, 0, 2], [0, 0, 0, 0, 4], [0, 0, 0, 1, 0], [1, 0, 0, 0, 0]],
-        [[0, 0, 0, 2, 0], [0, 1, 0, 0, 0], [0, 0, 1, 0, 0], [0, 0, 2, 0, 0], [0, 0, 4, 0, 0]],
-        [[2, 0, 0, 0, 0], [4, 0, 0, 0, 0]],
-        [],
-        [8, 2, 8, 4, 8],
-    )
-    slab = gl.program_id(1) * (4 * WARPS) + axis_index(2 * WARPS, 0, 5, out) * 2 + axis_index(2, 1, 5, out)
-    piece = axis_index(8, 2, 5, out) * 4 + axis_index(4, 3, 5, out)
-    offsets = slab * (S.block_m * 32) + (piece ^ piece // 8) * 8 + axis_index(8, 4, 5, out)
-    gl.store(slabs + offsets, gl.convert_layout(values, out, assert_trivial=True), slab < 4 * S.chunks)
+    out_layout: tl.constexpr = row_major_layout([8, 32, 8], 8, gl.num_warps())
+    # Spare room invites the driver to set up much shared memory, which the multiply needs to start beside us.
+    room = gl.allocate_shared_memory(values.dtype, [3, 8, 32, 8], gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0]))
+    room.index(0).store(values.reshape(8, 32, 8))
+    slab = gl.program_id(1) * 8 + axis_index(8, 0, 3, out_layout)
+    piece = axis_index(32, 1, 3, out_layout)
+    offsets = slab * (S.block_m * 32) + (piece ^ piece // 8) * 8 + axis_index(8, 2, 3, out_layout)
+    gl.store(slabs + offsets, room.index(0).load(out_layout), slab < 4 * S.chunks)
 
 
 @gluon_jit
@@ -115,13 +102,15 @@ def _write_e4m3_row(a: tl.tensor, slabs: tl.tensor, row: tl.tensor, exists: tl.t
         largest = gl.maximum(largest, magnitude_bits(gl.load(a + first + k, exists & (k < S.k - first), 0)))
     scale, inverse = token_scale(gl.max(largest))
 
-    out_layout: tl.constexpr = gl.BlockedLayout([1, 2, 16], [32, 1, 1], [gl.num_warps(), 1, 1], [2, 1, 0])
-    word = axis_index(4 * CHUNKS, 0, 3, out_layout)
-    piece = (word % 2 * 2 + axis_index(2, 1, 3, out_layout)) ^ (row >> 1 & 3)
-    offsets = (word // 2 * S.block_m + row) * 64 + piece * 16 + axis_index(16, 2, 3, out_layout)
+    out_layout: tl.constexpr = row_major_layout([2 * CHUNKS, 4, 16], 16, gl.num_warps())
+    slab, piece = axis_index(2 * CHUNKS, 0, 3, out_layout), axis_index(4, 1, 3, out_layout) ^ (row >> 1 & 3)
+    offsets = (slab * S.block_m + row) * 64 + piece * 16 + axis_index(16, 2, 3, out_layout)
+    # Shared memory lets a store fill whole sectors. The spare room is as in `_write_wide_rows`.
+    room = gl.allocate_shared_memory(gl.float8e4nv, [6, 2 * CHUNKS, 4, 16], gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0]))
     for first in range(0, S.chunks, CHUNKS):
         values = (widen(held) * inverse).to(gl.float8e4nv).reshape(CHUNKS, 4, 4, 2, 4).permute(0, 2, 3, 1, 4)
-        values = gl.convert_layout(values.reshape(4 * CHUNKS, 2, 16), out_layout, assert_trivial=True)
-        gl.store(slabs + first * (128 * S.block_m) + offsets, values, word < 4 * (S.chunks - first))
+        room.index(0).store(values.reshape(2 * CHUNKS, 4, 16))
+        values = room.index(0).load(out_layout)
+        gl.store(slabs + first * (128 * S.block_m) + offsets, values, slab < 2 * (S.chunks - first))
         held = gl.load(a + (first + CHUNKS) * 128 + k, exists & (k < S.k - (first + CHUNKS) * 128), 0)
     return scale

@@ -126,13 +126,6 @@ def _misfit(weights: Weights, lowest: tl.tensor, T: tl.constexpr) -> tl.tensor:
 
 
 @gluon_jit
-def _after(lap: tl.tensor, stage: tl.tensor, T: tl.constexpr) -> tl.tuple:
-    """The next step's lap of the rings, and its stage in them."""
-    wraps = gl.to_tensor(stage == T.stages - 1)
-    return lap + wraps.to(gl.int32), gl.where(wraps, 0, stage + 1)
-
-
-@gluon_jit
 def _staged_step(
     total: tl.tensor,
     weights: Weights,
@@ -183,14 +176,12 @@ def _staged_step(
         if i == 0:
             copy_weights(source, step + T.stages, stage, place, T)
             following = (source.first_step + step + 1) * T.parts + place.part
-            following = read_weights(following, _after(lap, stage, T)[1], place, T)
+            following = read_weights(following, (stage + 1) % T.stages, place, T)
         if i == 1 and not T.fused and T.stages < T.steps:
             # Only this step's MMAs are in flight now, so the last step's slabs are free.
             hand_back_slabs(stage, place)
             ahead = step + T.stages - 1
-            copy_slabs(
-                a.slabs, ahead, T.stages - 1 if stage == 0 else stage - 1, (step > 0) & (ahead < T.steps), place, T
-            )
+            copy_slabs(a.slabs, ahead, (stage + T.stages - 1) % T.stages, (step > 0) & (ahead < T.steps), place, T)
     return total, following
 
 
@@ -219,21 +210,14 @@ def _cheap_sums(
     weights = read_weights(source.first_step * T.parts + place.part, 0, place, T)
     lowest = _lowest_scales(weights) if T.bits == 8 else 0
     misfit = gl.to_tensor(False)
-    if T.unrolled:  # Each stage's addresses are then constants.
-        for lap in range(T.steps // T.stages):
-            for stage in gl.static_range(T.stages):
-                misfit |= _misfit(weights, lowest, T)
-                total, weights = _staged_step(total, weights, lap, stage, memory, a, source, lowest, place, T, True)
-        last = gl.to_tensor(T.steps // T.stages)
-        for stage in gl.static_range(T.steps % T.stages):
-            misfit |= _misfit(weights, lowest, T)
-            total, weights = _staged_step(total, weights, last, stage, memory, a, source, lowest, place, T, True)
-    else:
-        lap, stage = gl.to_tensor(0), gl.to_tensor(0)
-        for _ in range(T.steps):
+    for lap in range(T.steps // T.stages):
+        for stage in gl.static_range(T.stages):  # Unrolled, each stage's addresses are constants.
             misfit |= _misfit(weights, lowest, T)
             total, weights = _staged_step(total, weights, lap, stage, memory, a, source, lowest, place, T, True)
-            lap, stage = _after(lap, stage, T)
+    last = gl.to_tensor(T.steps // T.stages)
+    for stage in gl.static_range(T.steps % T.stages):
+        misfit |= _misfit(weights, lowest, T)
+        total, weights = _staged_step(total, weights, last, stage, memory, a, source, lowest, place, T, True)
 
     wide: tl.constexpr = _mma_layout(gl.num_warps(), T.block_m, 16)
     sums = gl.convert_layout(hopper.warpgroup_mma_wait(0, deps=[total]), wide, assert_trivial=True)

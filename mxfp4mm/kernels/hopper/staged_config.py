@@ -1,6 +1,7 @@
 """The staged kernel's tiles, its shared memory, and the launches around it."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 
 import torch
@@ -9,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...submission import Multiply, Plan, cdiv, compile_launcher, power_of_two, reduce_kernel, require_config
-from ..problem import Layer, Problem, as_constants
+from ..problem import Problem, as_constants
 from ..tiles import grid_for
 from .launch import SHARED_BYTES, address, allocator, in_one_launch, multiprocessors
 from .rings import THREAD_WEIGHT_BYTES, Tiling
@@ -39,16 +40,16 @@ class HopperStaged:
     splits: int  # blocks that share K
     stages: int  # steps that the rings hold
     fused: bool  # each block rounds its share of A, which must fit in shared memory
-    unrolled: bool = False  # fewer instructions run, but more are fetched, and more registers are taken
 
     @property
     def warps(self) -> int:
         return self.parts * self.block_n // 16
 
-    def tiling(self, n: int, k: int, activation_bits: int = 4) -> Tiling:
-        return self._tiling(Layer(n, k, n, activation_bits, False))
+    def tiling(self, n: int, k: int) -> Tiling:
+        return self.tiling_for(Problem(1, n, k, n))
 
-    def _tiling(self, layer: Layer) -> Tiling:
+    def tiling_for(self, problem: Problem) -> Tiling:
+        layer = problem.layer
         span, narrow = 128 * self.parts * self.splits, layer.bits == 8
         steps = cdiv(layer.k, span)
         a_stage = (128 if narrow else 256) * self.parts * self.block_m
@@ -56,7 +57,7 @@ class HopperStaged:
         b_ring = a_stage * (steps if self.fused else self.stages + narrow)  # The extra stage is for turning to 16 bits.
         sum_bytes = self.parts * self.block_m * self.block_n * (4 if span > 128 else 2)
         barriers = max(b_ring + self.stages * b_stage, sum_bytes)
-        if cdiv(layer.n, self.block_n) * self.splits <= multiprocessors():
+        if math.prod(grid_for(problem, self.block_m, self.block_n, self.splits)) <= multiprocessors():
             # Over half of the shared memory, or early launches pile up on a few multiprocessors.
             barriers = max(barriers, SHARED_BYTES // 2 + 512)
         unit = a_stage if self.fused else 64 * self.block_m
@@ -84,7 +85,7 @@ class HopperStaged:
             stages=(2 <= self.stages <= 15, "from 2 to 15"),
             fused=(not self.fused or problem.activation_bits != 8, "False for 8 bits"),
         )
-        tiling = self._tiling(problem.layer)
+        tiling = self.tiling_for(problem)
         constant = as_constants(tiling)
         inputs = (
             torch.int32 if self.fused else torch.uint8,
@@ -129,7 +130,7 @@ class HopperStaged:
             )
         else:
             wide = problem.dtype if problem.activation_bits == 16 else torch.bfloat16
-            grid, warps, types = (rows // 8, cdiv(sizes.chunks, 4), 1), 4, (torch.int32, wide)
+            grid, warps, types = (rows // 8, cdiv(sizes.chunks, 2), 1), 4, (torch.int32, wide)
         example = (
             types[0],
             problem.table_type,

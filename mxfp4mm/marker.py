@@ -1,0 +1,46 @@
+"""What a transformers config says of a converted model. A state dict does not hold the activations' bits."""
+
+from typing import Any
+
+from torch import nn
+
+from .experts import Experts
+from .linear import Linear
+
+METHOD = "mxfp4mm"
+FORMAT = 1
+
+
+def marker_for(modes: dict[str, int | None]) -> dict[str, Any]:
+    return {"quant_method": METHOD, "format": FORMAT, "activation_bits": modes}
+
+
+def modes_in(model: nn.Module) -> dict[str, int | None]:
+    modules = model.named_modules(remove_duplicate=False)
+    return {name: module.activation_bits for name, module in modules if isinstance(module, Linear | Experts)}
+
+
+def record_modes(model: nn.Module) -> None:
+    """Note each layer's bits in the config, if there is one. `model` may be only a part of what is saved later."""
+    configs: list[Any] = [getattr(module, "config", None) for module in model.modules()]
+    config = next((config for config in configs if hasattr(config, "save_pretrained")), None)
+    if config is None:
+        return
+    earlier = getattr(config, "quantization_config", None) or {}
+    earlier = earlier if isinstance(earlier, dict) else earlier.to_dict()
+    if earlier.get("quant_method", METHOD) != METHOD:
+        return  # Its other layers need that scheme.
+    modes = modes_in(model)
+    if not hasattr(model, "save_pretrained"):  # Names inside a part repeat. None says that their bits differ.
+        known = earlier.get("activation_bits", {})
+        modes = known | {name: bits if known.get(name, bits) == bits else None for name, bits in modes.items()}
+    config.quantization_config = marker_for(modes)
+
+
+def recorded_bits(marker: dict[str, Any], name: str) -> int | None:
+    """The bits of the layer `name`, which the marker may know from a deeper or a higher root."""
+    modes = marker["activation_bits"]
+    if name in modes:
+        return modes[name]
+    found = {bits for known, bits in modes.items() if name.endswith(f".{known}") or known.endswith(f".{name}")}
+    return found.pop() if len(found) == 1 else None

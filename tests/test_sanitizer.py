@@ -1,0 +1,58 @@
+"""compute-sanitizer finds nothing in any Hopper kernel. It is slow, so it runs only with `./run test --sanitize`."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import mxfp4mm
+from mxfp4mm import reference, submission
+from mxfp4mm.harness import cases
+from mxfp4mm.kernels.hopper import HopperDirect, HopperStaged
+from mxfp4mm.kernels.portable import General
+from mxfp4mm.kernels.problem import Problem
+
+pytestmark = [pytest.mark.gpu, pytest.mark.sanitize]
+
+BF16, FP16 = torch.bfloat16, torch.float16
+RAGGED = [
+    (HopperDirect(16, 32, 8, 32, 2, True), FP16, 4),
+    (HopperDirect(8, 16, 4, 8, 1, True), BF16, 16),
+    (HopperStaged(16, 64, 2, 2, 3, False), FP16, 16),
+    (HopperStaged(32, 128, 1, 1, 4, False), BF16, 8),
+    (HopperStaged(16, 64, 4, 3, 3, True), BF16, 4),
+    (General(16, 64, 128, 4, 2), BF16, 8),
+]
+
+
+def _work():
+    """Inputs are made on the CPU, so that the sanitizer sees little but our kernels."""
+    for case in (cases.RANKED[0], cases.RANKED[4]):
+        data = reference.generate_input(*case, device="cpu")
+        submission.multiply(data[0].cuda(), data[3].cuda(), data[4].cuda())
+    weights = torch.randn(320, 1600)
+    weights[70, -1] = 1e6  # One tile turns to the general decoder.
+    weight = [tensor.cuda() for tensor in mxfp4mm.pack(*mxfp4mm.quantize(weights))]
+    for config, dtype, bits in RAGGED:
+        a, bias = torch.randn(19, 1600, dtype=dtype).cuda(), torch.randn(301, dtype=dtype).cuda()
+        config.plan(Problem(19, 320, 1600, 301, dtype, bits, dtype)).run(a, *weight, bias)
+    experts = mxfp4mm.Experts.from_dense(torch.randn(5, 144, 128), torch.randn(5, 128, 72), torch.randn(5, 144)).cuda()
+    for tokens in (3, 30):
+        routing = torch.randn(tokens, 128, dtype=BF16), torch.randint(-1, 6, (tokens, 2)), torch.rand(tokens, 2)
+        experts(*(tensor.cuda() for tensor in routing))
+    torch.cuda.synchronize()
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "initcheck", "synccheck"])
+def test_the_sanitizer_is_content(tool, monkeypatch):
+    assert shutil.which("compute-sanitizer"), "compute-sanitizer comes with the CUDA toolkit"
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # Each tensor then has bounds of its own.
+    barriers = ["--num-cuda-barriers", "1024"] if tool == "synccheck" else []  # or its table overflows
+    work = [sys.executable, "-c", "from tests.test_sanitizer import _work; _work()"]
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "4", *barriers, *work]
+    result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "SUMMARY: 0" in result.stdout
