@@ -60,7 +60,7 @@ def _alone(folder, architecture, *missing):
     return json.loads(subprocess.check_output(command, cwd=folder, env=environment))
 
 
-@pytest.mark.parametrize("missing", [[], [GLUON]], ids=str)
+@pytest.mark.parametrize("missing", [[], [HOPPER, CDNA4]], ids=str)
 @pytest.mark.parametrize("where", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_right_answers_alone_in_a_folder(tmp_path, monkeypatch, where, missing):
     if where == "cpu":

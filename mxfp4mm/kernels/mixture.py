@@ -11,7 +11,6 @@ from ..submission import INTERPRETED, aligned, cdiv, power_of_two
 from . import dispatch, routing
 from .problem import Problem
 
-_TILE_VALUES = 4096  # that a routing program holds at a time
 _ENOUGH_PROGRAMS = 512
 
 
@@ -46,8 +45,9 @@ class Gate(NamedTuple):
 
 
 def choose_tile_rows(choices: int, experts: int) -> int:
-    """About twice an expert's average share, so that few experts need a second tile and are read twice."""
-    return power_of_two(2 * choices // experts, 8, 128)
+    """Twice an expert's average share, so that few are read twice; but the rows that pad tall tiles cost time too."""
+    share = choices // experts
+    return 128 if share >= 512 else power_of_two(2 * choices // experts, 8, 64)
 
 
 def _in_torch(
@@ -72,7 +72,7 @@ def _in_kernels(
     (count, k), top_k, experts, choices = x.shape, ids.shape[1], len(up.codes), ids.numel()
     tile_rows = choose_tile_rows(choices, experts)
     tiles = min(choices, (choices + experts * (tile_rows - 1)) // tile_rows)  # the most that any routing needs
-    m, columns, inner = tiles * tile_rows, _TILE_VALUES // tile_rows, 2 * down.codes.shape[2]
+    m, columns, inner = tiles * tile_rows, min(16384 // tile_rows, 512), 2 * down.codes.shape[2]
     overlap = {"EARLY": True, "launch_pdl": True} if early else {"EARLY": False}  # ROCm refuses even a false one.
 
     def multiply(a: Tensor, projection: Projection) -> Tensor:
@@ -82,8 +82,9 @@ def _in_kernels(
     table, slots, tokens = (x.new_empty(size, dtype=torch.int32) for size in (2 * tiles, choices, m))
     rows, grid = x.new_empty((m, k)), (tiles, min(cdiv(k, columns), cdiv(_ENOUGH_PROGRAMS, tiles)))
     sizes = (experts, top_k, k, tile_rows, 128 if choices <= 128 else 1024, columns)
-    routing.sort_kernel[grid](x, ids, table, slots, tokens, rows, choices, *sizes, **overlap)
+    routing.sort_kernel[grid](x, ids, table, slots, tokens, rows, choices, *sizes, num_warps=8, **overlap)
     gate_up, rows = multiply(rows, up), x.new_empty((m, inner))
+    columns = 4096 // tile_rows if INTERPRETED else max(512 // tile_rows, 32)
     gate_sizes = (up.width // 2, inner, *gate, tile_rows, columns)
     routing.gate_kernel[(tiles, cdiv(inner, columns))](gate_up, table, rows, *gate_sizes, **overlap)
     del gate_up

@@ -18,7 +18,7 @@ from .direct import HopperDirect
 from .launch import SHARED_BYTES, multiprocessors
 from .staged_config import HopperStaged
 
-_LONG_K = 8192
+_LONG_K = 7168
 
 
 def _direct(block_m: int, block_n: int, warps: int, blocks: int, prefetch: bool) -> HopperDirect:
@@ -45,22 +45,29 @@ def _choose_direct(m: int, n: int, k: int) -> HopperDirect | None:
         if strips <= 4:
             return _direct(8, 64, 16, 1, False) if k >= _LONG_K else _direct(8, 32, 8, 2, True)
         return _direct(8, 32, 8, 3, False) if strips <= 6 else _direct(8, 64, 4, 3, False)
+    if n * k > 200e6:  # The staged kernel's extra launch is small beside this, and it reads less of A.
+        return None
     if strips <= 6:
         return _direct(16, 32, 8, 2, strips != 3)
     return _direct(16, 64, 4, 3, False) if k <= 2048 else _direct(16, 32, 4, 4, True)
 
 
-def staged_candidates(problem: Problem) -> Iterator[HopperStaged]:
+def _staged_candidates(problem: Problem) -> Iterator[HopperStaged]:
     tallest = power_of_two(problem.m, 8, 256)
-    heights = sorted({max(tallest // 4, 8), max(tallest // 2, 8), tallest})
-    for block_m, (block_n, parts), splits in itertools.product(heights, ((64, 1), (64, 2), (128, 1)), range(1, 9)):
-        config = HopperStaged(block_m, block_n, parts, splits, 4 if problem.activation_bits == 8 else 3, False)
-        tiling = config.tiling_for(problem)
+    heights = {128, 256} if problem.m > 512 else {max(tallest // 4, 8), max(tallest // 2, 8), tallest}
+    shapes = [(64, 1), (64, 2), (128, 1)] + [(64, 4), (128, 2)] * (problem.k > 2 * _LONG_K and tallest <= 64)
+    for block_m, (block_n, parts), splits in itertools.product(sorted(heights), shapes, range(1, 9)):
+        steps = cdiv(problem.k, 128 * parts * splits)
+        wanted = (
+            (4, 3) if problem.activation_bits == 8 or steps * parts >= 64 else (3,)
+        )  # A long run meets more stalls.
+        configs = (HopperStaged(block_m, block_n, parts, splits, stages, False) for stages in wanted)
+        config = next((config for config in configs if config.tiling_for(problem).shared_bytes <= SHARED_BYTES), None)
         if (
-            tiling.shared_bytes <= SHARED_BYTES
+            config
             and (block_m < 256 or block_n == 128)
             and (splits == 1 or math.prod(grid_for(problem, block_m, block_n, splits)) <= 3 * multiprocessors())
-            and (splits - 1) * tiling.steps * parts * 128 < problem.k
+            and (splits - 1) * steps * parts * 128 < problem.k
         ):
             yield config
 
@@ -70,19 +77,20 @@ def _slowest(*times: float) -> float:
     return math.fsum(time**3 for time in times) ** (1 / 3)
 
 
-def staged_estimate(config: HopperStaged, problem: Problem) -> float:
+def _staged_estimate(config: HopperStaged, problem: Problem) -> float:
     """A rough time in microseconds, fitted to rank configs."""
     (m, n, k), tiling, tile = problem.shape, config.tiling_for(problem), config.block_m * config.block_n
     blocks = math.prod(grid_for(problem, config.block_m, config.block_n, config.splits))
     in_turn = cdiv(blocks, multiprocessors())
     together = min(config.together(tiling), in_turn)
-    turns = in_turn + 0.57 * (-in_turn % together)  # The last few blocks of a multiprocessor hide less.
-    multiplying = config.block_m * config.warps / (3090 if problem.activation_bits == 8 else 1810)
-    from_l2 = (tiling.a_stage_bytes + tiling.b_stage_bytes) / 152e3 * min(blocks / multiprocessors(), 1)
-    step = _slowest(multiplying, config.warps / 29.7, 0.19 / together, from_l2)
-    computing = turns * (tiling.steps * step + (0.92 + config.parts * tile / 10.1e3) / together)
-    adding = 0.79 + turns * config.splits * tile / 15.3e3 if config.splits > 1 else 0
-    return 2.1 + m * k / 1.38e6 + _slowest(computing, n * k / 4.37e6) + adding
+    turns = in_turn + 0.49 * (-in_turn % together)  # The last few blocks of a multiprocessor hide less.
+    multiplying = config.block_m * config.warps / (3070 if problem.activation_bits == 8 else 1770)
+    from_l2 = (tiling.a_stage_bytes + tiling.b_stage_bytes) / 170e3 * min(blocks / multiprocessors(), 1)
+    step = _slowest(multiplying, config.warps / 29.5, 0.195 / together, from_l2)
+    computing = turns * (tiling.steps * step + (1.04 + config.parts * tile / 10.9e3) / together)
+    uneven = 1 + 0.058 * math.sqrt(multiprocessors() / blocks) if together > 1 else 1  # Early blocks pile up.
+    adding = 0.78 + turns * config.splits * tile / 15.8e3 if config.splits > 1 else 0
+    return (2.1 + m * k / 1.27e6 + _slowest(computing, n * k / 4.81e6)) * uneven + adding
 
 
 @functools.lru_cache(maxsize=1024)
@@ -90,7 +98,7 @@ def _choose_dense(problem: Problem, card_size: int) -> HopperConfig:
     """`card_size` only keeps apart what is remembered for different GPUs."""
     if problem.activation_bits == 16 and (direct := _choose_direct(*problem.shape)):
         return direct
-    return min(staged_candidates(problem), key=lambda config: staged_estimate(config, problem))
+    return min(_staged_candidates(problem), key=lambda config: _staged_estimate(config, problem))
 
 
 def _rounded_up(m: int) -> int:
@@ -103,7 +111,7 @@ def choose(problem: Problem) -> HopperConfig:
     if rows:
         if rows <= 16 and bits != 8:
             return _direct(rows, 64 if bits == 16 or rows == 8 else 32, 4, 3, rows == 16)
-        return HopperStaged(rows, 128, 1, 1, 4 if bits == 8 else 3, False)
+        return HopperStaged(rows, 64 if rows <= 32 else 128, 1, 1, 3 if rows == 64 else 4, False)
     if bits == 4:  # Rounding inside the kernel changes which is best, and `choose_hopper` knows its cost.
         config = choose_hopper(*problem.shape)
         return dataclasses.replace(config, overlap=True) if isinstance(config, HopperDirect) else config

@@ -14,7 +14,7 @@ from ..problem import Problem, as_constants
 from ..tiles import grid_for
 from .launch import SHARED_BYTES, address, allocator, in_one_launch, multiprocessors
 from .rings import THREAD_WEIGHT_BYTES, Tiling
-from .slabs import SlabSizes, slab_kernel
+from .slabs import slab_kernel
 from .staged import staged_kernel
 
 _REDUCE_BLOCK = 512
@@ -57,7 +57,8 @@ class HopperStaged:
         b_ring = a_stage * (steps if self.fused else self.stages + narrow)  # The extra stage is for turning to 16 bits.
         sum_bytes = self.parts * self.block_m * self.block_n * (4 if span > 128 else 2)
         barriers = max(b_ring + self.stages * b_stage, sum_bytes)
-        if math.prod(grid_for(problem, self.block_m, self.block_n, self.splits)) <= multiprocessors():
+        like = problem._replace(m=power_of_two(problem.m, 8, 1 << 20))  # so that few kernels serve all M
+        if math.prod(grid_for(like, self.block_m, self.block_n, self.splits)) <= multiprocessors():
             # Over half of the shared memory, or early launches pile up on a few multiprocessors.
             barriers = max(barriers, SHARED_BYTES // 2 + 512)
         unit = a_stage if self.fused else 64 * self.block_m
@@ -110,38 +111,32 @@ class HopperStaged:
             return Plan(str(self), self._before_reducing(start, constant, problem))
         return Plan(str(self), in_one_launch(start, problem, 0, 0, 0, problem.m, constant))
 
+    def _slab_launcher(self, problem: Problem, chunks: int, counters: int) -> tuple[Callable[..., None], tuple]:
+        """A way to start `slab_kernel`, and the arguments that follow its pointers."""
+        rows, bits = cdiv(problem.m, self.block_m) * self.block_m, problem.activation_bits
+        if bits == 8:
+            grid, warps = (rows, 1, 1), power_of_two(cdiv(problem.k, 1024), 4, 16)
+            a_type, slab_type = problem.dtype, torch.float8_e4m3fn
+        else:
+            grid, warps = (rows // 8, cdiv(chunks, 2), 1), 4
+            a_type, slab_type = torch.int32, problem.dtype if bits == 16 else torch.bfloat16
+        pointers = (a_type, problem.table_type, slab_type, torch.float32, torch.int32 if counters else None)
+        sizes = (problem.m, problem.k, chunks, self.block_m, counters)
+        mode = as_constants(dataclasses.replace(problem.layer, n=0, k=0, width=0))
+        start = compile_launcher(slab_kernel, grid, (*pointers, *sizes), (mode,), num_warps=warps, launch_pdl=True)
+        return start, (*sizes, mode)
+
     def _after_slabs(self, start: Callable[..., None], constant: Tiling, problem: Problem, tiling: Tiling) -> Multiply:
         """One allocation holds the slabs and any token scales, then any partials and their counters."""
-        m, narrow = problem.m, problem.activation_bits == 8
-        sizes = SlabSizes(**vars(problem.layer), block_m=self.block_m, chunks=tiling.steps * self.parts * self.splits)
+        m, narrow, chunks = problem.m, problem.activation_bits == 8, tiling.steps * self.parts * self.splits
         rows = cdiv(m, self.block_m) * self.block_m
         counters = rows // self.block_m * cdiv(problem.n, self.block_n) * self.warps if self.splits > 1 else 0
-        scales_at = rows * sizes.chunks * (128 if narrow else 256)
+        scales_at = rows * chunks * (128 if narrow else 256)
         partials_at = scales_at + (4 * rows if narrow else 0)
         arrivals_at = partials_at + (cdiv(self.splits * m * problem.width, 4) * 16 if self.splits > 1 else 0)
         new_out = allocator(m, problem.width, problem.dtype)
         new_scratch = allocator(1, arrivals_at + 4 * counters, torch.uint8)
-
-        if narrow:
-            grid, warps, types = (
-                (rows, 1, 1),
-                power_of_two(cdiv(problem.k, 1024), 4, 16),
-                (problem.dtype, torch.float8_e4m3fn),
-            )
-        else:
-            wide = problem.dtype if problem.activation_bits == 16 else torch.bfloat16
-            grid, warps, types = (rows // 8, cdiv(sizes.chunks, 2), 1), 4, (torch.int32, wide)
-        example = (
-            types[0],
-            problem.table_type,
-            types[1],
-            torch.float32,
-            torch.int32 if counters else None,
-        )
-        slab_constant = as_constants(sizes)
-        start_slabs = compile_launcher(
-            slab_kernel, grid, (*example, m, counters), (slab_constant,), num_warps=warps, launch_pdl=True
-        )
+        start_slabs, slab_sizes = self._slab_launcher(problem, chunks, counters)
 
         def run(
             a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None, table: Tensor | None = None
@@ -149,7 +144,7 @@ class HopperStaged:
             out, scratch = new_out(), new_scratch()
             slabs, tiles = scratch.data_ptr(), address(table)
             tokens, partials, arrivals = slabs + scales_at, slabs + partials_at, slabs + arrivals_at
-            start_slabs(a.data_ptr(), tiles, slabs, tokens, arrivals, m, counters, slab_constant)
+            start_slabs(a.data_ptr(), tiles, slabs, tokens, arrivals, *slab_sizes)
             inputs = slabs, codes.data_ptr(), scales.data_ptr(), address(bias), tiles
             start(*inputs, out.data_ptr(), tokens, partials, arrivals, m, constant)
             return out
