@@ -1,6 +1,7 @@
 """A fast MXFP4 matrix multiply for small-batch inference. The names below are the public interface."""
 
 from . import _checkout  # noqa: F401
+from .checkpoints import from_pretrained
 from .conversion import convert
 from .experts import Experts
 from .formats import (
@@ -24,6 +25,7 @@ __all__ = [
     "Weight",
     "convert",
     "dequantize",
+    "from_pretrained",
     "matmul",
     "pack",
     "quantize",

@@ -47,7 +47,7 @@ def skip_patterns(model: nn.Module, skip: str | Iterable[str]) -> list[str]:
     return patterns
 
 
-def converted(name: str, module: nn.Module, kind: str, activation_bits: int) -> Linear | Experts:
+def _converted(name: str, module: nn.Module, kind: str, activation_bits: int) -> Linear | Experts:
     """A quantised copy of `module`. An error starts with `name`."""
     try:
         if kind == "experts":
@@ -109,7 +109,7 @@ def convert(
     replacements: dict[nn.Module, Linear | Experts] = {}  # A layer that is used twice stays one layer.
     for name, module in places.items():
         if module not in skipped and module not in replacements:
-            replacements[module] = converted(name, module, kinds[name], activation_bits)
+            replacements[module] = _converted(name, module, kinds[name], activation_bits)
     for name, module in places.items():
         if module in replacements:
             model.set_submodule(name, replacements[module])

@@ -11,10 +11,6 @@ METHOD = "mxfp4mm"
 FORMAT = 1
 
 
-def marker_for(modes: dict[str, int | None]) -> dict[str, Any]:
-    return {"quant_method": METHOD, "format": FORMAT, "activation_bits": modes}
-
-
 def modes_in(model: nn.Module) -> dict[str, int | None]:
     modules = model.named_modules(remove_duplicate=False)
     return {name: module.activation_bits for name, module in modules if isinstance(module, Linear | Experts)}
@@ -34,12 +30,11 @@ def record_modes(model: nn.Module) -> None:
     if not hasattr(model, "save_pretrained"):  # Names inside a part repeat. None says that their bits differ.
         known = earlier.get("activation_bits", {})
         modes = known | {name: bits if known.get(name, bits) == bits else None for name, bits in modes.items()}
-    config.quantization_config = marker_for(modes)
+    config.quantization_config = {"quant_method": METHOD, "format": FORMAT, "activation_bits": modes}
 
 
-def recorded_bits(marker: dict[str, Any], name: str) -> int | None:
-    """The bits of the layer `name`, which the marker may know from a deeper or a higher root."""
-    modes = marker["activation_bits"]
+def recorded_bits(modes: dict[str, int | None], name: str) -> int | None:
+    """The bits of the layer `name`, which a marker's `modes` may know from a deeper or a higher root."""
     if name in modes:
         return modes[name]
     found = {bits for known, bits in modes.items() if name.endswith(f".{known}") or known.endswith(f".{name}")}

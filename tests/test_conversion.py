@@ -6,6 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import mxfp4mm
 
@@ -53,6 +54,7 @@ def test_a_shared_layer_stays_shared():
     assert model[0] is model[2]
 
 
+@pytest.mark.filterwarnings("ignore:mxfp4mm.convert left")
 def test_torchs_own_transformer_layer_still_runs():
     encoder = nn.TransformerEncoderLayer(64, 2, 64, batch_first=True)
     model = nn.Sequential(encoder, nn.Linear(64, 8)).bfloat16().eval()
@@ -76,3 +78,36 @@ def test_an_error_names_its_cause_and_changes_nothing():
         mxfp4mm.convert(nn.Sequential(nn.Conv1d(1, 1, 1)))
     with pytest.raises(TypeError, match="from_linear"):
         mxfp4mm.convert(nn.Linear(1, 1))
+
+
+def _stale(kind):
+    """A layer whose `.weight` is not what it multiplies by, and the weight that it does use."""
+    layer, weight = nn.Linear(64, 64, bias=False), torch.eye(64) * 3
+    if kind == "weight_norm":
+        with pytest.warns(FutureWarning):
+            nn.utils.weight_norm(layer)
+        layer.load_state_dict({"weight_g": torch.full((64, 1), 3.0), "weight_v": torch.eye(64)})
+    elif kind == "prune":
+        prune.identity(layer, "weight").load_state_dict(
+            {"weight_orig": torch.full((64, 64), 3.0), "weight_mask": torch.eye(64)}
+        )
+    elif kind == "hook":
+        layer.register_forward_pre_hook(lambda module, _: module.weight.data.copy_(weight).shape and None)
+    else:
+        layer.weight.data = weight
+        pytest.importorskip("accelerate").cpu_offload(layer, torch.device("cpu"))
+    return layer, weight
+
+
+@pytest.mark.parametrize("kind", ["weight_norm", "prune", "hook", "offloaded"])
+def test_the_weights_that_a_hook_supplies_are_the_ones_converted(kind):
+    layer, weight = _stale(kind)
+    assert torch.equal(mxfp4mm.convert(nn.Sequential(layer))(torch.eye(64).bfloat16()).float(), weight)
+
+
+def test_a_layer_whose_weights_are_unclear_is_refused():
+    model = _model()
+    model.lm_head.forward = lambda x: x
+    with pytest.raises(ValueError, match=r"lm_head: .* multiply 0 times"):
+        mxfp4mm.convert(model)
+    assert len(_left(model)) == 7

@@ -1,0 +1,66 @@
+"""`convert` on transformers' models."""
+
+import copy
+import re
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+import mxfp4mm
+from mxfp4mm.marker import modes_in
+
+from .models import TOKENS, assert_near, logits, small, transformers, with_rounded
+
+
+@pytest.mark.parametrize(
+    ("kind", "option"), [("gpt2", "conv1d"), ("gpt_oss", "experts"), ("qwen3_moe", "experts"), ("mixtral", "experts")]
+)
+def test_a_mostly_dense_result_names_the_option_that_takes_the_rest(kind, option, device):
+    dense = small(kind)
+    with pytest.warns(UserWarning, match=rf"left \d+% of the weights dense.*{option}=True"):
+        mxfp4mm.convert(copy.deepcopy(dense), skip="lm_head")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        model = mxfp4mm.convert(copy.deepcopy(dense), skip="lm_head", activation_bits=16, **{option: True})
+    assert_near(model.to(device), logits(with_rounded(dense, modes_in(model))))
+
+
+@pytest.mark.parametrize("kind", ["gpt_oss", "qwen3_moe"])
+def test_experts_match_transformers_own_on_its_routing(kind):
+    dense = with_rounded(small(kind), ["model.layers.0.mlp.experts"]).model.layers[0].mlp
+    ours = mxfp4mm.convert(copy.deepcopy(dense), activation_bits=16, experts=True).experts
+    x = 8 * torch.randn((4, 64), generator=torch.Generator().manual_seed(0)).bfloat16()  # large enough to be clamped
+    ids = torch.tensor([[0, 1], [2, 2], [3, 0], [1, 3 if kind == "gpt_oss" else 4]])  # 4 is its mark for "none".
+    weights = torch.tensor([[0.5, 0.5], [1, 2], [0, -1], [1, 1]])
+    dense.experts.config._experts_implementation = "eager"
+    expected = dense.experts.float()(x.float(), ids, weights)
+    assert ((ours(x, ids, weights) - expected).norm(dim=1) <= 0.01 * expected.norm(dim=1)).all()
+
+
+def test_experts_with_another_gate_are_refused():
+    model = small("mixtral", hidden_act="gelu")
+    with pytest.raises(ValueError, match=r"layers\.0\.mlp\.experts: .* neither SiLU nor gpt-oss's; .* skip"):
+        mxfp4mm.convert(model, experts=True)
+    assert not modes_in(model)
+
+
+def test_a_parent_that_reads_its_layers_weight_is_told_of_skip():
+    config = transformers.T5Config(vocab_size=128, d_model=64, d_ff=64, num_layers=1, num_heads=2, d_kv=32)
+    dense = transformers.T5EncoderModel(config).bfloat16().eval()
+    with pytest.raises(AttributeError, match="skip="):
+        mxfp4mm.convert(copy.deepcopy(dense))(TOKENS)
+    assert mxfp4mm.convert(dense, skip="wo")(TOKENS).last_hidden_state.isfinite().all()
+
+
+def test_the_manuals_recipe_for_a_state_dict(tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[1] / "docs" / "library.md").read_text()
+    recipe = next(
+        code for code in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "init_empty_weights" in code
+    )
+    saved = mxfp4mm.convert(small("llama"), skip="lm_head", activation_bits=16)
+    saved.save_pretrained(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    exec(recipe, names := {"mxfp4mm": mxfp4mm, "build_model": lambda: transformers.LlamaForCausalLM(saved.config)})
+    assert torch.equal(logits(names["model"].bfloat16()), logits(saved))
