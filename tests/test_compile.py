@@ -44,6 +44,7 @@ def test_compiles_and_on_the_runners_triton_without_spills(target, shape, config
     assert len(launches) <= 2  # Each costs the host about 8 us.
     if triton.__version__.startswith("3.6."):
         assert not any(map(resources.spills, launches))
+        assert target != offline.HOPPER or not any(map(resources.waits_for_each_mma, launches))
 
 
 @pytest.mark.parametrize(

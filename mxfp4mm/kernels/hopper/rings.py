@@ -66,6 +66,7 @@ _COPY_WEIGHTS = tl.constexpr("""{
     .reg .b32 scale_size;
     setp.ne.b32 wanted, $1, 0;
     shr.u32 scale_size, $2, 2;
+    bar.warp.sync -1; // Other lanes have read what this one overwrites.
     @wanted cp.async.cg.shared.global [$3], [$6], 16, $2;
     @wanted cp.async.cg.shared.global [$4], [$7], 16, $2;
     @wanted cp.async.ca.shared.global [$5], [$8], 4, scale_size;
@@ -83,12 +84,6 @@ _INIT_BARRIER = tl.constexpr("""{
     setp.ne.b32 owner, $1, 0;
     @owner mbarrier.init.shared.b64 [$2], 1;
     fence.mbarrier_init.release.cluster;
-}""")
-_HAND_BACK = tl.constexpr("""{
-    .reg .pred copier;
-    setp.eq.b32 copier, $1, 0;
-    @copier bar.sync $2, $3;
-    @!copier bar.arrive $2, $3;
 }""")
 _RETIRE_BARRIER = tl.constexpr("""{
     .reg .pred owner;
@@ -168,7 +163,6 @@ def copy_slabs(
 @gluon_jit
 def init_slab_barriers(place: Place, T: tl.constexpr) -> None:
     ptx(_INIT_BARRIER, ((place.thread < T.stages).to(gl.int32), place.shared + T.barriers + 8 * place.thread))
-    ptx("bar.warp.sync -1;", ())
 
 
 @gluon_jit
@@ -180,9 +174,3 @@ def retire_slab_barriers(place: Place, T: tl.constexpr) -> None:
 def await_slabs(stage: tl.tensor, lap: tl.tensor, place: Place, T: tl.constexpr) -> None:
     """`lap` counts the times that the ring has been gone round."""
     ptx(_AWAIT_BARRIER, (place.shared + T.barriers + 8 * stage, gl.cast(lap & 1, gl.int32)))
-
-
-@gluon_jit
-def hand_back_slabs(stage: tl.tensor, place: Place) -> None:
-    """Every warp is done with the slabs before `stage`. Only the warp that refills them waits, so the others run on."""
-    ptx(_HAND_BACK, (place.warp, gl.cast(stage + 1, gl.int32), gl.to_tensor(32 * gl.num_warps())))

@@ -25,7 +25,6 @@ from .rings import (
     await_slabs,
     copy_slabs,
     copy_weights,
-    hand_back_slabs,
     init_slab_barriers,
     read_weights,
     retire_slab_barriers,
@@ -146,6 +145,8 @@ def _staged_step(
     WARPS: tl.constexpr = gl.num_warps()
     BITS: tl.constexpr = 8 if T.bits == 8 and CHEAP else 16
     mma: tl.constexpr = _mma_layout(WARPS, T.block_m, BITS)
+    # Where registers are short, ptxas would wait for every MMA as soon as it is issued.
+    IN_FLIGHT: tl.constexpr = 1 if T.block_m == 256 else 2
     step = lap * T.stages + stage
     byte = _by_row(weights.scales, weights)
     # Only ptxas knows that this is zero. LLVM would keep every slab's descriptor in registers, all through the loop.
@@ -172,14 +173,14 @@ def _staged_step(
             hopper.fence_async_shared()
             block_barrier()
         total = hopper.warpgroup_mma(values, slab.permute((1, 0)), total, is_async=True)
-        total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(2, deps=[total]))
+        total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(IN_FLIGHT, deps=[total]))
         if i == 0:
             copy_weights(source, step + T.stages, stage, place, T)
             following = (source.first_step + step + 1) * T.parts + place.part
             following = read_weights(following, (stage + 1) % T.stages, place, T)
         if i == 1 and not T.fused and T.stages < T.steps:
             # Only this step's MMAs are in flight now, so the last step's slabs are free.
-            hand_back_slabs(stage, place)
+            block_barrier()
             ahead = step + T.stages - 1
             copy_slabs(a.slabs, ahead, (stage + T.stages - 1) % T.stages, (step > 0) & (ahead < T.steps), place, T)
     return total, following
@@ -234,6 +235,7 @@ def _general_sums(
     memory: "gl.shared_memory_descriptor", a: Activations, source: Source, place: Place, T: tl.constexpr
 ) -> tl.tensor:
     """The same sums over again, for any scales."""
+    ptx("cp.async.wait_group 0;", ())
     _start_weights(source, place, T)
     if not T.fused:
         retire_slab_barriers(place, T)

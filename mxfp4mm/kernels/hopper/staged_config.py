@@ -83,7 +83,7 @@ class HopperStaged:
             block_n=(self.block_n in (64, 128, 256, 512), "a power of two from 64 to 512"),
             parts=(self.warps in (4, 8, 16, 32), "a power of two that keeps a block within 32 warps"),
             splits=(self.splits == 1 or (self.splits > 1 and not problem.tile_rows), "at least 1, and 1 for experts"),
-            stages=(2 <= self.stages <= 15, "from 2 to 15"),
+            stages=(self.stages >= 2, "at least 2"),
             fused=(not self.fused or problem.activation_bits != 8, "False for 8 bits"),
         )
         tiling = self.tiling_for(problem)
