@@ -1,6 +1,7 @@
 """`convert` on transformers' models."""
 
 import copy
+import functools
 import re
 import warnings
 from pathlib import Path
@@ -62,5 +63,6 @@ def test_the_manuals_recipe_for_a_state_dict(tmp_path, monkeypatch):
     saved = mxfp4mm.convert(small("llama"), skip="lm_head", activation_bits=16)
     saved.save_pretrained(tmp_path)
     monkeypatch.chdir(tmp_path)
-    exec(recipe, names := {"mxfp4mm": mxfp4mm, "build_model": lambda: transformers.LlamaForCausalLM(saved.config)})
-    assert torch.equal(logits(names["model"].bfloat16()), logits(saved))
+    build = functools.partial(transformers.AutoModelForCausalLM.from_config, saved.config, dtype=torch.bfloat16)
+    exec(recipe, names := {"mxfp4mm": mxfp4mm, "build_model": build})
+    assert torch.equal(logits(names["model"]), logits(saved))

@@ -60,8 +60,10 @@ def _alone(folder, architecture, *missing):
     return json.loads(subprocess.check_output(command, cwd=folder, env=environment))
 
 
-@pytest.mark.parametrize("missing", [[], [HOPPER, CDNA4]], ids=str)
-@pytest.mark.parametrize("where", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+# Triton's own launcher needs its Gluon, so a real launch cannot go without.
+@pytest.mark.parametrize(
+    ("where", "missing"), [("cpu", []), ("cpu", [GLUON]), pytest.param("gpu", [], marks=pytest.mark.gpu)], ids=str
+)
 def test_right_answers_alone_in_a_folder(tmp_path, monkeypatch, where, missing):
     if where == "cpu":
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -53,11 +53,14 @@ class Incoming(nn.Module):
         for name in weights.keys() - tensors.keys():  # A parent may touch it while it sets itself up.
             setattr(self, name, weights[name].detach())
         self.awaited = set(tensors)
+        self.fault: Exception | None = None
 
     def _blank(self, bias: bool, dtype: torch.dtype) -> Linear | Experts:
         if self.is_experts:
-            sizes = self.shapes["down_proj"]
-            return Experts(*sizes, bias, "meta", dtype, **self.options, activation_bits=self.activation_bits)  # type: ignore[call-arg]
+            count, hidden, inner = self.shapes["down_proj"]
+            return Experts(
+                count, hidden, inner, bias, "meta", dtype, **self.options, activation_bits=self.activation_bits
+            )
         n, k = self.shapes["weight"]
         return Linear(k, n, bias, "meta", dtype, activation_bits=self.activation_bits)
 
@@ -65,7 +68,7 @@ class Incoming(nn.Module):
         """Trade the dense tensor `name` for places for its codes and scales, and return those by name."""
         expected = self.get_parameter(name)
         if weight.shape != expected.shape:
-            raise ValueError(f"its shape is {list(weight.shape)}, but the model needs {list(expected.shape)}")
+            raise ValueError(f"{name} is {list(weight.shape)}, but the model needs {list(expected.shape)}")
         quantized = quantize_weight(name, weight.mT if self.transposed else weight)
         tensors = dict(zip(row_major_names(DENSE, name), quantized, strict=True))
         delattr(self, name)
@@ -75,10 +78,12 @@ class Incoming(nn.Module):
         self.awaited = self.awaited - {name} | set(tensors)
         return tensors
 
-    def is_complete(self) -> bool:
-        return all(getattr(self.get_parameter(name), "_is_hf_initialized", False) for name in self.awaited)
-
-    def finished(self) -> Linear | Experts:
+    def finished(self) -> nn.Module:
+        """The layer. If a tensor never came, the stand-in stays, and refuses to run."""
+        if self.fault:
+            raise self.fault
+        if not all(getattr(self.get_parameter(name), "_is_hf_initialized", False) for name in self.awaited):
+            return self
         tensors = {name: parameter.detach() for name, parameter in self.named_parameters()}
         if self.layout == PACKED:
             layer = self._blank(any(name.endswith("bias") for name in tensors), torch.bfloat16)

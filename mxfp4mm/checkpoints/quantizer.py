@@ -50,12 +50,16 @@ class _Quantize(ConversionOps):
     """Runs on each dense weight as it is read."""
 
     def convert(self, input_dict: dict, model: Any = None, missing_keys: Any = None, **_: Any) -> dict:
-        quantized = {}
+        quantized: dict[str, torch.Tensor] = {}
         for key, tensor in input_dict.items():
             owner, _dot, name = key.rpartition(".")
             weight = tensor[0] if isinstance(tensor, list) else tensor
-            quantized |= {f"{owner}.{part}": x for part, x in model.get_submodule(owner).quantize(name, weight).items()}
-            missing_keys.discard(key)
+            layer = model.get_submodule(owner)
+            try:
+                quantized |= {f"{owner}.{part}": x for part, x in layer.quantize(name, weight).items()}
+                missing_keys.discard(key)
+            except (TypeError, ValueError) as error:  # transformers would only log the cause.
+                layer.fault = error
         return quantized
 
 
@@ -158,11 +162,10 @@ class Mxfp4mmQuantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         """One layer at a time is held twice. The model is then as `convert` would have left it."""
         for name in [name for name, module in model.named_modules() if isinstance(module, Incoming)]:
-            if model.get_submodule(name).is_complete():
-                try:
-                    model.set_submodule(name, model.get_submodule(name).finished().eval())
-                except (TypeError, ValueError) as error:
-                    raise type(error)(f"{name}: {error}") from None
+            try:
+                model.set_submodule(name, model.get_submodule(name).finished().eval())
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"{name}: {error}") from None
         conversions = model._weight_conversions  # `save_pretrained` undoes them, for the layers that stayed dense.
         self.remove_quantization_config(model)
         model._weight_conversions = conversions

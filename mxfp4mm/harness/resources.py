@@ -60,7 +60,9 @@ def gfx950_resources(launch: Launch) -> Gfx950Resources:
 
 def waits_for_each_mma(launch: Launch) -> bool:
     """Whether ptxas gave up overlapping a Hopper kernel's warpgroup MMAs, which it does without an error."""
-    code = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "--dump-sass", launch.files["cubin"]], text=True)
+    code = subprocess.check_output(
+        [triton.knobs.nvidia.cuobjdump.path, "--dump-sass", launch.files["cubin"]], text=True
+    )
     return "GMMA" in code and not re.search(r"DEPBAR\.LE gsb0, 0x[12]", code)
 
 

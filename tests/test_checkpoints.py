@@ -1,0 +1,188 @@
+"""`from_pretrained`."""
+
+import contextlib
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+import safetensors.torch
+import torch
+
+import mxfp4mm
+from mxfp4mm import reference
+from mxfp4mm.marker import modes_in
+
+from . import makers
+from .models import assert_near, logits, small, transformers, with_rounded
+
+
+@contextlib.contextmanager
+def _editing(folder):
+    config = json.loads((folder / "config.json").read_text())
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    yield config, tensors
+    (folder / "config.json").write_text(json.dumps(config))
+    safetensors.torch.save_file(
+        {key: x.clone() for key, x in tensors.items()}, folder / "model.safetensors", {"format": "pt"}
+    )
+
+
+def _gpt_oss(folder):
+    small("gpt_oss").save_pretrained(folder)
+    with _editing(folder) as (config, tensors):
+        config["quantization_config"] = {
+            "quant_method": "mxfp4",
+            "modules_to_not_convert": ["model.layers.*.self_attn"],
+        }
+        for key in [key for key in tensors if key.endswith("_proj")]:
+            rows = tensors.pop(key).mT
+            codes, scales = reference.quantize(rows.flatten(0, 1))
+            tensors[f"{key}_blocks"], tensors[f"{key}_scales"] = (
+                codes.view(*rows.shape[:2], -1, 16),
+                scales.view(*rows.shape[:2], -1),
+            )
+    dequantizing = transformers.Mxfp4Config(dequantize=True)
+    return logits(transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=dequantizing))
+
+
+def _assert_comes_back(model, folder):
+    model.save_pretrained(folder, max_shard_size="40KB")
+    again = mxfp4mm.from_pretrained(folder)
+    assert modes_in(again) == modes_in(model)
+    assert torch.equal(logits(again), logits(model))
+
+
+@pytest.mark.parametrize(
+    ("write", "bits", "layers"),
+    [
+        pytest.param(_gpt_oss, 16, 2, id="gpt-oss"),
+        pytest.param(lambda folder: makers.compressed_tensors(folder, max_shard_size="9KB"), 16, 13, id="ct-sharded"),
+        pytest.param(lambda folder: makers.compressed_tensors(folder, dtype=torch.float16), 16, 13, id="ct-fp16"),
+        pytest.param(lambda folder: makers.compressed_tensors(folder, "MXFP4"), 4, 13, id="ct-a4"),
+        pytest.param(lambda folder: makers.quark(folder, 16), 16, 14, id="quark"),
+    ],
+)
+def test_the_makers_checkpoints_give_the_makers_logits(tmp_path, write, bits, layers):
+    expected = write(tmp_path)
+    model = mxfp4mm.from_pretrained(tmp_path)
+    assert list(modes_in(model).values()) == [bits] * layers
+    assert_near(model, expected)
+    _assert_comes_back(model, tmp_path / "again")
+
+
+def test_quarks_4_bit_activations_are_noticed_and_can_be_overridden(tmp_path):
+    unrounded = makers.quark(tmp_path, 4)
+    assert set(modes_in(mxfp4mm.from_pretrained(tmp_path)).values()) == {4}
+    assert_near(mxfp4mm.from_pretrained(tmp_path, activation_bits=16), unrounded)
+
+
+def test_bytes_arrive_unchanged_whatever_their_type(tmp_path):
+    makers.compressed_tensors(tmp_path)
+    name = "model.layers.0.self_attn.q_proj"
+    with _editing(tmp_path) as (_, tensors):
+        weight = mxfp4mm.pack(tensors[f"{name}.weight_packed"], tensors[f"{name}.weight_scale"])
+        tensors[f"{name}.weight_scale"] = tensors[f"{name}.weight_scale"].view(torch.float8_e8m0fnu)
+    layer = mxfp4mm.from_pretrained(tmp_path).get_submodule(name)
+    assert torch.equal(layer.codes, weight.codes)
+    assert torch.equal(layer.scales, weight.scales)
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe"])
+@pytest.mark.parametrize(("method", "codes_name"), [("compressed-tensors", "weight_packed"), ("quark", "weight")])
+def test_experts_that_are_stored_one_by_one(tmp_path, kind, method, codes_name):
+    (makers.compressed_tensors if method != "quark" else lambda folder: makers.quark(folder, 16))(tmp_path / "maker")
+    dense = small(kind)
+    dense.save_pretrained(tmp_path)
+    with _editing(tmp_path) as (config, tensors):
+        config["quantization_config"] = json.loads((tmp_path / "maker/config.json").read_text())["quantization_config"]
+        for key in [key for key in tensors if re.search(r"experts\.\d", key)]:
+            stem = key.removesuffix("weight")
+            tensors[stem + codes_name], tensors[f"{stem}weight_scale"] = reference.quantize(tensors.pop(key))
+    model = mxfp4mm.from_pretrained(tmp_path)
+    assert list(modes_in(model)) == [f"model.layers.{layer}.mlp.experts" for layer in range(2)]
+    assert_near(model, logits(with_rounded(dense, modes_in(model))))
+    _assert_comes_back(model, tmp_path / "again")
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_oss", "mixtral", "qwen3_moe"])
+def test_a_dense_checkpoint_is_quantised_as_it_loads(tmp_path, kind):
+    dense = small(kind)
+    dense.save_pretrained(tmp_path)
+    model = mxfp4mm.from_pretrained(tmp_path, device_map="cpu")
+    mxfp4mm.convert(dense, skip="lm_head", activation_bits=16, conv1d=True, experts=True)
+    assert modes_in(model) == modes_in(dense)
+    assert_near(model, logits(dense), 0)
+    _assert_comes_back(model, tmp_path / "loaded")
+    _assert_comes_back(dense, tmp_path / "converted")
+
+
+def test_mixed_modes_and_parts_come_back_in_a_new_process(tmp_path):
+    model = small("llama")
+    mxfp4mm.convert(model.model.layers[0].self_attn, activation_bits=8)
+    mxfp4mm.convert(model.model.layers[1].mlp, activation_bits=16)
+    model.save_pretrained(tmp_path)
+    script = (
+        "import sys, torch, mxfp4mm; from tests.models import logits; "
+        "torch.save(logits(mxfp4mm.from_pretrained(sys.argv[1])), sys.argv[2])"
+    )
+    subprocess.check_call([sys.executable, "-c", script, tmp_path, tmp_path / "logits"], cwd=makers.DATA.parents[1])
+    assert torch.equal(torch.load(tmp_path / "logits"), logits(model))
+
+
+def test_a_folder_of_the_first_release_has_no_marker_and_4_bits(tmp_path):
+    model = mxfp4mm.convert(small("llama"), skip=["lm_head", "o_proj"])
+    del model.config.quantization_config
+    _assert_comes_back(model, tmp_path)
+    assert set(modes_in(mxfp4mm.from_pretrained(tmp_path, activation_bits=16)).values()) == {16}
+
+
+LAYER = "model.layers.0.mlp.up_proj"
+ROTATION = {"config_groups": {"v": {"type": "hadamard", "apply": [{"targets": ["Linear"], "location": "input"}]}}}
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda scheme, _: scheme.update(quant_method="gptq"), "quantised by gptq"),
+        (
+            lambda scheme, _: scheme["config_groups"]["group_0"]["weights"].update(
+                strategy="tensor_group", group_size=16
+            ),
+            "NVFP4",
+        ),
+        (lambda scheme, _: scheme.update(transform_config=ROTATION), "rotations"),
+        (lambda _, tensors: tensors.pop(f"{LAYER}.weight_packed"), f"lacks tensors: {LAYER}.weight_packed"),
+        (lambda _, tensors: tensors.pop(f"{LAYER}.weight_scale"), f"lacks tensors: {LAYER}.weight"),
+        (lambda _, tensors: tensors.pop("model.norm.weight"), "lacks tensors: model.norm.weight"),
+        (
+            lambda _, tensors: tensors.update({f"{LAYER}.weight_scale": torch.ones(96, 4).byte()}),
+            r"is \[96, 4\], not \[96, 2\]",
+        ),
+        (lambda _, tensors: tensors.update({f"{LAYER}.weight_scale": torch.ones(96, 2)}), f"{LAYER}: scales must be"),
+        (
+            lambda _, tensors: tensors.update({f"{LAYER}.weight_global_scale": torch.ones(1)}),
+            "do not apply: .*global_scale",
+        ),
+    ],
+)
+def test_what_cannot_be_read_is_named(tmp_path, spoil, cause):
+    makers.compressed_tensors(tmp_path)
+    with _editing(tmp_path) as (config, tensors):
+        spoil(config["quantization_config"], tensors)
+    with pytest.raises((TypeError, ValueError), match=cause):
+        mxfp4mm.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("weight", "cause"),
+    [(None, "lacks tensors"), (torch.ones(64, 64), r"\[64, 64\]"), (torch.full((96, 64), torch.nan), "NaN")],
+)
+def test_a_bad_dense_weight_is_named(tmp_path, weight, cause):
+    small("llama").save_pretrained(tmp_path)
+    with _editing(tmp_path) as (_, tensors):
+        del tensors[f"{LAYER}.weight"]
+        tensors |= {} if weight is None else {f"{LAYER}.weight": weight}
+    with pytest.raises(ValueError, match=f"(?=.*{LAYER})(?=.*{cause})"):
+        mxfp4mm.from_pretrained(tmp_path)
