@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+import weakref
 
 import pytest
 import safetensors.torch
@@ -12,6 +13,7 @@ import torch
 
 import mxfp4mm
 from mxfp4mm import reference
+from mxfp4mm.checkpoints.incoming import Incoming
 from mxfp4mm.marker import modes_in
 
 from . import makers
@@ -116,6 +118,20 @@ def test_a_dense_checkpoint_is_quantised_as_it_loads(tmp_path, kind):
     assert_near(model, logits(dense), 0)
     _assert_comes_back(model, tmp_path / "loaded")
     _assert_comes_back(dense, tmp_path / "converted")
+
+
+def test_a_dense_checkpoint_is_dense_one_tensor_at_a_time(tmp_path, monkeypatch):
+    small("mixtral").save_pretrained(tmp_path)
+    seen, still_held, quantize = [], [], Incoming.quantize
+
+    def watched(self, name, weight):
+        still_held.append(sum(earlier() is not None for earlier in seen))
+        seen.append(weakref.ref(weight))
+        return quantize(self, name, weight)
+
+    monkeypatch.setattr(Incoming, "quantize", watched)
+    mxfp4mm.from_pretrained(tmp_path)
+    assert still_held == [0] * 12
 
 
 def test_mixed_modes_and_parts_come_back_in_a_new_process(tmp_path):

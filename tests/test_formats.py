@@ -38,6 +38,12 @@ def test_shuffles_match_aiter(golden_gemm):
     assert torch.equal(mxfp4mm.unshuffle_scales(golden_gemm["B_scale_sh"], *golden_gemm["B"].shape), scales)
 
 
+def test_quantising_and_back_compiles_to_one_graph():
+    x = torch.randn((4, 64), generator=torch.Generator().manual_seed(0))
+    rounded = torch.compile(lambda x: mxfp4mm.dequantize(*mxfp4mm.quantize(x)), backend="eager", fullgraph=True)
+    assert torch.equal(rounded(x), reference.dequantize(*reference.quantize(x)))
+
+
 def test_gpt_oss_blocks_are_taken_wherever_row_major_codes_are():
     codes, scales = _random_bytes(0, 64, 64), _random_bytes(1, 64, 4).clamp(max=252)
     blocks = codes.view(64, 4, 16)

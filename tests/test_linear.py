@@ -134,6 +134,11 @@ def test_an_exported_program_keeps_its_mode(tmp_path):
     assert torch.equal(torch.export.load(tmp_path / "layer.pt2").module()(_input(70)), layer(_input(70)))
 
 
+def test_a_bias_in_float64_still_serves():
+    linear = _dense(70, 40)
+    assert_close(mxfp4mm.Linear.from_linear(linear).double()(_input(70)), _expected(linear, _input(70)))
+
+
 def test_a_bias_can_still_be_trained():
     layer = mxfp4mm.Linear.from_linear(_dense(70, 40)).requires_grad_()
     layer(_input(70)).sum().backward()

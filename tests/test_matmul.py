@@ -47,8 +47,7 @@ def test_opcheck(device, dtype):
 
 def _assert_right_in(bits, output, a, data, bias):
     scales = mxfp4mm.unshuffle_scales(data[4], *data[1].shape)
-    precision = torch.bfloat16 if torch.version.hip and bits == 4 else None
-    fault = expected.fault(output, a, data[2].view(torch.uint8), scales, bias, bits, precision)
+    fault = expected.fault(output, a, data[2].view(torch.uint8), scales, bias, bits, *expected.leeway_on_this_gpu(bits))
     assert not fault, fault
 
 

@@ -60,8 +60,8 @@ def _timed(
 def _dense(case: Case, titles: Mapping[str, str], mode: Mode, runs: int) -> dict[str, Any]:
     a, weights = server.random_activations(case, mode), server.random_weights(case.n, case.k, mode)
     calls_of = partial(server.calls, a=a, n=case.n, mode=mode)
-    precision = torch.bfloat16 if torch.version.hip and mode.activation_bits == 4 else None
-    fault = expected.fault(calls_of(OURS)[0](), a, *weights, mode.activation_bits, precision)
+    leeway = expected.leeway_on_this_gpu(mode.activation_bits)
+    fault = expected.fault(calls_of(OURS)[0](), a, *weights, mode.activation_bits, *leeway)
     bias_type = mode.dtype if mode.bias else None
     plan = dispatch.plan_for(a.device, Problem(*case.shape, case.n, mode.dtype, mode.activation_bits, bias_type))
     fault = fault or (plan.fallback and f"fell back: {plan.fallback}")

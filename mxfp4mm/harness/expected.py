@@ -24,6 +24,11 @@ def rounded(a: Tensor, bits: int) -> Tensor:
     return ((a.double() / scale).float().to(torch.float8_e4m3fn).double() * scale).where(largest.isfinite(), torch.nan)
 
 
+def leeway_on_this_gpu(bits: int) -> tuple[torch.dtype | None, bool]:
+    """`fault`'s last two arguments. On ROCm, 4 bits may go through the submission's kernels or aiter."""
+    return (torch.bfloat16, True) if torch.version.hip and bits == 4 else (None, False)
+
+
 def fault(
     output: Tensor,
     a: Tensor,
@@ -32,11 +37,13 @@ def fault(
     bias: Tensor | None,
     bits: int,
     precision: torch.dtype | None = None,
+    bias_afterwards: bool = False,
 ) -> str:
     """How `output` strays from the product with row-major `codes` and `scales`, or "".
 
     An element may be off by half a step of `precision`, by default its type, and by a share of Σ|a||w|
-    that its sum loses. With 16 bits of fp16, the weights may also round to fp16.
+    that its sum loses. With 16 bits of fp16, the weights may also round to fp16. `bias_afterwards` lets
+    the product round before the bias too, as aiter's does.
     """
     if (output.shape, output.dtype) != ((len(a), len(codes)), a.dtype):
         return f"expected {a.dtype} {[len(a), len(codes)]}, got {output.dtype} {list(output.shape)}"
@@ -45,6 +52,8 @@ def fault(
     def judged(got: Tensor, weights: Tensor, added: Tensor) -> tuple[Tensor, Tensor]:
         exact, size = values @ weights.T + added, values.abs() @ weights.abs().T + added.abs()
         allowed = _HALF_STEP[precision or a.dtype] * (exact.abs() + torch.finfo(a.dtype).smallest_normal) + lost * size
+        if bias_afterwards:
+            allowed += _HALF_STEP[torch.bfloat16] * (exact - added).abs()
         return torch.where(exact.to(a.dtype).isfinite(), (got - exact).abs() <= allowed, ~got.isfinite()), exact
 
     for first in range(0, len(codes), _BLOCK):

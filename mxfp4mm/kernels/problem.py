@@ -77,7 +77,7 @@ def describe(a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, bits
     if not n - 64 < width <= n:
         raise ValueError(f"weight.codes has {n} rows, which is not {width} output features rounded up to 64")
     if bias is not None:
-        require_tensor("bias", bias, FLOAT_TYPES)
+        require_tensor("bias", bias, (*FLOAT_TYPES, torch.float64))  # A layer's is that after `.double()`.
         if bias.shape != (width,) or bias.device != a.device:
             raise ValueError(f"bias must be [{width}] on {a.device}, got {list(bias.shape)} on {bias.device}")
     return Problem(m, n, k, width, a.dtype, bits, None if bias is None else bias.dtype)
