@@ -1,8 +1,9 @@
 """Replace a model's linear layers and experts."""
 
 import collections
+import contextlib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
@@ -17,9 +18,18 @@ from .marker import record_modes
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def matches(name: str, pattern: str) -> bool:
+def matches(name: str, patterns: Iterable[str]) -> bool:
     """A pattern names whole parts of a dotted name: "mlp" matches "layers.0.mlp.up"."""
-    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+    return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
+
+
+@contextlib.contextmanager
+def errors_named(name: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Start the message of such an error with the layer's `name`."""
+    try:
+        yield
+    except kinds as error:
+        raise type(error)(f"{name}: {error}") from None
 
 
 def kind_of(module: nn.Module, parent: nn.Module) -> str:
@@ -42,14 +52,14 @@ def kinds_in(model: nn.Module) -> dict[str, str]:
 def skip_patterns(model: nn.Module, skip: str | Iterable[str]) -> list[str]:
     patterns = [skip] if isinstance(skip, str) else list(skip)
     for pattern in patterns:
-        if not any(matches(name, pattern) for name, _ in model.named_modules(remove_duplicate=False)):
+        if not any(matches(name, [pattern]) for name, _ in model.named_modules(remove_duplicate=False)):
             raise ValueError(f"skip: {pattern!r} matches no module of the model")
     return patterns
 
 
 def _converted(name: str, module: nn.Module, kind: str, activation_bits: int) -> Linear | Experts:
     """A quantised copy of `module`. An error starts with `name`."""
-    try:
+    with errors_named(name, TypeError, ValueError):
         if kind == "experts":
             return dense_experts.quantize(module, activation_bits).train(module.training)
         if kind == "conv1d":
@@ -58,8 +68,6 @@ def _converted(name: str, module: nn.Module, kind: str, activation_bits: int) ->
             ).train(module.training)
         assert isinstance(module, nn.Linear)
         return Linear.from_linear(module, activation_bits=activation_bits)
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"{name}: {error}") from None
 
 
 def _options_for(kinds: Iterable[str]) -> str:
@@ -73,10 +81,10 @@ def _warn_if_mostly_dense(model: nn.Module, patterns: list[str]) -> None:
     for name, module in model.named_modules():
         if isinstance(module, Linear | Experts):
             packed += sum(2 * buffer.numel() for key, buffer in module.named_buffers() if key.endswith("codes"))
-        elif not isinstance(module, nn.Embedding) and not any(matches(name, pattern) for pattern in patterns):
+        elif not isinstance(module, nn.Embedding) and not matches(name, patterns):
             dense[type(module).__name__] += sum(p.numel() for p in module.parameters(recurse=False) if p.dim() > 1)
     if dense.total() > packed:
-        left = (kind for name, kind in kinds_in(model).items() if not any(matches(name, p) for p in patterns))
+        left = (kind for name, kind in kinds_in(model).items() if not matches(name, patterns))
         share, holder = dense.total() / (dense.total() + packed), dense.most_common(1)[0][0]
         warnings.warn(
             f"mxfp4mm.convert left {share:.0%} of the weights dense, most in {holder}{_options_for(left)}", stacklevel=3
@@ -104,7 +112,7 @@ def convert(
     places = {name: model.get_submodule(name) for name, kind in kinds.items() if wanted[kind]}
     if not places and not any(isinstance(module, Linear | Experts) for module in model.modules()):
         raise ValueError(f"model holds no torch.nn.Linear that can be replaced{_options_for(kinds.values())}")
-    skipped = {module for name, module in places.items() if any(matches(name, pattern) for pattern in patterns)}
+    skipped = {module for name, module in places.items() if matches(name, patterns)}
 
     replacements: dict[nn.Module, Linear | Experts] = {}  # A layer that is used twice stays one layer.
     for name, module in places.items():

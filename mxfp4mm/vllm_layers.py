@@ -68,7 +68,7 @@ class Mxfp4mmLinearMethod(LinearMethodBase):
 class CompressedTensors(CompressedTensorsConfig):
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
         scheme = self.get_scheme_dict(layer, prefix) if isinstance(layer, LinearBase) else None
-        if scheme and scheme["format"] == "mxfp4-pack-quantized":
+        if scheme and scheme["format"] == schemes.COMPRESSED_FORMAT:
             group = {
                 key: scheme[key].model_dump(mode="json")
                 for key in ("weights", "input_activations", "output_activations")
@@ -76,7 +76,8 @@ class CompressedTensors(CompressedTensorsConfig):
             }
             with contextlib.suppress(schemes.UnsupportedScheme):
                 schemes.require_no_rotation(self.config or {})
-                return Mxfp4mmLinearMethod("weight_packed", schemes.compressed_tensors_bits(group))
+                bits = schemes.compressed_tensors_bits(group)
+                return Mxfp4mmLinearMethod(schemes.CODES_NAMES["compressed-tensors"], bits)
         return super().get_quant_method(layer, prefix)
 
 
@@ -85,5 +86,6 @@ class Quark(QuarkConfig):
         if isinstance(layer, LinearBase) and self.get_quant_method_target(prefix, type(layer))[2] is QuarkLinearMethod:
             with contextlib.suppress(schemes.UnsupportedScheme):
                 schemes.require_no_rotation(self.quant_config)
-                return Mxfp4mmLinearMethod("weight", schemes.quark_bits(self._find_matched_config(prefix, type(layer))))
+                bits = schemes.quark_bits(self._find_matched_config(prefix, type(layer)))
+                return Mxfp4mmLinearMethod(schemes.CODES_NAMES["quark"], bits)
         return super().get_quant_method(layer, prefix)

@@ -13,7 +13,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .. import marker
-from ..conversion import kinds_in, matches, skip_patterns
+from ..conversion import errors_named, kinds_in, matches, skip_patterns
 from .incoming import DENSE, PACKED, Incoming, row_major_names
 from .schemes import CODES_NAMES, UnsupportedScheme
 
@@ -94,7 +94,7 @@ def _layers_worth_converting(model: Any, skip: list[str]) -> dict[str, str]:
     return {
         name: kind
         for name, kind in kinds_in(model).items()
-        if model.get_submodule(name) in body and not any(matches(name, pattern) for pattern in patterns)
+        if model.get_submodule(name) in body and not matches(name, patterns)
     }
 
 
@@ -152,20 +152,16 @@ class Mxfp4mmQuantizer(HfQuantizer):
         if skip and layout != DENSE:
             raise ValueError("skip is for a dense checkpoint, and this one is quantised already")
         for name, kind in layers.items():
-            try:
+            with errors_named(name, ValueError):
                 model.set_submodule(
                     name, Incoming(model.get_submodule(name), kind, layout, self._bits_of(name, layout))
                 )
-            except ValueError as error:
-                raise type(error)(f"{name}: {error}") from None
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         """One layer at a time is held twice. The model is then as `convert` would have left it."""
         for name in [name for name, module in model.named_modules() if isinstance(module, Incoming)]:
-            try:
+            with errors_named(name, TypeError, ValueError):
                 model.set_submodule(name, model.get_submodule(name).finished().eval())
-            except (TypeError, ValueError) as error:
-                raise type(error)(f"{name}: {error}") from None
         conversions = model._weight_conversions  # `save_pretrained` undoes them, for the layers that stayed dense.
         self.remove_quantization_config(model)
         model._weight_conversions = conversions

@@ -6,8 +6,12 @@ from typing import Any
 Spec = Mapping[str, Any]
 # The names of a layer's row-major codes, by `quant_method`. Its scales are `weight_scale` in both.
 CODES_NAMES = {"compressed-tensors": "weight_packed", "quark": "weight"}
+COMPRESSED_FORMAT = "mxfp4-pack-quantized"
 _COMPRESSED_FIELDS = ("type", "num_bits", "strategy", "group_size")
 _QUARK_FIELDS = ("dtype", "qscheme", "group_size", "scale_format")
+_OTHER_ACTIVATIONS = (
+    "the activations are neither dynamic MXFP4 nor FP8 by token; activation_bits=16 leaves them unrounded"
+)
 
 
 class UnsupportedScheme(ValueError):
@@ -33,11 +37,7 @@ def compressed_tensors_bits(group: Spec, chosen: int | None = None) -> int:
         return chosen or 16
     bits = {("float", 4, "group", 32): 4, ("float", 8, "token", None): 8}.get(_fields(inputs, _COMPRESSED_FIELDS))
     if bits is None or inputs.get("dynamic") is not True or group.get("output_activations"):
-        raise _refusal(
-            "the activations are neither dynamic MXFP4 nor FP8 by token; activation_bits=16 leaves them unrounded",
-            inputs,
-            _COMPRESSED_FIELDS,
-        )
+        raise _refusal(_OTHER_ACTIVATIONS, inputs, _COMPRESSED_FIELDS)
     return bits
 
 
@@ -51,11 +51,7 @@ def quark_bits(layer: Spec, chosen: int | None = None) -> int:
     kind = _fields(inputs, _QUARK_FIELDS)
     bits = 4 if kind == mxfp4 else 8 if kind[:2] == ("fp8_e4m3", "per_channel") else None
     if bits is None or not inputs.get("is_dynamic"):
-        raise _refusal(
-            "the activations are neither dynamic MXFP4 nor FP8 by token; activation_bits=16 leaves them unrounded",
-            inputs,
-            _QUARK_FIELDS,
-        )
+        raise _refusal(_OTHER_ACTIVATIONS, inputs, _QUARK_FIELDS)
     return bits
 
 
@@ -86,7 +82,7 @@ def activation_bits(config: Spec, chosen: int | None) -> int:
         return chosen or 16
     if method == "compressed-tensors":
         bits = _one_mode(list((config.get("config_groups") or {}).values()), compressed_tensors_bits, chosen)
-        if config.get("format") != "mxfp4-pack-quantized":
+        if config.get("format") != COMPRESSED_FORMAT:
             raise UnsupportedScheme(f"the weights are stored as {config.get('format')!r}, not as packed MXFP4")
         return bits
     if method == "quark":

@@ -58,9 +58,8 @@ def _staged_candidates(problem: Problem) -> Iterator[HopperStaged]:
     shapes = [(64, 1), (64, 2), (128, 1)] + [(64, 4), (128, 2)] * (problem.k > 2 * _LONG_K and tallest <= 64)
     for block_m, (block_n, parts), splits in itertools.product(sorted(heights), shapes, range(1, 9)):
         steps = cdiv(problem.k, 128 * parts * splits)
-        wanted = (
-            (4, 3) if problem.activation_bits == 8 or steps * parts >= 64 else (3,)
-        )  # A long run meets more stalls.
+        # A long run meets more stalls.
+        wanted = (4, 3) if problem.activation_bits == 8 or steps * parts >= 64 else (3,)
         configs = (HopperStaged(block_m, block_n, parts, splits, stages, False) for stages in wanted)
         config = next((config for config in configs if config.tiling_for(problem).shared_bytes <= SHARED_BYTES), None)
         if (
