@@ -40,6 +40,7 @@ WARP_ANY = tl.constexpr("""{
     vote.sync.any.pred set, set, -1;
     selp.b32 $0, 1, 0, set;
 }""")
+READ_FOUR_WORDS = tl.constexpr("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];")
 
 
 @gluon_jit
@@ -49,9 +50,26 @@ def thread_number() -> tl.tensor:
 
 
 @gluon_jit
+def first_lanes(value: tl.tensor) -> tl.tensor:
+    """The first lane's `value`. That tells ptxas that a warp's lanes agree."""
+    return ptx("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", (value,))
+
+
+@gluon_jit
 def warp_number() -> tl.tensor:
-    """The shuffle tells ptxas that a warp's lanes agree."""
-    return ptx("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", (thread_number() >> 5,))
+    return first_lanes(thread_number() >> 5)
+
+
+@gluon_jit
+def read_four_words(address: tl.tensor) -> tl.tuple:
+    """From shared memory."""
+    return gl.inline_asm_elementwise(READ_FOUR_WORDS, "=r,=r,=r,=r,r", [address], (gl.int32,) * 4, False, 1)
+
+
+@gluon_jit
+def to_pair(low: tl.tensor, high: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    text: tl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;" if dtype == gl.float16 else "cvt.rn.bf16x2.f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(text, "=r,f,f", [low, high], gl.int32, True, 1)
 
 
 @gluon_jit

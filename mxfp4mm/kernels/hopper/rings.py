@@ -10,7 +10,8 @@ import triton.language as tl
 
 from ...submission import compile_time, gl, gluon_jit
 from ..problem import Layer
-from .ptx import ptx
+from .barriers import await_phase, init_barrier
+from .ptx import ptx, read_four_words
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,22 +80,6 @@ _COPY_SLABS = tl.constexpr("""{
     @leader mbarrier.arrive.expect_tx.shared.b64 _, [$3], $5;
     @leader cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$2], [$4], $5, [$3];
 }""")
-_INIT_BARRIER = tl.constexpr("""{
-    .reg .pred owner;
-    setp.ne.b32 owner, $1, 0;
-    @owner mbarrier.init.shared.b64 [$2], 1;
-    fence.mbarrier_init.release.cluster;
-}""")
-_RETIRE_BARRIER = tl.constexpr("""{
-    .reg .pred owner;
-    setp.ne.b32 owner, $1, 0;
-    @owner mbarrier.inval.shared.b64 [$2];
-}""")
-_AWAIT_BARRIER = tl.constexpr("""{
-    .reg .pred done;
-    again: mbarrier.try_wait.parity.shared.b64 done, [$1], $2;
-    @!done bra.uni again;
-}""")
 
 
 @gluon_jit
@@ -131,9 +116,7 @@ def read_weights(chunk: tl.tensor, stage: tl.tensor, place: Place, T: tl.constex
     ptx(_await_copies(T.stages - 1), ())
     scale_bytes = ptx("ld.shared.b32 $0, [$1];", (ring + 32 * THREADS + 4 * copier,)) >> (chunk & 1) * 16
     slot = ring + (copier ^ (thread & 3) * 2) * 16
-    load: tl.constexpr = "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];"
-    top = gl.inline_asm_elementwise(load, "=r,=r,=r,=r,r", [slot], (gl.int32,) * 4, False, 1)
-    low = gl.inline_asm_elementwise(load, "=r,=r,=r,=r,r", [slot + 16 * THREADS], (gl.int32,) * 4, False, 1)
+    top, low = read_four_words(slot), read_four_words(slot + 16 * THREADS)
     own = gl.zeros([THREADS], gl.int32, gl.BlockedLayout([1], [32], [THREADS // 32], [0]))
     return Weights(
         gl.join(gl.join(own + top[0], own + low[0]), gl.join(own + top[1], own + low[1])),
@@ -162,15 +145,10 @@ def copy_slabs(
 
 @gluon_jit
 def init_slab_barriers(place: Place, T: tl.constexpr) -> None:
-    ptx(_INIT_BARRIER, ((place.thread < T.stages).to(gl.int32), place.shared + T.barriers + 8 * place.thread))
-
-
-@gluon_jit
-def retire_slab_barriers(place: Place, T: tl.constexpr) -> None:
-    ptx(_RETIRE_BARRIER, ((place.thread < T.stages).to(gl.int32), place.shared + T.barriers + 8 * place.thread))
+    init_barrier(place.shared + T.barriers + 8 * place.thread, place.thread < T.stages)
 
 
 @gluon_jit
 def await_slabs(stage: tl.tensor, lap: tl.tensor, place: Place, T: tl.constexpr) -> None:
-    """`lap` counts the times that the ring has been gone round."""
-    ptx(_AWAIT_BARRIER, (place.shared + T.barriers + 8 * stage, gl.cast(lap & 1, gl.int32)))
+    """`lap` counts the times that the stage has been filled before."""
+    await_phase(place.shared + T.barriers + 8 * stage, lap)

@@ -27,7 +27,6 @@ from .rings import (
     copy_weights,
     init_slab_barriers,
     read_weights,
-    retire_slab_barriers,
 )
 from .slabs import to_slabs
 from .store import add_splits, store_parts
@@ -164,7 +163,7 @@ def _staged_step(
             slab = memory.index(spare + i % 2 if T.bits == 8 else 4 * chunk + i % 2 * 2 + i // 2)
         values = gl.convert_layout(values, gl.DotOperandLayout(0, mma, 32 // BITS), assert_trivial=True)
         if i == 0 and not T.fused:
-            await_slabs(stage, lap, place, T)
+            await_slabs(stage, lap if CHEAP else lap + (T.steps + T.stages - 1 - stage) // T.stages, place, T)
         if T.bits == 8 and not CHEAP and i % 2 == 0:
             total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(0, deps=[total]))
             block_barrier()
@@ -194,9 +193,6 @@ def _start_weights(source: Source, place: Place, T: tl.constexpr) -> None:
 
 @gluon_jit
 def _start_slabs(a: Activations, place: Place, T: tl.constexpr) -> None:
-    init_slab_barriers(place, T)
-    block_barrier()
-    await_earlier_launches()
     for stage in gl.static_range(T.stages):
         copy_slabs(a.slabs, stage, stage, stage < T.steps, place, T)
 
@@ -238,7 +234,6 @@ def _general_sums(
     ptx("cp.async.wait_group 0;", ())
     _start_weights(source, place, T)
     if not T.fused:
-        retire_slab_barriers(place, T)
         _start_slabs(a, place, T)
     mma: tl.constexpr = _mma_layout(gl.num_warps(), T.block_m, 16)
     total = hopper.warpgroup_mma_init(gl.zeros([16 * gl.num_warps(), T.block_m], gl.float32, mma))
@@ -316,6 +311,9 @@ def staged_kernel(
     a += (tile.first_row.to(gl.int64) // T.block_m * T.splits * T.steps + first_step) * T.a_stage_bytes
     tokens = Activations(a, token_scales + tile.first_row)
     if not T.fused:
+        init_slab_barriers(place, T)
+        block_barrier()
+        await_earlier_launches()
         _start_slabs(tokens, place, T)
 
     sums, misfit = _cheap_sums(memory, tokens, source, place, T)
