@@ -9,7 +9,7 @@ from torch import nn
 
 from mxfp4mm import ops, submission
 from mxfp4mm.kernels import dispatch, hopper
-from mxfp4mm.kernels.hopper import HopperDirect, HopperStaged
+from mxfp4mm.kernels.hopper import HopperPersistent, HopperStaged
 
 from .paths import dispatching, interpreter, needs_hopper, needs_runner_triton, to_gpu
 from .simulator.device import SimulatedGpu
@@ -59,11 +59,11 @@ def on_other_gpu(function, *arguments):
         return on_gpu(function, *arguments)
 
 
-def _hopper(name, config):
+def _hopper(name, config, bits=(4, 8, 16)):
     def run(function, *arguments):
         def choose(problem):
-            if problem.activation_bits == 8 and (isinstance(config, HopperDirect) or config.fused):
-                pytest.skip("this kernel has no 8 bits")
+            if problem.activation_bits not in bits:
+                pytest.skip(f"this kernel has no {problem.activation_bits} bits")
             return config
 
         with mock.patch.object(dispatch, "_plans", {}), mock.patch.object(hopper, "choose", choose):
@@ -83,5 +83,6 @@ DENSE = [
     pytest.param(simulated, id="gfx950", marks=needs_runner_triton),
     _hopper("hopper-staged", HopperStaged(64, 128, 1, 1, 3, False)),
     _hopper("hopper-split", HopperStaged(8, 64, 2, 2, 2, False)),
-    _hopper("hopper-fused", HopperStaged(16, 64, 4, 3, 3, True)),
+    _hopper("hopper-fused", HopperStaged(16, 64, 4, 3, 3, True), (4, 16)),
+    _hopper("hopper-persistent", HopperPersistent(48), (16,)),
 ]

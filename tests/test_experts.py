@@ -59,7 +59,7 @@ def test_every_mode(run, mode):
 
 
 @everywhere
-@pytest.mark.parametrize("tokens", [0, 1, 40, 400])
+@pytest.mark.parametrize("tokens", [0, 1, 40, 100, 500])
 def test_any_number_of_tokens_with_silu_and_no_bias(run, tokens):
     _check(run, (*_dense(5, 96, 72)[:2], None, None), _routing(tokens, 5, 3), "silu")
 
@@ -125,8 +125,11 @@ def test_replays_in_a_cuda_graph_with_new_routing(tokens):
         assert torch.equal(output, layer(x, ids, weights))
 
 
-@pytest.mark.parametrize("target", [offline.GFX950, offline.HOPPER], ids=["gfx950", "sm90"])
-@pytest.mark.parametrize("tokens", [1, 1024])
+@pytest.mark.parametrize(
+    ("target", "tokens"),
+    [(offline.GFX950, 1), (offline.GFX950, 1024), (offline.HOPPER, 1), (offline.HOPPER, 128), (offline.HOPPER, 1024)],
+    ids=lambda value: str(getattr(value, "arch", value)),
+)
 def test_gpt_oss_compiles_for(target, tokens):
     layer, launches = Experts(32, 2880, 2880, True, "meta", torch.bfloat16), []
     up = mixture.Projection(layer.gate_up_codes, layer.gate_up_scales, layer.gate_up_bias, 5760)
@@ -134,7 +137,8 @@ def test_gpt_oss_compiles_for(target, tokens):
     routing = (tensor.to("meta") for tensor in _routing(tokens, 32, 4, hidden=2880))
     with dispatching(), offline.standing_in(target, launches.append):
         mixture.run(*routing, up, down, mixture.Gate(True, 1.702, 7.0), 16)
-    assert [launch.metadata.target for launch in launches] == [target] * (7 if tokens > 1 and target.arch == 90 else 5)
+    slab_launches = 2 if (tokens, target.arch) == (128, 90) else 0
+    assert [launch.metadata.target for launch in launches] == [target] * (5 + slab_launches)
 
 
 def test_holds_4_25_bits_a_weight():

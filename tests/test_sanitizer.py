@@ -11,7 +11,7 @@ import torch
 import mxfp4mm
 from mxfp4mm import reference, submission
 from mxfp4mm.harness import cases
-from mxfp4mm.kernels.hopper import HopperDirect, HopperStaged
+from mxfp4mm.kernels.hopper import HopperDirect, HopperPersistent, HopperStaged
 from mxfp4mm.kernels.portable import General
 from mxfp4mm.kernels.problem import Problem
 
@@ -24,6 +24,7 @@ RAGGED = [
     (HopperStaged(16, 64, 2, 2, 3, False), FP16, 16),
     (HopperStaged(32, 128, 1, 1, 4, False), BF16, 8),
     (HopperStaged(16, 64, 4, 3, 3, True), BF16, 4),
+    (HopperPersistent(16), BF16, 16),
     (General(16, 64, 128, 4, 2), BF16, 8),
 ]
 

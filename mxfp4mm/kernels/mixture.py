@@ -44,9 +44,11 @@ class Gate(NamedTuple):
         return (up + 1) * gate * torch.sigmoid(self.alpha * gate)
 
 
-def choose_tile_rows(choices: int, experts: int) -> int:
-    """Twice an expert's average share, so that few are read twice; but the rows that pad tall tiles cost time too."""
+def choose_tile_rows(choices: int, experts: int, free_padding: bool) -> int:
+    """Twice an expert's average share, so that few are read twice; but the rows that pad tall tiles may cost time."""
     share = choices // experts
+    if free_padding and share >= 96:
+        return 256
     return 128 if share >= 512 else power_of_two(2 * choices // experts, 8, 64)
 
 
@@ -70,7 +72,7 @@ def _in_kernels(
     x: Tensor, ids: Tensor, weights: Tensor, up: Projection, down: Projection, gate: Gate, bits: int, early: bool
 ) -> Tensor:
     (count, k), top_k, experts, choices = x.shape, ids.shape[1], len(up.codes), ids.numel()
-    tile_rows = choose_tile_rows(choices, experts)
+    tile_rows = choose_tile_rows(choices, experts, early and bits == 16)
     tiles = min(choices, (choices + experts * (tile_rows - 1)) // tile_rows)  # the most that any routing needs
     m, columns, inner = tiles * tile_rows, min(16384 // tile_rows, 512), 2 * down.codes.shape[2]
     overlap = {"EARLY": True, "launch_pdl": True} if early else {"EARLY": False}  # ROCm refuses even a false one.

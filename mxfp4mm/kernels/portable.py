@@ -137,7 +137,7 @@ def choose_general(problem: Problem, scaled_dot: bool = False) -> General:
     if INTERPRETED:  # Its time goes by the number of tiles.
         block_n, block_k = 256, 512
     else:
-        block_n, block_k = (128, 64) if block_m > 32 else (64, 128)
+        block_n, block_k = (128, 64) if block_m > 32 else (64, 128 if scaled_dot else 64)
     tiles = power_of_two(cdiv(m, block_m), 1, 512) * cdiv(n, block_n)
     splits = 1 if problem.tile_rows else max(min((1024 if block_m <= 32 else 256) // tiles, k // 512, 8), 1)
-    return General(block_m, block_n, block_k, 4, splits, 2 if scaled_dot else 3, scaled_dot)
+    return General(block_m, block_n, block_k, 4, splits, 2 if scaled_dot else 3 + (block_m <= 32), scaled_dot)

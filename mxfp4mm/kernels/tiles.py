@@ -29,16 +29,22 @@ def rows_in_use(table: tl.tensor, m: tl.tensor, row_tile: tl.tensor, block_m: tl
 
 
 @triton.jit
-def this_tile(table: tl.tensor, m: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> Tile:
-    row_tile, column_tile = tl.program_id(0), tl.program_id(1)
+def tile_at(
+    table: tl.tensor, m: tl.tensor, row_tile: tl.tensor, column_tile: tl.tensor, block_m: tl.tensor, block_n: tl.tensor
+) -> Tile:
     return Tile(
-        row_tile * BLOCK_M,
-        rows_in_use(table, m, row_tile, BLOCK_M),
-        column_tile * BLOCK_N,
+        row_tile * block_m,
+        rows_in_use(table, m, row_tile, block_m),
+        column_tile * block_n,
         0 * m if table is None else tl.load(table + 2 * row_tile + 1),
         tl.program_id(2),
         column_tile * tl.num_programs(0) + row_tile,
     )
+
+
+@triton.jit
+def this_tile(table: tl.tensor, m: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> Tile:
+    return tile_at(table, m, tl.program_id(0), tl.program_id(1), BLOCK_M, BLOCK_N)
 
 
 @triton.jit

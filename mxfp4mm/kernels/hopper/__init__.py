@@ -2,6 +2,7 @@
 
 from .choice import HOPPER_TABLE, HopperConfig, choose_hopper, hopper_candidates, hopper_estimate
 from .direct import HopperDirect
+from .persistent import HopperPersistent
 from .ptx import hopper as _gluon_for_hopper
 from .serving import choose
 from .staged_config import HopperStaged
@@ -12,6 +13,7 @@ __all__ = [
     "HOPPER_TABLE",
     "HopperConfig",
     "HopperDirect",
+    "HopperPersistent",
     "HopperStaged",
     "choose",
     "choose_hopper",

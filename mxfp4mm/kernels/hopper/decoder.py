@@ -4,7 +4,7 @@ Hopper has no FP4 tensor cores, but bf16 holds every MXFP4 value. The kernels co
 transposed, with B decoded in registers. Four lanes share a row of B; lane c holds W words.
 In 16 bits, nibble 4 h + 2 u + p of its word w is decoded to place (u, w, p, c, h) along K, most
 significant first. In 8 bits, nibble 4 h + j goes to place (w, h, c, j). Order is free inside a
-sum, so A is put in that order too.
+sum, so A is put in that order too. Only `decode_in_order` keeps the order of K.
 """
 
 import triton.language as tl
@@ -45,12 +45,13 @@ def _select_bits(x: tl.tensor, y: tl.tensor, FROM_X: tl.constexpr) -> tl.tensor:
 
 
 @gluon_jit
-def _to_bf16(words: tl.tensor, byte: tl.tensor, U: tl.constexpr, SMALL: tl.constexpr) -> tl.tuple:
+def _to_bf16(signs: tl.tensor, magnitudes: tl.tensor, byte: tl.tensor, SMALL: tl.constexpr) -> tl.tuple:
     """A code `seem` placed as `s000000e em000000` reads as its value times 2^-126.
 
-    Both nibbles of a byte are placed at once, the low one four bits short. A SMALL scale has room for the 2^126.
+    Both nibbles of a byte are placed at once, the low one four bits short: each half of `signs` has the byte
+    from bit 8, and of `magnitudes` from bit 2. A SMALL scale has room for the 2^126.
     """
-    both = _select_bits(words if U else words << 8, words >> 6 if U else words << 2, 0x88008800 - (1 << 32))
+    both = _select_bits(signs, magnitudes, 0x88008800 - (1 << 32))
     PLACE: tl.constexpr = 0x81C081C0 - (1 << 32)
     low, high = (both << 4) & PLACE, both & PLACE
     if SMALL:
@@ -89,8 +90,36 @@ def decode_words(
 
     SMALL is cheaper, but needs scales up to `largest_small_scale`, and leaves out the `small_gain`.
     """
-    low, high = _to_fp16(words, byte, U, SMALL) if dtype == gl.float16 else _to_bf16(words, byte, U, SMALL)
+    if dtype == gl.float16:
+        low, high = _to_fp16(words, byte, U, SMALL)
+    else:
+        low, high = _to_bf16(words if U else words << 8, words >> 6 if U else words << 2, byte, SMALL)
     return gl.join(unpair(low, dtype), unpair(high, dtype))
+
+
+LARGEST_PLAIN_SCALE = tl.constexpr(128)
+
+
+@gluon_jit
+def _permute_bytes(x: tl.tensor, y: tl.tensor, picks: tl.tensor) -> tl.tensor:
+    return gl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [x, y, picks], gl.int32, True, 1)
+
+
+@gluon_jit
+def decode_in_order(
+    words: tl.tuple, c: tl.tensor, byte: tl.tensor, PLAIN: tl.constexpr, dtype: tl.constexpr
+) -> tl.tuple:
+    """Byte c of each of a group's four words, times the scale `byte`, as four pairs.
+
+    That takes a third more instructions than `decode_words`. PLAIN needs scales up to LARGEST_PLAIN_SCALE.
+    """
+    byte += small_gain(dtype) if PLAIN else 0
+    pairs = ()  # type: tuple
+    for first in gl.static_range(0, 4, 2):
+        twice = _permute_bytes(words[first], words[first + 1], 0x4400 + c * 0x1111)
+        low, high = _to_fp16(twice, byte, 1, PLAIN) if dtype == gl.float16 else _to_bf16(twice, twice << 2, byte, PLAIN)
+        pairs += (_permute_bytes(low, high, 0x5410), _permute_bytes(low, high, 0x7632))
+    return pairs
 
 
 # e4m3's normal numbers hold the FP4 values across twelve scales. At rung r, a code reads as its value times 2^(r - 5).

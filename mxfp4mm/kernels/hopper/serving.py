@@ -16,7 +16,10 @@ from ..tiles import grid_for
 from .choice import HopperConfig, choose_hopper
 from .direct import HopperDirect
 from .launch import SHARED_BYTES, multiprocessors
+from .persistent import HopperPersistent
 from .staged_config import HopperStaged
+
+ServingConfig = HopperConfig | HopperPersistent
 
 _LONG_K = 7168
 
@@ -92,6 +95,12 @@ def _staged_estimate(config: HopperStaged, problem: Problem) -> float:
     return (2.1 + m * k / 1.27e6 + _slowest(computing, n * k / 4.81e6)) * uneven + adding
 
 
+def _persistent_estimate(config: HopperPersistent, problem: Problem) -> float:
+    """As `_staged_estimate`. In short tiles the decoder is the limit, and in tall ones the tensor cores."""
+    step = max(0.26 + config.block_m / 800, config.block_m / 420)
+    return 3.0 + cdiv(math.prod(config.tiles(problem)), multiprocessors()) * (problem.k // 64 * step + 0.5)
+
+
 @functools.lru_cache(maxsize=1024)
 def _choose_dense(problem: Problem, card_size: int) -> HopperConfig:
     """`card_size` only keeps apart what is remembered for different GPUs."""
@@ -105,15 +114,22 @@ def _rounded_up(m: int) -> int:
     return power_of_two(m, 8, 4096)
 
 
-def choose(problem: Problem) -> HopperConfig:
+def choose(problem: Problem) -> ServingConfig:
     rows, bits = problem.tile_rows, problem.activation_bits
     if rows:
         if rows <= 16 and bits != 8:
             return _direct(rows, 64 if bits == 16 or rows == 8 else 32, 4, 3, rows == 16)
+        if rows == 256:
+            return HopperPersistent(rows)
         return HopperStaged(rows, 64 if rows <= 32 else 128, 1, 1, 3 if rows == 64 else 4, False)
     if bits == 4:  # Rounding inside the kernel changes which is best, and `choose_hopper` knows its cost.
         config = choose_hopper(*problem.shape)
         return dataclasses.replace(config, overlap=True) if isinstance(config, HopperDirect) else config
-    return _choose_dense(
-        Problem(_rounded_up(problem.m), problem.n, problem.k, problem.n, activation_bits=bits), multiprocessors()
-    )
+    like = Problem(_rounded_up(problem.m), problem.n, problem.k, problem.n, activation_bits=bits)
+    config = _choose_dense(like, multiprocessors())
+    if bits == 16 and problem.m > 128 and isinstance(config, HopperStaged):
+        # One compiled kernel has all heights, so here the exact M counts.
+        tall = min(map(HopperPersistent, range(128, 257, 16)), key=lambda tall: _persistent_estimate(tall, problem))
+        if _persistent_estimate(tall, problem) < _staged_estimate(config, problem):
+            return tall
+    return config

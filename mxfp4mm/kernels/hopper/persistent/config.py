@@ -1,0 +1,57 @@
+"""The persistent kernel's tiles, and its launch."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from ....submission import Plan, compile_launcher, gl, require_config
+from ...problem import Problem
+from ...tiles import grid_for
+from ..launch import address, allocator, multiprocessors
+from .kernel import persistent_kernel
+from .layout import ALL_BYTES, BLOCK_N, BOX_ROWS, TALLEST
+
+
+@dataclasses.dataclass(frozen=True)
+class HopperPersistent:
+    """Tall tiles in one launch, with A read where it lies. A tile with fewer rows does less work."""
+
+    block_m: int
+
+    def tiles(self, problem: Problem) -> tuple[int, int]:
+        return grid_for(problem, self.block_m, BLOCK_N.value)[:2]
+
+    def plan(self, problem: Problem) -> Plan:
+        from triton.experimental.gluon.nvidia.hopper import TensorDescriptor  # Not every vendor's Triton has it.
+
+        require_config(
+            self,
+            block_m=(self.block_m in range(16, TALLEST.value + 1, 16), f"a multiple of 16 up to {TALLEST.value}"),
+            activation_bits=(problem.activation_bits == 16, "16"),
+        )
+        (m, n, k), (row_tiles, column_tiles) = problem.shape, self.tiles(problem)
+        sizes = (m, n, k, problem.width, self.block_m, row_tiles, column_tiles)
+        boxes = ([m, k], [k, 1], [BOX_ROWS.value, 64], gl.NVMMASharedLayout(128, 16))
+        example = TensorDescriptor(torch.empty(0, dtype=problem.dtype, device="meta"), *boxes)
+        start = compile_launcher(
+            persistent_kernel,
+            (min(row_tiles * column_tiles, multiprocessors()), 1, 1),
+            (example, torch.uint8, torch.uint8, problem.bias_type, problem.table_type, problem.dtype, *sizes),
+            (),
+            ALL_BYTES.value,
+            num_warps=16,
+            maxnreg=128,  # The warps' shares, which they then trade, must add up to all registers.
+            launch_pdl=True,
+        )
+        new_out = allocator(m, problem.width, problem.dtype)
+
+        def run(
+            a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None, table: Tensor | None = None
+        ) -> Tensor:
+            out = new_out()
+            inputs = TensorDescriptor(a, *boxes), codes.data_ptr(), scales.data_ptr(), address(bias), address(table)
+            start(*inputs, out.data_ptr(), *sizes)
+            return out
+
+        return Plan(str(self), run)

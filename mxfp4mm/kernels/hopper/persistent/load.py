@@ -1,0 +1,113 @@
+"""The four loading warps. Each fills one stage of the ring: A by TMA, and B by its lanes' copies."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from ....submission import compile_time, gl, gluon_jit, scale_offset
+from ...tiles import Tile, first_weight_row
+from ..barriers import await_signals
+from ..overlap import await_earlier_launches
+from ..ptx import ptx, thread_number, warp_number
+from .layout import (
+    BOX_ROWS,
+    LOADED_AT,
+    ROWS_AT,
+    SCALES_AT,
+    STAGE_BYTES,
+    STAGES,
+    TALLEST,
+    USED,
+    USED_THREADS,
+    Sizes,
+    numbered_tile,
+)
+
+LOADS_ARRIVALS = tl.constexpr(33)  # each lane's copies, and the announcement of A's bytes
+# Gluon does not tell a descriptor's address. It is the kernel's first parameter.
+_MAP_OF_A = tl.constexpr(".reg .b64 map; mov.b64 map, persistent_kernel_param_0; cvta.param.u64 map, map;")
+_FETCH_MAP = tl.constexpr(f"{{ {_MAP_OF_A.value} prefetch.tensormap [map]; }}")
+_COPY = tl.constexpr("cp.async.cg.shared.global [$1], [$2], 16;")
+
+
+@compile_time
+def _copy_rows(boxes: int, box_rows: int, map_of_a: str) -> str:
+    """One lane copies $5 boxes of A from column $3 and row $4 to $1. The barrier $2 counts the bytes."""
+    copies = (
+        f"""add.s32 row, $4, {box * box_rows};
+        setp.gt.s32 wanted, $5, {box};
+        @!wanted bra done;
+        cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes
+            [$1 + {box * box_rows * 128}], [map, {{$3, row}}], [$2];"""
+        for box in range(boxes)
+    )
+    return f"""{{
+        .reg .pred wanted;
+        .reg .b32 row, size;
+        {map_of_a}
+        elect.sync _|wanted, -1;
+        @!wanted bra done;
+        mul.lo.s32 size, $5, {box_rows * 128};
+        mbarrier.arrive.expect_tx.shared.b64 _, [$2], size;
+        {"".join(copies)}
+        done:
+    }}"""
+
+
+class _Source(NamedTuple):
+    """A lane's 16 bytes of B's first step. Lanes 8 i to 8 i + 7 copy strips i and i + 4, and the scales of 32 rows."""
+
+    first_codes: tl.tensor
+    last_codes: tl.tensor
+    scales: tl.tensor
+
+
+@gluon_jit
+def _source(codes: tl.tensor, scales: tl.tensor, tile: Tile, sizes: Sizes) -> _Source:
+    """A tile that reaches past N reads its first half twice."""
+    lane, row = thread_number() & 31, first_weight_row(tile, sizes)
+    half = gl.where(tile.first_column + 64 < sizes.n, 64, 0)
+    codes += (row + lane // 8 * 16) * (sizes.k // 2) + lane % 8 * 16
+    scales += scale_offset(row + (lane // 8 * 32 & (half | 32)), 0, sizes.k) + lane % 8 * 16
+    return _Source(codes, codes + half * (sizes.k // 2), scales)
+
+
+@gluon_jit
+def _prefetch(source: _Source, step: tl.tensor, sizes: Sizes) -> None:
+    """Ask L2 for a step of B. Four lanes spread over a strip's four lines."""
+    at = 512 * gl.minimum(step, sizes.k // 64 - 1) + thread_number() % 4 * (128 - 16)
+    addresses = source.first_codes + at, source.last_codes + at, source.scales
+    ptx("prefetch.global.L2 [$1]; prefetch.global.L2 [$2]; prefetch.global.L2 [$3];", addresses)
+
+
+@gluon_jit
+def _load_step(stage: tl.tensor, source: _Source, step: tl.tensor, tile: Tile) -> None:
+    lane, boxes = thread_number() & 31, (tile.rows + BOX_ROWS - 1) // BOX_ROWS
+    operands = stage + ROWS_AT, stage + LOADED_AT, 64 * step, tile.first_row, boxes
+    ptx(_copy_rows(TALLEST // BOX_ROWS, BOX_ROWS, _MAP_OF_A), operands)
+    strip = stage + lane // 8 * 512 + lane % 8 * 16
+    for at in gl.static_range(0, 512, 128):
+        ptx(_COPY, (strip + at, source.first_codes + 512 * step + at))
+        ptx(_COPY, (strip + 4 * 512 + at, source.last_codes + 512 * step + at))
+    ptx(_COPY, (stage + SCALES_AT + 16 * lane, source.scales + ((step >> 2) * 256 + (step & 1) * 128)))
+    ptx("cp.async.mbarrier.arrive.noinc.shared.b64 [$1];", (stage + LOADED_AT,))
+
+
+@gluon_jit
+def load_tiles(codes: tl.tensor, scales: tl.tensor, table: tl.tensor, shared: tl.tensor, sizes: Sizes) -> None:
+    ours = warp_number() & (STAGES - 1)
+    step = ours
+    ptx(_FETCH_MAP, ())
+    if table is None:
+        _prefetch(_source(codes, scales, numbered_tile(gl.program_id(0), table, sizes), sizes), step, sizes)
+    await_earlier_launches()
+    for number in range(gl.program_id(0), sizes.row_tiles * sizes.column_tiles, gl.num_programs(0)):
+        tile = numbered_tile(number, table, sizes)
+        if tile.rows > 0:
+            source = _source(codes, scales, tile, sizes)
+            while step < sizes.k // 64:
+                await_signals(USED + ours, USED_THREADS)
+                _load_step(shared + ours * STAGE_BYTES, source, step, tile)
+                step += STAGES
+            step -= sizes.k // 64
+    await_signals(USED + ours, USED_THREADS)  # No barrier is left half met.
