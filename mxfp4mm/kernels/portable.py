@@ -22,17 +22,41 @@ def _bfloat16(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _decode_words(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    """The values [R, 32 G] of `words` [R, 4 G] and `scales` [R, G]. Two codes move with each operation.
+def _decode_words(words: tl.tensor, scales: tl.tensor, IN_ORDER: tl.constexpr) -> tl.tensor:
+    """The values [R, 32 G] of `words` [R, 4 G] and `scales` [R, G]. Unless IN_ORDER, nibble 4 h + j goes to 2 j + h.
 
-    A code `seem` placed as `s000000e em000000` reads as its value times 2^-126.
+    A code `seem` placed as `s000000e em000000` reads as its value times 2^-126. Four codes move at once.
     """
-    nibbles = tl.join(tl.join(words, words >> 8), tl.join(words >> 4, words >> 12)) & 0x000F000F
-    pairs = nibbles * 0x1040 & 0x81C081C0 - (1 << 32)
-    tiny = _bfloat16(tl.permute(tl.join(pairs, pairs >> 16), (0, 1, 4, 2, 3)))
+    SIGNS: tl.constexpr = 0x88008800 - (1 << 32)
+    both = tl.join(words << 8, words) & SIGNS | tl.join(words << 2, words >> 6) & ~SIGNS
+    pairs = tl.join(both << 4, both) & 0x81C081C0 - (1 << 32)
+    tiny = _bfloat16(tl.join(pairs, pairs >> 16))
+    if IN_ORDER:
+        tiny = tl.permute(tiny, (0, 1, 4, 2, 3))
     factors = _bfloat16(tl.where(scales == 255, 0x7FC0, tl.maximum(scales << 7, 0x40)))
     values = tl.reshape(tiny, (scales.shape[0], scales.shape[1], 32)) * _bfloat16(tl.full((), 0x7E80, tl.int32))
     return tl.reshape(values * factors[:, :, None], (words.shape[0], 8 * words.shape[1]))
+
+
+@triton.jit
+def _deal_rows(rows: tl.tensor, HANDS: tl.constexpr) -> tl.tensor:
+    """Runs of eight rows, dealt out in turn to HANDS parts that then follow each other."""
+    runs = tl.reshape(rows, (rows.shape[0] // (8 * HANDS), HANDS, 8, rows.shape[1]))
+    return tl.reshape(tl.permute(runs, (1, 0, 2, 3)), rows.shape)
+
+
+@triton.jit
+def _dot_in_place(weights: tl.tensor, values: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Add `weights`, not IN_ORDER, times a few rows of A. `total` is transposed, with its rows dealt to four warps.
+
+    Order is free inside a sum. In this one, each thread of `mma.sync` has loaded its own weights, and only A moves.
+    """
+    N: tl.constexpr = weights.shape[0]
+    M: tl.constexpr = values.shape[0]
+    K: tl.constexpr = values.shape[1]
+    weights = tl.reshape(tl.permute(tl.reshape(weights, (N, 4, K // 16, 4)), (0, 2, 1, 3)), (N, K))
+    values = tl.reshape(tl.permute(tl.reshape(values, (M, 4, K // 32, 2, 2, 2)), (0, 2, 4, 1, 5, 3)), (M, K))
+    return tl.dot(_deal_rows(weights, 4), values.T, total)
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -83,9 +107,11 @@ def _multiply_kernel(
             total = tl.dot_scaled(b_codes, b_scales.to(tl.uint8), "e2m1", values.T, None, FORMAT, total)
         else:
             values = widen(values) if INTERPRETED else values
-            weights = _decode_words(b_codes, b_scales).to(values.dtype)
-            total = tl.dot(weights, values.T, total) if TRANSPOSED else tl.dot(values, weights.T, total)
+            weights = _decode_words(b_codes, b_scales, not TRANSPOSED).to(values.dtype)
+            total = _dot_in_place(weights, values, total) if TRANSPOSED else tl.dot(values, weights.T, total)
 
+    if TRANSPOSED and not SCALED_DOT:
+        total = _deal_rows(total, BLOCK_N // 32)
     total = total.T if TRANSPOSED else total
     if bias is not None:
         total += load_bias(bias, tile, column, True, P)[None, :]
@@ -133,11 +159,12 @@ class General:
 def choose_general(problem: Problem, scaled_dot: bool = False) -> General:
     """K is split where it is long and the tiles are few. The tiles fit 64 KiB of shared memory."""
     m, n, k = problem.shape
-    block_m = problem.tile_rows or power_of_two(m, 16, 128)
+    shortest = 16 if scaled_dot or torch.version.hip else 8  # of the vendor's MMAs
+    block_m = problem.tile_rows or power_of_two(m, shortest, 128)
     if INTERPRETED:  # Its time goes by the number of tiles.
         block_n, block_k = 256, 512
     else:
-        block_n, block_k = (128, 64) if block_m > 32 else (64, 128 if scaled_dot else 64)
+        block_n, block_k = (128, 64) if block_m > 32 else (64, 128)
     tiles = power_of_two(cdiv(m, block_m), 1, 512) * cdiv(n, block_n)
     splits = 1 if problem.tile_rows else max(min((1024 if block_m <= 32 else 256) // tiles, k // 512, 8), 1)
-    return General(block_m, block_n, block_k, 4, splits, 2 if scaled_dot else 3 + (block_m <= 32), scaled_dot)
+    return General(block_m, block_n, block_k, 4, splits, 2 if scaled_dot else 3, scaled_dot)
