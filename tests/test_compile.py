@@ -82,11 +82,26 @@ def test_the_library_compiles_and_a_bias_fp16_or_padding_adds_no_launch(target, 
     assert target in (offline.HOPPER, offline.GFX950) or launches(problem)[-1].metadata.shared <= 64 * 1024
 
 
+def test_one_persistent_kernel_serves_all_prefills_with_its_mmas_in_flight():
+    shapes = [(1000, 4096, 4096), (4096, 28672, 4096), (2048, 2880, 2880)]
+    problems = [Problem(m, n, k, n, torch.float16, 16, torch.float16) for m, n, k in shapes]
+    launches = [offline.compile_problem(offline.HOPPER, hopper.choose(problem), problem) for problem in problems]
+    assert [[launch.name for launch in call] for call in launches] == [["persistent_kernel"]] * 3
+    assert len({call[0].metadata.hash for call in launches}) == 1
+    assert not resources.spills(launches[0][0])
+    assert not resources.waits_for_each_mma(launches[0][0])
+
+
 def test_the_tuners_processes_agree_on_cache_keys():
     script = (
         "import pkgutil, sys; from mxfp4mm.commands import tune; tune.settle_cache_keys(); "
         "print(sorted(pkgutil.resolve_name('mxfp4mm.kernels.hopper.' + name).cache_key for name in sys.argv[1:]))"
     )
-    kernels = ["direct:_direct_kernel", "staged:staged_kernel", "slabs:slab_kernel"]
+    kernels = [
+        "direct:_direct_kernel",
+        "staged:staged_kernel",
+        "slabs:slab_kernel",
+        "persistent.kernel:persistent_kernel",
+    ]
     keys = [subprocess.check_output([sys.executable, "-c", script, *order]) for order in (kernels, kernels[::-1])]
     assert keys[0] == keys[1]

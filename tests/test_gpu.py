@@ -12,7 +12,8 @@ import triton.language as tl
 import mxfp4mm
 from mxfp4mm import reference, submission
 from mxfp4mm.harness import cases, entry
-from mxfp4mm.kernels.hopper import HopperDirect, HopperStaged, launch
+from mxfp4mm.kernels.hopper import HopperDirect, HopperPersistent, HopperStaged, launch
+from mxfp4mm.kernels.problem import Problem
 
 from .inputs import PAST_TWO_TO_THE_31, assert_right, ending_in, replace_a, varied
 from .paths import dispatching, needs_hopper, room_on_the_gpu
@@ -102,13 +103,19 @@ def _copy_late(source, target, BLOCK: tl.constexpr):
 @pytest.mark.parametrize("late", [0, 3, 4], ids=["A", "codes", "scales"])
 @pytest.mark.parametrize(
     "config",
-    [HopperStaged(64, 64, 2, 1, 3, False), HopperStaged(16, 64, 2, 1, 3, True), HopperDirect(16, 32, 8, 32, 2, True)],
+    [
+        HopperStaged(64, 64, 2, 1, 3, False),
+        HopperStaged(16, 64, 2, 1, 3, True),
+        HopperDirect(16, 32, 8, 32, 2, True),
+        HopperPersistent(64),
+    ],
     ids=str,
 )
 def test_an_input_that_the_launch_before_is_still_writing(config, late):
     shape = (64, 256, 1024)
-    run = config.build(*shape).run
+    run = config.plan(Problem(*shape, 256, activation_bits=16 if isinstance(config, HopperPersistent) else 4)).run
     data = varied(*shape, device="cuda")
+    data[0].copy_(reference.dequantize(*reference.quantize(data[0])))  # Both widths then give one product.
     target = data[late].view(torch.uint8)
     source = target.clone()
     for _ in range(5):  # The first turn compiles, and so overlaps nothing.

@@ -72,6 +72,7 @@ def test_compiles_to_one_graph_with_dynamic_m(device, mode):
         *(
             (shape, *mode.values) for mode in MODES for shape in [(3, 1024, 1024), (64, 4096, 7168)]
         ),  # The last splits K.
+        ((1000, 4096, 512), (16, torch.float16)),  # Its launch holds a descriptor of A.
     ],
     ids=str,
 )
@@ -99,7 +100,7 @@ def test_random_shapes(seed, mode):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("bits", [4, 8, 16])
-@pytest.mark.parametrize("m", [8, 64])
+@pytest.mark.parametrize("m", [8, 64, 2048])
 def test_a_chain_of_overlapping_layers_gives_the_bits_of_separate_calls(bits, m):
     weight = mxfp4mm.pack(*mxfp4mm.quantize(varied(1, 2048, 2048, device="cuda")[1] / 16))
 

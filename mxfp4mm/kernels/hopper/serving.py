@@ -1,7 +1,7 @@
 """Which kernel and tiles serve a layer of a model, whose launches follow each other closely.
 
 `choice.py` is for a call that comes alone. The rules and constants here are from timings of the
-server's view on an H100, of layers of Llama 3 and DeepSeek-V3.
+server's view on an H100, of layers of Llama 3 and DeepSeek-V3; the persistent kernel's also saw one of gpt-oss.
 """
 
 import dataclasses
@@ -97,7 +97,7 @@ def _staged_estimate(config: HopperStaged, problem: Problem) -> float:
 
 def _persistent_estimate(config: HopperPersistent, problem: Problem) -> float:
     """As `_staged_estimate`. In short tiles the decoder is the limit, and in tall ones the tensor cores."""
-    step = max(0.26 + config.block_m / 800, config.block_m / 420)
+    step = max(0.26 + config.block_m / 750, config.block_m / 420)
     return 3.0 + cdiv(math.prod(config.tiles(problem)), multiprocessors()) * (problem.k // 64 * step + 0.5)
 
 

@@ -29,7 +29,7 @@ def _step_text(sums: int, fp16: bool, used_threads: int) -> str:
             wgmma.mma_async.sync.aligned.m64n{count}k16.f32.{kind}.{kind}
                 {operands(row // 2, count // 2)}, {operands(weights + 4 * quarter, 4)}, descriptor, 1, 1, 1, 0;"""
             for quarter in quarters
-            for row, count in ((0, min(height, 128)), (128, height - 128))
+            for row, count in ((0, min(height, 192)), (192, height - 192))
             if count > 0
         )
         return "".join(mmas) + "wgmma.commit_group.sync.aligned;"
