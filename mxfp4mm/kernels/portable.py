@@ -167,4 +167,5 @@ def choose_general(problem: Problem, scaled_dot: bool = False) -> General:
         block_n, block_k = (128, 64) if block_m > 32 else (64, 128)
     tiles = power_of_two(cdiv(m, block_m), 1, 512) * cdiv(n, block_n)
     splits = 1 if problem.tile_rows else max(min((1024 if block_m <= 32 else 256) // tiles, k // 512, 8), 1)
-    return General(block_m, block_n, block_k, 4, splits, 2 if scaled_dot else 3, scaled_dot)
+    warps = 8 if block_m == 128 and not scaled_dot else 4
+    return General(block_m, block_n, block_k, warps, splits, 2 if scaled_dot else 3, scaled_dot)

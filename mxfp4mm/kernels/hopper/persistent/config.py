@@ -50,6 +50,8 @@ class HopperPersistent:
             a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None, table: Tensor | None = None
         ) -> Tensor:
             out = new_out()
+            if a.is_cuda:  # A descriptor needs CUDA's context, which a new thread lacks. The device stays the same.
+                torch.cuda.set_device(a.get_device())
             inputs = TensorDescriptor(a, *boxes), codes.data_ptr(), scales.data_ptr(), address(bias), address(table)
             start(*inputs, out.data_ptr(), *sizes)
             return out
