@@ -9,9 +9,11 @@ import torch
 import mxfp4mm
 from mxfp4mm import reference
 from mxfp4mm.harness import cases, expected
+from mxfp4mm.kernels.portable import General
+from mxfp4mm.kernels.problem import Problem
 
 from .inputs import PAST_TWO_TO_THE_31, assert_right, ending_in, varied
-from .modes import MODES
+from .modes import MODES, interpreted
 from .paths import dispatching, room_on_the_gpu
 
 
@@ -96,6 +98,27 @@ def test_random_shapes(seed, mode):
     data = varied(draw.randint(1, 4**seed * 8), 64 * draw.randint(1, 200), 64 * draw.randint(1, 120), seed, "cuda")
     a, bias = data[0].to(dtype), data[1][:, 0].float()
     _assert_right_in(bits, mxfp4mm.matmul(a, _weight(data), bias, activation_bits=bits), a, data, bias)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bits", [4, 8, 16])
+@pytest.mark.parametrize("m", [3, 24])
+@pytest.mark.parametrize("width", [16, 32, 48, 8224])
+def test_padding_that_fills_whole_tiles(width, m, bits):
+    a, b = varied(m, 8256, 128, device="cuda")[:2]
+    weight = mxfp4mm.quantize(b[:width])
+    output = mxfp4mm.Linear.from_quantized(*weight, activation_bits=bits)(a)
+    assert not expected.fault(output, a, *weight, None, bits)
+
+
+def _in_narrow_tiles(a, codes, scales):
+    return General(16, 32, 128, 4, 1).plan(Problem(len(a), 64, 128, 32, activation_bits=16)).run(a, codes, scales)
+
+
+def test_a_tile_that_holds_only_padding_stores_nothing():
+    data = varied(3, 64, 128)
+    output = interpreted(_in_narrow_tiles, data[0], *_weight(data))
+    assert not expected.fault(output, data[0], *reference.quantize(data[1][:32]), None, 16)
 
 
 @pytest.mark.gpu
