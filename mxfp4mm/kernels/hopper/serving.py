@@ -1,7 +1,7 @@
 """Which kernel and tiles serve a layer of a model, whose launches follow each other closely.
 
 `choice.py` is for a call that comes alone. The rules and constants here are from timings of the
-server's view on an H100, of layers of Llama 3 and DeepSeek-V3; the persistent kernel's also saw one of gpt-oss.
+server's view on an H100, of layers of Llama 3 and DeepSeek-V3. The persistent kernel's saw one of gpt-oss too.
 """
 
 import dataclasses
@@ -28,7 +28,7 @@ def _direct(block_m: int, block_n: int, warps: int, blocks: int, prefetch: bool)
     return HopperDirect(block_m, block_n, warps, 32 if prefetch else 0, blocks, overlap=True)
 
 
-def _choose_direct(m: int, n: int, k: int) -> HopperDirect | None:
+def _choose_direct(m: int, n: int, k: int, fp16: bool) -> HopperDirect | None:
     """The aim is 16 to 24 warps on every multiprocessor, all at once, in tiles as wide as that allows."""
     strips = cdiv(n // 16, multiprocessors())  # on the busiest
     for block_m in (8, 16):
@@ -47,7 +47,9 @@ def _choose_direct(m: int, n: int, k: int) -> HopperDirect | None:
             return _direct(8, 16, 8, 3, False)
         if strips <= 4:
             return _direct(8, 64, 16, 1, False) if k >= _LONG_K else _direct(8, 32, 8, 2, True)
-        return _direct(8, 32, 8, 3, False) if strips <= 6 else _direct(8, 64, 4, 3, False)
+        if strips <= 6:
+            return _direct(8, 32, 8, 3, False)
+        return _direct(8, 64, 4, 4 if fp16 and k >= 4096 else 3, False)  # bf16 leaves room for a fourth block unasked.
     if n * k > 200e6:  # The staged kernel's extra launch is small beside this, and it reads less of A.
         return None
     if strips <= 6:
@@ -104,7 +106,7 @@ def _persistent_estimate(config: HopperPersistent, problem: Problem) -> float:
 @functools.lru_cache(maxsize=1024)
 def _choose_dense(problem: Problem, card_size: int) -> HopperConfig:
     """`card_size` only keeps apart what is remembered for different GPUs."""
-    if problem.activation_bits == 16 and (direct := _choose_direct(*problem.shape)):
+    if problem.activation_bits == 16 and (direct := _choose_direct(*problem.shape, problem.layer.fp16)):
         return direct
     return min(_staged_candidates(problem), key=lambda config: _staged_estimate(config, problem))
 
@@ -125,7 +127,7 @@ def choose(problem: Problem) -> ServingConfig:
     if bits == 4:  # Rounding inside the kernel changes which is best, and `choose_hopper` knows its cost.
         config = choose_hopper(*problem.shape)
         return dataclasses.replace(config, overlap=True) if isinstance(config, HopperDirect) else config
-    like = Problem(_rounded_up(problem.m), problem.n, problem.k, problem.n, activation_bits=bits)
+    like = Problem(_rounded_up(problem.m), problem.n, problem.k, problem.n, problem.dtype, bits)
     config = _choose_dense(like, multiprocessors())
     if bits == 16 and problem.m > 128 and isinstance(config, HopperStaged):
         # One compiled kernel has all heights, so here the exact M counts.
