@@ -45,7 +45,10 @@ class Gate(NamedTuple):
 
 
 def choose_tile_rows(choices: int, experts: int, free_padding: bool) -> int:
-    """Twice an expert's average share, so that few are read twice; but the rows that pad tall tiles may cost time."""
+    """Twice an expert's average share, so that few are read twice; but the rows that pad tall tiles cost time too.
+
+    With `free_padding`, tiles of 256 rows go to Hopper's persistent kernel, which multiplies only the rows in use.
+    """
     share = choices // experts
     if free_padding and share >= 96:
         return 256

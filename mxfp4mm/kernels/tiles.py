@@ -1,4 +1,4 @@
-"""Which tile a block works on. The grid is (row tiles, column tiles, splits of K), dense or with experts."""
+"""Which tile a block works on. Where it has one, the grid is (row tiles, column tiles, splits of K)."""
 
 from typing import NamedTuple
 

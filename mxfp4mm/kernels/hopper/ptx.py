@@ -1,4 +1,4 @@
-"""PTX that Gluon does not offer: a thread's number, barriers with a vote, and arithmetic on pairs."""
+"""PTX that Gluon does not offer: a thread's number, votes, loads by address, and arithmetic on pairs."""
 
 from typing import Any
 

@@ -22,7 +22,7 @@ def _step_text(sums: int, fp16: bool, used_threads: int) -> str:
         return "{" + ", ".join(f"${i}" for i in range(first, first + count)) + "}"
 
     def batch(height: int, quarters: tuple[int, int]) -> str:
-        # ptxas wants one instruction to fit the 128 registers that a thread starts with, so tall tiles take two.
+        # ptxas wants one instruction to fit the 128 registers that a thread starts with, so over 192 rows take two.
         mmas = (
             f"""add.s32 low, {rows}, {8 * row + 2 * quarter};
             mov.b64 descriptor, {{low, 0x40000040}}; // rows of 128 bytes, with that swizzle

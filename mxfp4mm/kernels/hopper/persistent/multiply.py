@@ -48,6 +48,7 @@ def _decode(words: tl.tuple, scales: tl.tuple, c: tl.tensor, PLAIN: tl.constexpr
 def _step(
     sums: tl.tuple, turn: tl.tensor, step: tl.tensor, tile: Tile, shared: tl.tensor, own: tl.tuple, FP16: tl.constexpr
 ) -> tl.tuple:
+    """`own` is this lane's place in a stage. Bit 1 of `step` picks its bytes from the words of scales."""
     codes_at, scales_at, c = own
     stage = shared + (turn & (STAGES - 1)) * STAGE_BYTES
     await_phase(stage + LOADED_AT, turn.to(gl.uint32) // STAGES)
@@ -95,7 +96,7 @@ def multiply_tiles(bias: tl.tensor, table: tl.tensor, shared: tl.tensor, sizes: 
             sums, biases = zero_sums(), ()  # type: tuple, tuple
             for row in gl.static_range(0, 0 if bias is None else 16, 8):
                 biases += (load_bias(bias, tile, 16 * warp + row + lane // 4, True, sizes),)
-            for step in range(0, steps - 1, 2):  # In twos, so that one step is decoded beside the other's operands.
+            for step in range(0, steps - 1, 2):  # In twos, because MMAs in flight hold on to their weights' registers.
                 for i in gl.static_range(2):
                     sums = _step(sums, turn + step + i, step, tile, shared, own, FP16)
             if steps % 2 == 1:
