@@ -75,7 +75,7 @@ def _in_kernels(
     x: Tensor, ids: Tensor, weights: Tensor, up: Projection, down: Projection, gate: Gate, bits: int, early: bool
 ) -> Tensor:
     (count, k), top_k, experts, choices = x.shape, ids.shape[1], len(up.codes), ids.numel()
-    tile_rows = choose_tile_rows(choices, experts, early and bits == 16)
+    tile_rows = choose_tile_rows(choices, experts, early and bits == 16 and not submission.hopper_fault())
     tiles = min(choices, (choices + experts * (tile_rows - 1)) // tile_rows)  # the most that any routing needs
     m, columns, inner = tiles * tile_rows, min(16384 // tile_rows, 512), 2 * down.codes.shape[2]
     overlap = {"EARLY": True, "launch_pdl": True} if early else {"EARLY": False}  # ROCm refuses even a false one.
