@@ -966,8 +966,9 @@ def gfx950_plan(
 ) -> tuple[Plan, bool]:
     """A checked plan, and whether it is the one to keep."""
     configs, remark = gfx950_candidates(*shape), ""
-    postponed = race and len(configs) > 1 and _is_capturing(device)
-    if postponed or not (race and len(configs) > 1 and _may_race(device)):
+    contested = race and len(configs) > 1
+    postponed = contested and _is_capturing(device)
+    if postponed or not (contested and _may_race(device)):
         del configs[1:]
     if configs[0] == Aiter() and not _claim_aiter(device):
         configs[0], remark = native_gfx950(*shape), ", because aiter cannot serve a process with several GPUs"

@@ -11,7 +11,7 @@ from .formats import matching_bytes, pack
 from .kernels import mixture
 from .kernels.problem import FLOAT_TYPES, require_activation_bits
 from .linear import as_activations, padding, quantize_weight, require_features, view_as_bytes
-from .submission import padded_scale_shape, require_tensor
+from .submission import cdiv, padded_scale_shape, require_tensor
 
 GATES = ("silu", "gpt_oss")
 _ID_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -146,8 +146,8 @@ class Experts(nn.Module):
         up_shape, down_shape = (scales.shape for _, scales in pairs.values())
         if (
             (len(up_shape), len(down_shape)) != (3, 3)
-            or up_shape != (down_shape[0], up_shape[1] // 2 * 2, -(-down_shape[1] // 32))
-            or down_shape[2] != -(-up_shape[1] // 64)
+            or up_shape != (down_shape[0], up_shape[1] // 2 * 2, cdiv(down_shape[1], 32))
+            or down_shape[2] != cdiv(up_shape[1], 64)
         ):
             raise ValueError(
                 f"gate_up's scales [E, 2 I, H/32] need down's [E, H, I/32], got {list(up_shape)} and {list(down_shape)}"

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from .. import dense_experts
 from ..experts import Experts
 from ..linear import Linear, quantize_weight
+from ..submission import cdiv
 from .schemes import CODES_NAMES
 
 DENSE, PACKED = "dense", "packed"  # The other layouts are named by their `quant_method`.
@@ -47,7 +48,7 @@ class Incoming(nn.Module):
             for name, (*rows, k) in self.shapes.items():
                 codes, scales = row_major_names(layout, name)
                 tensors[codes] = _empty(*rows, k // 32, 16) if layout == "mxfp4" else _empty(*rows, k // 2)
-                tensors[scales] = _empty(*rows, -(-k // 32))
+                tensors[scales] = _empty(*rows, cdiv(k, 32))
         for name, tensor in tensors.items():
             self.register_parameter(name, _empty(*tensor.shape, dtype=tensor.dtype))
         for name in weights.keys() - tensors.keys():  # A parent may touch it while it sets itself up.

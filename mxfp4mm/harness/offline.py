@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from .. import submission
-from ..kernels.hopper import HopperConfig, HopperPersistent
+from ..kernels.hopper import HopperConfig, ServingConfig
 from ..kernels.portable import General
 from ..kernels.problem import Problem
 from ..submission import Aiter, Gfx950, Portable, Shape, padded_scale_shape
@@ -99,9 +99,7 @@ def compile_launches(target: GPUTarget, config: Config, shape: Shape) -> list[La
     return launches
 
 
-def compile_problem(
-    target: GPUTarget, config: HopperConfig | HopperPersistent | General, problem: Problem
-) -> list[Launch]:
+def compile_problem(target: GPUTarget, config: ServingConfig | General, problem: Problem) -> list[Launch]:
     """As `compile_launches`, for a config of the package."""
     meta = partial(torch.empty, device="meta")
     a, codes = meta(problem.m, problem.k, dtype=problem.dtype), meta(problem.n, problem.k // 2, dtype=torch.uint8)

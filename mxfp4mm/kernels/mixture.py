@@ -8,7 +8,7 @@ from torch.nn.functional import pad, silu
 
 from .. import submission
 from ..submission import INTERPRETED, aligned, cdiv, power_of_two
-from . import dispatch, routing
+from . import dispatch, hopper, routing
 from .problem import Problem
 
 _ENOUGH_PROGRAMS = 512
@@ -47,11 +47,11 @@ class Gate(NamedTuple):
 def choose_tile_rows(choices: int, experts: int, free_padding: bool) -> int:
     """Twice an expert's average share, so that few are read twice; but the rows that pad tall tiles cost time too.
 
-    With `free_padding`, tiles of 256 rows go to Hopper's persistent kernel, which multiplies only the rows in use.
+    With `free_padding`, the tallest tiles go to Hopper's persistent kernel, which multiplies only the rows in use.
     """
     share = choices // experts
     if free_padding and share >= 96:
-        return 256
+        return hopper.TALLEST.value
     return 128 if share >= 512 else power_of_two(2 * choices // experts, 8, 64)
 
 

@@ -9,23 +9,11 @@ import triton.language as tl
 from ...submission import gl, gluon_jit
 from .ptx import ptx
 
-_INIT = tl.constexpr("""{
-    .reg .pred owner;
-    setp.ne.b32 owner, $1, 0;
-    @owner mbarrier.init.shared.b64 [$2], 1;
-    fence.mbarrier_init.release.cluster;
-}""")
 _AWAIT = tl.constexpr("""{
     .reg .pred done;
     again: mbarrier.try_wait.parity.shared.b64 done, [$1], $2;
     @!done bra.uni again;
 }""")
-
-
-@gluon_jit
-def init_barrier(barrier: tl.tensor, owner: tl.tensor) -> None:
-    """For one thread's arrival."""
-    ptx(_INIT, (owner.to(gl.int32), barrier))
 
 
 @gluon_jit

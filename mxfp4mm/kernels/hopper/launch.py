@@ -39,14 +39,16 @@ def address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
-def in_one_launch(start: Callable[..., None], problem: Problem, *rest: object) -> Multiply:
+def in_one_launch(
+    start: Callable[..., None], problem: Problem, *rest: object, pass_a: Callable[[Tensor], object] = Tensor.data_ptr
+) -> Multiply:
     new_out = allocator(problem.m, problem.width, problem.dtype)
 
     def run(
         a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None, table: Tensor | None = None
     ) -> Tensor:
         out = new_out()
-        start(a.data_ptr(), codes.data_ptr(), scales.data_ptr(), address(bias), address(table), out.data_ptr(), *rest)
+        start(pass_a(a), codes.data_ptr(), scales.data_ptr(), address(bias), address(table), out.data_ptr(), *rest)
         return out
 
     return run

@@ -16,7 +16,7 @@ from ..tiles import grid_for
 from .choice import HopperConfig, choose_hopper
 from .direct import HopperDirect
 from .launch import SHARED_BYTES, multiprocessors
-from .persistent import HopperPersistent
+from .persistent import TALLEST, HopperPersistent
 from .staged_config import HopperStaged
 
 ServingConfig = HopperConfig | HopperPersistent
@@ -121,7 +121,7 @@ def choose(problem: Problem) -> ServingConfig:
     if rows:
         if rows <= 16 and bits != 8:
             return _direct(rows, 64 if bits == 16 or rows == 8 else 32, 4, 3, rows == 16)
-        if rows == 256:
+        if rows == TALLEST.value:
             return HopperPersistent(rows)
         return HopperStaged(rows, 64 if rows <= 32 else 128, 1, 1, 3 if rows == 64 else 4, False)
     if bits == 4:  # Rounding inside the kernel changes which is best, and `choose_hopper` knows its cost.
@@ -131,7 +131,8 @@ def choose(problem: Problem) -> ServingConfig:
     config = _choose_dense(like, multiprocessors())
     if bits == 16 and problem.m > 128 and isinstance(config, HopperStaged):
         # One compiled kernel has all heights, so here the exact M counts.
-        tall = min(map(HopperPersistent, range(128, 257, 16)), key=lambda tall: _persistent_estimate(tall, problem))
+        heights = range(128, TALLEST.value + 1, 16)
+        tall = min(map(HopperPersistent, heights), key=lambda tall: _persistent_estimate(tall, problem))
         if _persistent_estimate(tall, problem) < _staged_estimate(config, problem):
             return tall
     return config

@@ -1,5 +1,6 @@
 """For much work, with 16 bits: one launch whose blocks stay, and take tile after tile."""
 
 from .config import HopperPersistent
+from .layout import TALLEST
 
-__all__ = ["HopperPersistent"]
+__all__ = ["TALLEST", "HopperPersistent"]

@@ -8,7 +8,7 @@ from torch import Tensor
 from ....submission import Plan, compile_launcher, gl, require_config
 from ...problem import Problem
 from ...tiles import grid_for
-from ..launch import address, allocator, multiprocessors
+from ..launch import in_one_launch, multiprocessors
 from .kernel import persistent_kernel
 from .layout import ALL_BYTES, BLOCK_N, BOX_ROWS, TALLEST
 
@@ -44,16 +44,10 @@ class HopperPersistent:
             maxnreg=128,  # The warps' shares, which they then trade, must add up to all registers.
             launch_pdl=True,
         )
-        new_out = allocator(m, problem.width, problem.dtype)
 
-        def run(
-            a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None, table: Tensor | None = None
-        ) -> Tensor:
-            out = new_out()
+        def describe(a: Tensor) -> object:
             if a.is_cuda:  # A descriptor needs CUDA's context, which a new thread lacks. The device stays the same.
                 torch.cuda.set_device(a.get_device())
-            inputs = TensorDescriptor(a, *boxes), codes.data_ptr(), scales.data_ptr(), address(bias), address(table)
-            start(*inputs, out.data_ptr(), *sizes)
-            return out
+            return TensorDescriptor(a, *boxes)
 
-        return Plan(str(self), run)
+        return Plan(str(self), in_one_launch(start, problem, *sizes, pass_a=describe))
