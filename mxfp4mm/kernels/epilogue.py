@@ -21,7 +21,7 @@ def load_bias(bias: tl.tensor, tile: Tile, column: tl.tensor, wanted: tl.tensor,
 @triton.jit
 def place_in_c(tile: Tile, row: tl.tensor, column: tl.tensor, P: tl.constexpr) -> tl.tuple:
     """For rows of the tile, and all its columns: the tile's corner in C, the offsets from there, and which exist."""
-    whole = (P.width == P.n) & (P.n % column.numel == 0)
+    whole = (P.width == P.n) & (P.n % int(column.numel) == 0)
     present = (row < tile.rows) & ((column < P.width - tile.first_column) | whole)
     return tile.first_row.to(tl.int64) * P.width + tile.first_column, row * P.width + column, present
 

@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..submission import require_tensor, validate
+from ..submission import INTERPRETED, require_tensor, validate
 
 ACTIVATION_TYPES = (torch.bfloat16, torch.float16)
 FLOAT_TYPES = (*ACTIVATION_TYPES, torch.float32)
@@ -59,8 +59,8 @@ _Sizes = TypeVar("_Sizes", bound=Layer)
 
 
 def as_constants(sizes: _Sizes) -> _Sizes:
-    """`sizes` as a kernel's argument."""
-    return type(sizes)(*map(tl.constexpr, vars(sizes).values()))
+    """`sizes` as a kernel's argument. Triton 3.8's interpreter takes a constant minus a tensor for a constant."""
+    return sizes if INTERPRETED else type(sizes)(*map(tl.constexpr, vars(sizes).values()))
 
 
 def require_activation_bits(bits: object) -> None:
