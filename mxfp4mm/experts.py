@@ -8,10 +8,10 @@ from torch.nn.functional import pad
 
 from . import ops
 from .formats import matching_bytes, pack
-from .kernels import mixture
+from .kernels.base import cdiv, padded_scale_shape, require_tensor
+from .kernels.moe import mixture
 from .kernels.problem import FLOAT_TYPES, require_activation_bits
 from .linear import as_activations, padding, quantize_weight, require_features, view_as_bytes
-from .submission import cdiv, padded_scale_shape, require_tensor
 
 GATES = ("silu", "gpt_oss")
 _ID_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)

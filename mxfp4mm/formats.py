@@ -6,9 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import submission
+from .kernels.base import require_tensor, submission
 from .kernels.problem import FLOAT_TYPES
-from .submission import require_tensor
 
 # Checkpoints keep the bytes in whatever type their tools had. Scales in e4m3 are numbers of another format, though.
 SCALE_TYPES = (*submission.SCALE_TYPES, torch.int8)

@@ -8,8 +8,8 @@ from torch.nn.functional import pad
 
 from . import ops
 from .formats import CODE_TYPES, SCALE_TYPES, matching_bytes, pack, quantize
+from .kernels.base import DIMENSION_LIMIT, padded_scale_shape, require_tensor
 from .kernels.problem import ACTIVATION_TYPES, FLOAT_TYPES, require_activation_bits
-from .submission import DIMENSION_LIMIT, padded_scale_shape, require_tensor
 from .weights_in_use import weights_in_use
 
 

@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .formats import CODE_TYPES, SCALE_TYPES, RowMajor, Weight
 from .kernels import dispatch
+from .kernels.base import require_tensor
 from .kernels.problem import ACTIVATION_TYPES, FLOAT_TYPES, require_activation_bits
-from .submission import require_tensor
 
 
 def _matmul(

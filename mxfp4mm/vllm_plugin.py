@@ -10,7 +10,7 @@ def register() -> None:
     if switch == "1":
         from vllm.model_executor.layers.quantization import register_quantization_config
 
-        from .vllm_layers import CompressedTensors, Quark
+        from .vllm.layers import CompressedTensors, Quark
 
         register_quantization_config("compressed-tensors")(CompressedTensors)
         register_quantization_config("quark")(Quark)

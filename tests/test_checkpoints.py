@@ -14,7 +14,7 @@ import torch
 import mxfp4mm
 from mxfp4mm import reference
 from mxfp4mm.checkpoints.incoming import Incoming
-from mxfp4mm.marker import modes_in
+from mxfp4mm.conversion.marker import modes_in
 
 from . import makers
 from .models import assert_near, logits, small, transformers, with_rounded

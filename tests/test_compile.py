@@ -98,9 +98,9 @@ def test_the_tuners_processes_agree_on_cache_keys():
         "print(sorted(pkgutil.resolve_name('mxfp4mm.kernels.hopper.' + name).cache_key for name in sys.argv[1:]))"
     )
     kernels = [
-        "direct:_direct_kernel",
-        "staged:staged_kernel",
-        "slabs:slab_kernel",
+        "direct.kernel:direct_kernel",
+        "staged.kernel:staged_kernel",
+        "staged.slabs:slab_kernel",
         "persistent.kernel:persistent_kernel",
     ]
     keys = [subprocess.check_output([sys.executable, "-c", script, *order]) for order in (kernels, kernels[::-1])]

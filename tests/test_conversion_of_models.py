@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import mxfp4mm
-from mxfp4mm.marker import modes_in
+from mxfp4mm.conversion.marker import modes_in
 
 from .models import TOKENS, assert_near, logits, small, transformers, with_rounded
 

@@ -10,7 +10,7 @@ import torch
 import mxfp4mm
 from mxfp4mm import Experts, reference
 from mxfp4mm.harness import expected, offline
-from mxfp4mm.kernels import mixture
+from mxfp4mm.kernels.moe import mixture
 
 from .modes import ANY_LAYER, MODES
 from .paths import dispatching

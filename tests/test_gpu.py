@@ -12,7 +12,8 @@ import triton.language as tl
 import mxfp4mm
 from mxfp4mm import reference, submission
 from mxfp4mm.harness import cases, entry
-from mxfp4mm.kernels.hopper import HopperDirect, HopperPersistent, HopperStaged, launch
+from mxfp4mm.kernels.hopper import HopperDirect, HopperPersistent, HopperStaged
+from mxfp4mm.kernels.hopper.common import launch
 from mxfp4mm.kernels.problem import Problem
 
 from .inputs import PAST_TWO_TO_THE_31, assert_right, ending_in, replace_a, varied

@@ -101,7 +101,7 @@ def test_without_the_switch_vllm_is_unchanged():
     script = (
         "from vllm.plugins import load_general_plugins; load_general_plugins(); import sys; "
         "from vllm.model_executor.layers.quantization import get_quantization_config as config; "
-        "assert 'mxfp4mm.vllm_plugin' in sys.modules and 'mxfp4mm.vllm_layers' not in sys.modules; "
+        "assert 'mxfp4mm.vllm_plugin' in sys.modules and 'mxfp4mm.vllm' not in sys.modules; "
         "assert all(config(name).__module__.startswith('vllm.') for name in ('quark', 'compressed-tensors'))"
     )
     assert _python("-c", script, MXFP4MM_VLLM="").wait() == 0

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import dense_experts
+from ..conversion import dense_experts
 from ..experts import Experts
+from ..kernels.base import cdiv
 from ..linear import Linear, quantize_weight
-from ..submission import cdiv
 from .schemes import CODES_NAMES
 
 DENSE, PACKED = "dense", "packed"  # The other layouts are named by their `quant_method`.

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import transformers
 
-from .. import marker
+from ..conversion import marker
 from . import schemes
 from .incoming import DENSE
 from .quantizer import Mxfp4mmConfig

@@ -12,8 +12,8 @@ from transformers.core_model_loading import ConversionOps, WeightRenaming, apply
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from .. import marker
-from ..conversion import errors_named, kinds_in, matches, skip_patterns
+from ..conversion import marker
+from ..conversion.replace import errors_named, kinds_in, matches, skip_patterns
 from .incoming import DENSE, PACKED, Incoming, row_major_names
 from .schemes import CODES_NAMES, UnsupportedScheme
 

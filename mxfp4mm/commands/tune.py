@@ -110,7 +110,7 @@ def run(cases: Sequence[Case], seconds: int) -> int:
         for index, case in enumerate(cases):
             table, configs = candidates(target, case.shape)
             if index == 0:
-                file = "mxfp4mm/kernels/hopper/choice.py" if target == offline.HOPPER else "submission.py"
+                file = "mxfp4mm/kernels/hopper/heuristics/alone.py" if target == offline.HOPPER else "submission.py"
                 print(f"# Rows for {table} in {file}, from: {machine.headline()}")
             now = time.monotonic()
             times = search(target, configs, case, now + (end - now) / (len(cases) - index), pool)

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .. import submission
-from ..submission import INTERPRETED, Plan, aligned
 from . import hopper
+from .base import INTERPRETED, Plan, aligned, submission
 from .portable import choose_general
 from .problem import Problem, describe
 from .rounding import odd_bfloat16, round_in_torch

@@ -6,7 +6,7 @@ Where K is split, each split stores fp32 partials in C's layout, and the first h
 import triton
 import triton.language as tl
 
-from ..submission import narrow
+from .base import narrow
 from .tiles import Tile
 
 

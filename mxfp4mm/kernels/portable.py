@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..submission import INTERPRETED, Plan, cdiv, power_of_two, reduce_kernel, scale_offset
+from .base import INTERPRETED, Plan, cdiv, power_of_two, reduce_kernel, scale_offset
 from .epilogue import load_bias, store
 from .problem import Problem, as_constants
 from .rounding import round_on_device, widen

@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..submission import INTERPRETED, require_tensor, validate
+from .base import INTERPRETED, require_tensor, validate
 
 ACTIVATION_TYPES = (torch.bfloat16, torch.float16)
 FLOAT_TYPES = (*ACTIVATION_TYPES, torch.float32)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..submission import INTERPRETED, decode, dequantize, encode, narrow, power_of_two, quantize
+from .base import INTERPRETED, decode, dequantize, encode, narrow, power_of_two, quantize
 from .problem import Problem
 from .tiles import rows_in_use
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..submission import cdiv
+from .base import cdiv
 from .problem import Problem
 
 

@@ -1,11 +1,11 @@
 """The tuned kernels for the H100 and H200. `submission.py` finds them here."""
 
-from .choice import HOPPER_TABLE, HopperConfig, choose_hopper, hopper_candidates, hopper_estimate
+from .common.ptx import hopper as _gluon_for_hopper
 from .direct import HopperDirect
+from .heuristics.alone import HOPPER_TABLE, HopperConfig, choose_hopper, hopper_candidates, hopper_estimate
+from .heuristics.serving import ServingConfig, choose
 from .persistent import TALLEST, HopperPersistent
-from .ptx import hopper as _gluon_for_hopper
-from .serving import ServingConfig, choose
-from .staged_config import HopperStaged
+from .staged import HopperStaged
 
 HAS_GLUON = _gluon_for_hopper is not None
 

@@ -5,10 +5,10 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from ....submission import Plan, compile_launcher, gl, require_config
+from ...base import Plan, compile_launcher, gl, require_config
 from ...problem import Problem
 from ...tiles import grid_for
-from ..launch import in_one_launch, multiprocessors
+from ..common.launch import in_one_launch, multiprocessors
 from .kernel import persistent_kernel
 from .layout import ALL_BYTES, BLOCK_N, BOX_ROWS, TALLEST
 

@@ -2,11 +2,11 @@
 
 import triton.language as tl
 
-from ....submission import axis_index, gl, gluon_jit, row_major_layout
+from ...base import axis_index, gl, gluon_jit, row_major_layout
 from ...epilogue import store
-from ..barriers import await_signals, signal
-from ..overlap import await_earlier_launches, let_next_launch_start
-from ..ptx import READ_FOUR_WORDS, block_barrier, hopper, ptx, thread_number, warp_number
+from ..common.barriers import await_signals, signal
+from ..common.overlap import await_earlier_launches, let_next_launch_start
+from ..common.ptx import READ_FOUR_WORDS, block_barrier, hopper, ptx, thread_number, warp_number
 from .layout import (
     ALL_BYTES,
     BLOCK_N,

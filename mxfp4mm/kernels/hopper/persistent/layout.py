@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from ....submission import gl, gluon_jit
+from ...base import gl, gluon_jit
 from ...tiles import Tile, tile_at
-from ..ptx import first_lanes
+from ..common.ptx import first_lanes
 
 TALLEST, BLOCK_N, BOX_ROWS = tl.constexpr(256), tl.constexpr(128), tl.constexpr(64)
 STAGES = tl.constexpr(4)

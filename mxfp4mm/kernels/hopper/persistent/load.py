@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from ....submission import compile_time, gl, gluon_jit, scale_offset
+from ...base import compile_time, gl, gluon_jit, scale_offset
 from ...tiles import Tile, first_weight_row
-from ..barriers import await_signals
-from ..overlap import await_earlier_launches
-from ..ptx import ptx, thread_number, warp_number
+from ..common.barriers import await_signals
+from ..common.overlap import await_earlier_launches
+from ..common.ptx import ptx, thread_number, warp_number
 from .layout import (
     BOX_ROWS,
     LOADED_AT,

@@ -6,7 +6,7 @@ A thread's sums are a tuple of scalars. Lane 4 r + c holds, for each eight rows 
 
 import triton.language as tl
 
-from ....submission import compile_time, gl, gluon_jit
+from ...base import compile_time, gl, gluon_jit
 from .layout import TALLEST, USED_THREADS
 
 _SUMS = tl.constexpr(TALLEST // 2)

@@ -5,13 +5,13 @@ Lane 4 r + c reads rows r and r + 8 of the strip whole, and decodes byte c of ea
 
 import triton.language as tl
 
-from ....submission import gl, gluon_jit
+from ...base import gl, gluon_jit
 from ...epilogue import load_bias
 from ...tiles import Tile
-from ..barriers import await_phase, await_signals, signal
-from ..decoder import LARGEST_PLAIN_SCALE, decode_in_order, wide_type
-from ..overlap import await_earlier_launches
-from ..ptx import WARP_ANY, ptx, read_four_words, thread_number, to_pair, warp_number
+from ..common.barriers import await_phase, await_signals, signal
+from ..common.decoder import LARGEST_PLAIN_SCALE, decode_in_order, wide_type
+from ..common.overlap import await_earlier_launches
+from ..common.ptx import WARP_ANY, ptx, read_four_words, thread_number, to_pair, warp_number
 from .layout import (
     LOADED_AT,
     ROWS_AT,

@@ -6,7 +6,7 @@ to fetch its weights, though: all writes go through L2, so that can never show i
 
 import triton.language as tl
 
-from ...submission import gl, gluon_jit
+from ...base import gl, gluon_jit
 from .ptx import ptx
 
 _PREFETCH = tl.constexpr("""{

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from ...submission import axis_index, gl, gluon_jit, sum_parts
-from ..epilogue import place_in_c, store
-from ..tiles import Tile
+from ...base import axis_index, gl, gluon_jit, sum_parts
+from ...epilogue import place_in_c, store
+from ...tiles import Tile
 from .ptx import ptx
 
 # Publishes what a warp has written, counts it in at $1, and returns whether the $2 others came before it.

@@ -1,6 +1,6 @@
 """Which kernel and tiles serve a layer of a model, whose launches follow each other closely.
 
-`choice.py` is for a call that comes alone. The rules and constants here are from timings of the
+`alone.py` is for a call that comes alone. The rules and constants here are from timings of the
 server's view on an H100, of layers of Llama 3 and DeepSeek-V3. The persistent kernel's saw one of gpt-oss too.
 """
 
@@ -10,14 +10,14 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from ...submission import cdiv, power_of_two
-from ..problem import Problem
-from ..tiles import grid_for
-from .choice import HopperConfig, choose_hopper
-from .direct import HopperDirect
-from .launch import SHARED_BYTES, multiprocessors
-from .persistent import TALLEST, HopperPersistent
-from .staged_config import HopperStaged
+from ...base import cdiv, power_of_two
+from ...problem import Problem
+from ...tiles import grid_for
+from ..common.launch import SHARED_BYTES, multiprocessors
+from ..direct import HopperDirect
+from ..persistent import TALLEST, HopperPersistent
+from ..staged import HopperStaged
+from .alone import HopperConfig, choose_hopper
 
 ServingConfig = HopperConfig | HopperPersistent
 

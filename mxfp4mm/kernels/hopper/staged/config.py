@@ -9,13 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...submission import Multiply, Plan, cdiv, compile_launcher, power_of_two, reduce_kernel, require_config
-from ..problem import Problem, as_constants
-from ..tiles import grid_for
-from .launch import SHARED_BYTES, address, allocator, in_one_launch, multiprocessors
+from ...base import Multiply, Plan, cdiv, compile_launcher, power_of_two, reduce_kernel, require_config
+from ...problem import Problem, as_constants
+from ...tiles import grid_for
+from ..common.launch import SHARED_BYTES, address, allocator, in_one_launch, multiprocessors
+from .kernel import staged_kernel
 from .rings import THREAD_WEIGHT_BYTES, Tiling
 from .slabs import slab_kernel
-from .staged import staged_kernel
 
 _REDUCE_BLOCK = 512
 

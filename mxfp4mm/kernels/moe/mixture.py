@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu
 
-from .. import submission
-from ..submission import INTERPRETED, aligned, cdiv, power_of_two
-from . import dispatch, hopper, routing
-from .problem import Problem
+from .. import dispatch, hopper
+from ..base import INTERPRETED, aligned, cdiv, power_of_two, submission
+from ..problem import Problem
+from . import routing
 
 _ENOUGH_PROGRAMS = 512
 

@@ -8,9 +8,9 @@ With EARLY, a kernel was launched before the one ahead of it ended.
 import triton
 import triton.language as tl
 
-from ..submission import narrow
-from .rounding import widen
-from .tiles import rows_in_use
+from ..base import narrow
+from ..rounding import widen
+from ..tiles import rows_in_use
 
 
 @triton.jit

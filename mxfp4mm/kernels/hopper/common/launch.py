@@ -7,8 +7,8 @@ import torch
 import triton
 from torch import Tensor
 
-from ...submission import Multiply
-from ..problem import Problem
+from ...base import Multiply
+from ...problem import Problem
 
 # The allocator that torch.compile's own code calls. It skips the dispatcher, but is not public.
 try:

@@ -1,13 +1,13 @@
-"""For more work: through shared memory to warpgroup MMAs."""
+"""The staged kernel."""
 
 from typing import NamedTuple
 
 import triton.language as tl
 
-from ...submission import axis_index, code_offset, compile_time, gl, gluon_jit, row_major_layout, scale_offset
-from ..epilogue import load_bias
-from ..tiles import Tile, first_weight_row, this_tile
-from .decoder import (
+from ...base import axis_index, code_offset, compile_time, gl, gluon_jit, row_major_layout, scale_offset
+from ...epilogue import load_bias
+from ...tiles import Tile, first_weight_row, this_tile
+from ..common.decoder import (
     E4M3_RUNGS,
     E4M3_UNIT_RUNG,
     decode_to_e4m3,
@@ -16,20 +16,11 @@ from .decoder import (
     small_gain,
     wide_type,
 )
-from .overlap import await_earlier_launches, let_next_launch_start
-from .ptx import SYNC_ANY, block_barrier, hopper, ptx, thread_number, warp_number
-from .rings import (
-    Place,
-    Source,
-    Weights,
-    await_slabs,
-    copy_slabs,
-    copy_weights,
-    init_slab_barriers,
-    read_weights,
-)
+from ..common.overlap import await_earlier_launches, let_next_launch_start
+from ..common.ptx import SYNC_ANY, block_barrier, hopper, ptx, thread_number, warp_number
+from ..common.store import add_splits, store_parts
+from .rings import Place, Source, Weights, await_slabs, copy_slabs, copy_weights, init_slab_barriers, read_weights
 from .slabs import to_slabs
-from .store import add_splits, store_parts
 
 # Gluon renamed this after Triton 3.6.
 _HAS_REINTERPRET = tl.constexpr(bool(gl) and hasattr(gl.shared_memory_descriptor, "reinterpret"))

@@ -1,32 +1,25 @@
-"""For little work: straight from memory to registers."""
+"""The direct kernel."""
 
 import dataclasses
 from typing import NamedTuple
 
-import torch
 import triton.language as tl
 
-from ...submission import (
-    Plan,
+from ...base import (
     axis_index,
-    cdiv,
     code_offset,
-    compile_launcher,
     gl,
     gluon_jit,
-    is_power_of_two,
-    require_config,
     scale_offset,
 )
-from ..epilogue import load_bias
-from ..problem import Layer, Problem, as_constants
-from ..tiles import Tile, first_weight_row, grid_for, this_tile
-from .decoder import decode_words, in_decoder_order, largest_small_scale, small_gain, wide_type
-from .launch import in_one_launch
-from .overlap import await_earlier_launches, let_next_launch_start, prefetch
-from .ptx import SYNC_ANY, WARP_ANY, hopper, pair_larger_magnitude, ptx, thread_number, warp_number
-from .rounding import activations, before_rounding
-from .store import store_parts
+from ...epilogue import load_bias
+from ...problem import Layer
+from ...tiles import Tile, first_weight_row, this_tile
+from ..common.decoder import decode_words, in_decoder_order, largest_small_scale, small_gain, wide_type
+from ..common.overlap import await_earlier_launches, let_next_launch_start, prefetch
+from ..common.ptx import SYNC_ANY, WARP_ANY, hopper, pair_larger_magnitude, ptx, thread_number, warp_number
+from ..common.rounding import activations, before_rounding
+from ..common.store import store_parts
 
 # Weights are read once, so they should be the first to leave L2.
 _LOAD_ONCE = tl.constexpr("""{
@@ -62,7 +55,7 @@ _ROUND_SMALL_PAIR = tl.constexpr("""{
 
 
 @dataclasses.dataclass(frozen=True)
-class _Sizes(Layer):
+class Sizes(Layer):
     block_m: int
     block_n: int
     ahead: int  # steps of B that are on their way to L2
@@ -206,7 +199,7 @@ def _sum_direct(
 
 
 @gluon_jit(do_not_specialize=["m"])
-def _direct_kernel(
+def direct_kernel(
     a: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
@@ -261,46 +254,3 @@ def _direct_kernel(
     store_parts(out, parts, tile, D)
     if ptx(SYNC_ANY, ((large > largest_small_scale(wide_type(D.bits, D.fp16))).to(gl.int32),)) != 0:
         store_parts(out, _sum_direct(source, codes, bias, tile, steps, D, False)[0], tile, D)
-
-
-@dataclasses.dataclass(frozen=True)
-class HopperDirect:
-    """One launch with the shortest start, for little work. Every block reads, and rounds, its rows of A."""
-
-    block_m: int
-    block_n: int
-    warps: int  # warps that share K
-    prefetch_kib: int = 0  # of its weights that a block keeps on their way to L2
-    blocks: int = 1  # that the registers must let share a multiprocessor
-    overlap: bool = False  # with the launches before and after; that delays a call that comes alone
-
-    def build(self, m: int, n: int, k: int) -> Plan:
-        return self.plan(Problem(m, n, k, n))
-
-    def plan(self, problem: Problem) -> Plan:
-        n = problem.n
-        require_config(
-            self,
-            block_m=(is_power_of_two(self.block_m, 8), "a power of two from 8"),
-            block_n=(
-                is_power_of_two(self.block_n, 16) and n % self.block_n == 0,
-                f"a power of two from 16 that divides N={n}",
-            ),
-            warps=(self.warps in (1, 2, 4, 8, 16, 32), "a power of two up to 32"),
-            activation_bits=(problem.activation_bits != 8, "4 or 16"),
-        )
-        ahead = cdiv(32 * self.prefetch_kib, self.block_n * self.warps)
-        sizes = as_constants(
-            _Sizes(**vars(problem.layer), block_m=self.block_m, block_n=self.block_n, ahead=ahead, overlap=self.overlap)
-        )
-        start = compile_launcher(
-            _direct_kernel,
-            grid_for(problem, self.block_m, self.block_n),
-            (torch.int32, torch.int32, torch.uint8, problem.bias_type, problem.table_type, problem.dtype, problem.m),
-            (sizes,),
-            num_warps=self.warps,
-            # Told that registers are plentiful, ptxas issues the loads early.
-            maxnreg=min(255, 2048 // (self.warps * self.blocks) // 8 * 8),
-            launch_pdl=self.overlap,
-        )
-        return Plan(str(self), in_one_launch(start, problem, problem.m, sizes))

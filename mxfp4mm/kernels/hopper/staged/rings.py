@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from ...submission import compile_time, gl, gluon_jit
-from ..problem import Layer
-from .barriers import await_phase
-from .ptx import ptx, read_four_words
+from ...base import compile_time, gl, gluon_jit
+from ...problem import Layer
+from ..common.barriers import await_phase
+from ..common.ptx import ptx, read_four_words
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ sum, so A is put in that order too. Only `decode_in_order` keeps the order of K.
 
 import triton.language as tl
 
-from ...submission import compile_time, gl, gluon_jit
+from ...base import compile_time, gl, gluon_jit
 from .ptx import pair_fma, pair_mul, scale_pair, unpair
 
 

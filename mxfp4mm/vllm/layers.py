@@ -10,10 +10,10 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
 from vllm.model_executor.layers.quantization.quark.quark import QuarkConfig, QuarkLinearMethod
 from vllm.model_executor.parameter import GroupQuantScaleParameter, PackedvLLMParameter
 
-from . import ops
-from .checkpoints import schemes
-from .kernels.problem import ACTIVATION_TYPES
-from .linear import Linear, as_activations
+from .. import ops
+from ..checkpoints import schemes
+from ..kernels.problem import ACTIVATION_TYPES
+from ..linear import Linear, as_activations
 
 
 @register_weight_loader_v2_supported_method

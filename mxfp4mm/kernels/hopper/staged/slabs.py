@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from ...submission import axis_index, gl, gluon_jit, row_major_layout
-from ..rounding import magnitude_bits, token_scale, widen
-from ..tiles import rows_in_use
-from .overlap import await_earlier_launches, let_next_launch_start
-from .rounding import activations, before_rounding
+from ...base import axis_index, gl, gluon_jit, row_major_layout
+from ...rounding import magnitude_bits, token_scale, widen
+from ...tiles import rows_in_use
+from ..common.overlap import await_earlier_launches, let_next_launch_start
+from ..common.rounding import activations, before_rounding
 
 
 class _Sizes(NamedTuple):

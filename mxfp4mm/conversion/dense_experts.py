@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .experts import Experts
-from .kernels.mixture import Gate
+from ..experts import Experts
+from ..kernels.moe.mixture import Gate
 
 
 def holds_experts(module: nn.Module) -> bool:

@@ -6,7 +6,7 @@ A block also has sixteen named ones, which count threads alone.
 
 import triton.language as tl
 
-from ...submission import gl, gluon_jit
+from ...base import gl, gluon_jit
 from .ptx import ptx
 
 _AWAIT = tl.constexpr("""{

@@ -9,10 +9,10 @@ from typing import TypeVar
 
 from torch import nn
 
+from ..experts import Experts
+from ..kernels.problem import require_activation_bits
+from ..linear import Linear
 from . import dense_experts
-from .experts import Experts
-from .kernels.problem import require_activation_bits
-from .linear import Linear
 from .marker import record_modes
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -7,10 +7,10 @@ import functools
 import itertools
 from collections.abc import Iterator
 
-from ...submission import Shape, cdiv, power_of_two
-from .direct import HopperDirect
-from .launch import SHARED_BYTES, multiprocessors
-from .staged_config import HopperStaged
+from ...base import Shape, cdiv, power_of_two
+from ..common.launch import SHARED_BYTES, multiprocessors
+from ..direct import HopperDirect
+from ..staged import HopperStaged
 
 HopperConfig = HopperDirect | HopperStaged
 

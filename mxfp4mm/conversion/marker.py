@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from .experts import Experts
-from .linear import Linear
+from ..experts import Experts
+from ..linear import Linear
 
 METHOD = "mxfp4mm"
 FORMAT = 1

@@ -1,0 +1,5 @@
+"""From dense modules to ours."""
+
+from .replace import convert
+
+__all__ = ["convert"]

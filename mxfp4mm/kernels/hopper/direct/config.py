@@ -1,0 +1,60 @@
+"""The direct kernel's tiles, and its launch."""
+
+import dataclasses
+
+import torch
+
+from ...base import (
+    Plan,
+    cdiv,
+    compile_launcher,
+    is_power_of_two,
+    require_config,
+)
+from ...problem import Problem, as_constants
+from ...tiles import grid_for
+from ..common.launch import in_one_launch
+from .kernel import Sizes, direct_kernel
+
+
+@dataclasses.dataclass(frozen=True)
+class HopperDirect:
+    """One launch with the shortest start, for little work. Every block reads, and rounds, its rows of A."""
+
+    block_m: int
+    block_n: int
+    warps: int  # warps that share K
+    prefetch_kib: int = 0  # of its weights that a block keeps on their way to L2
+    blocks: int = 1  # that the registers must let share a multiprocessor
+    overlap: bool = False  # with the launches before and after; that delays a call that comes alone
+
+    def build(self, m: int, n: int, k: int) -> Plan:
+        return self.plan(Problem(m, n, k, n))
+
+    def plan(self, problem: Problem) -> Plan:
+        n = problem.n
+        require_config(
+            self,
+            block_m=(is_power_of_two(self.block_m, 8), "a power of two from 8"),
+            block_n=(
+                is_power_of_two(self.block_n, 16) and n % self.block_n == 0,
+                f"a power of two from 16 that divides N={n}",
+            ),
+            warps=(self.warps in (1, 2, 4, 8, 16, 32), "a power of two up to 32"),
+            activation_bits=(problem.activation_bits != 8, "4 or 16"),
+        )
+        ahead = cdiv(32 * self.prefetch_kib, self.block_n * self.warps)
+        sizes = as_constants(
+            Sizes(**vars(problem.layer), block_m=self.block_m, block_n=self.block_n, ahead=ahead, overlap=self.overlap)
+        )
+        start = compile_launcher(
+            direct_kernel,
+            grid_for(problem, self.block_m, self.block_n),
+            (torch.int32, torch.int32, torch.uint8, problem.bias_type, problem.table_type, problem.dtype, problem.m),
+            (sizes,),
+            num_warps=self.warps,
+            # Told that registers are plentiful, ptxas issues the loads early.
+            maxnreg=min(255, 2048 // (self.warps * self.blocks) // 8 * 8),
+            launch_pdl=self.overlap,
+        )
+        return Plan(str(self), in_one_launch(start, problem, problem.m, sizes))

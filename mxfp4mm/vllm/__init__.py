@@ -1,0 +1,1 @@
+"""The vLLM plug-in. `vllm_plugin.py` imports it, if the switch is set."""
