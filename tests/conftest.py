@@ -6,7 +6,7 @@ import pytest
 import torch
 import triton
 
-from .paths import HAS_GPU, PATHS
+from .support.paths import HAS_GPU, PATHS
 
 GOLDEN = Path(__file__).resolve().parents[2] / "shared" / "golden"
 

@@ -11,7 +11,7 @@ from quark.torch import ModelQuantizer, export_safetensors
 from quark.torch.quantization import OCP_MXFP4Spec, QConfig, QLayerConfig
 from safetensors.torch import save_file
 
-from ..models import TOKENS, logits, small
+from ..support.models import TOKENS, logits, small
 
 if not torch.cuda.is_available():  # Quark's Triton kernels select a GPU even in the interpreter.
     torch.cuda.device = contextlib.nullcontext

@@ -4,13 +4,7 @@ import dataclasses
 
 import torch
 
-from ...base import (
-    Plan,
-    cdiv,
-    compile_launcher,
-    is_power_of_two,
-    require_config,
-)
+from ...base import Plan, cdiv, compile_launcher, is_power_of_two, require_config
 from ...problem import Problem, as_constants
 from ...tiles import grid_for
 from ..common.launch import in_one_launch

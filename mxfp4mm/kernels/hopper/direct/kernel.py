@@ -5,13 +5,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from ...base import (
-    axis_index,
-    code_offset,
-    gl,
-    gluon_jit,
-    scale_offset,
-)
+from ...base import axis_index, code_offset, gl, gluon_jit, scale_offset
 from ...epilogue import load_bias
 from ...problem import Layer
 from ...tiles import Tile, first_weight_row, this_tile

@@ -16,9 +16,9 @@ from mxfp4mm.harness import offline, timing
 from mxfp4mm.harness.cases import Case, InputError
 from mxfp4mm.kernels import hopper
 
-from .paths import HAS_GPU
+from ..support.paths import HAS_GPU
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 WRONG_SUBMISSION = """
 from task import input_t
 from reference import ref_kernel

@@ -12,9 +12,9 @@ from mxfp4mm import ops, reference, submission
 from mxfp4mm.harness import offline
 from mxfp4mm.submission import Aiter, Gfx950
 
-from .inputs import assert_close, assert_right, varied
-from .paths import dispatching, needs_runner_triton
-from .simulator.device import SimulatedGpu
+from ..support.inputs import assert_close, assert_right, varied
+from ..support.paths import dispatching, needs_runner_triton
+from ..support.simulator.device import SimulatedGpu
 
 DTYPES = types.SimpleNamespace(fp4x2=torch.float4_e2m1fn_x2, fp8_e8m0=torch.float8_e8m0fnu, bf16=torch.bfloat16)
 

@@ -16,8 +16,8 @@ from mxfp4mm.kernels.hopper import HopperDirect, HopperPersistent, HopperStaged
 from mxfp4mm.kernels.hopper.common import launch
 from mxfp4mm.kernels.problem import Problem
 
-from .inputs import PAST_TWO_TO_THE_31, assert_right, ending_in, replace_a, varied
-from .paths import dispatching, needs_hopper, room_on_the_gpu
+from ..support.inputs import PAST_TWO_TO_THE_31, assert_right, ending_in, replace_a, varied
+from ..support.paths import dispatching, needs_hopper, room_on_the_gpu
 
 pytestmark = pytest.mark.gpu
 

@@ -12,9 +12,9 @@ from mxfp4mm.harness import cases, expected
 from mxfp4mm.kernels.portable import General
 from mxfp4mm.kernels.problem import Problem
 
-from .inputs import PAST_TWO_TO_THE_31, assert_right, ending_in, varied
-from .modes import MODES, interpreted
-from .paths import dispatching, room_on_the_gpu
+from ..support.inputs import PAST_TWO_TO_THE_31, assert_right, ending_in, varied
+from ..support.modes import MODES, interpreted
+from ..support.paths import dispatching, room_on_the_gpu
 
 
 def _weight(data):

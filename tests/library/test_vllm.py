@@ -12,7 +12,7 @@ import torch
 from mxfp4mm import reference
 from mxfp4mm.harness import expected
 
-from . import makers
+from ..support import makers
 
 needs_vllm = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM, which .ci/run installs")
 ENVIRONMENT = {
@@ -46,7 +46,7 @@ def served(tmp_path_factory):
     root = tmp_path_factory.mktemp("vllm")
     for name, (write, _) in CHECKPOINTS.items():
         write(root / name)
-    ranks = [_python("-m", "tests.vllm_rank", rank, root, MXFP4MM_VLLM="1") for rank in range(2)]
+    ranks = [_python("-m", "tests.support.vllm_rank", rank, root, MXFP4MM_VLLM="1") for rank in range(2)]
     try:
         assert [rank.wait(300) for rank in ranks] == [0, 0]
     finally:

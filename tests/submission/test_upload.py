@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-SUBMISSION = Path(__file__).resolve().parents[1] / "submission.py"
+SUBMISSION = Path(__file__).resolve().parents[2] / "submission.py"
 
 
 def test_header_and_banned_word():

@@ -1,4 +1,4 @@
-"""One of the two ranks of `test_vllm.py`: python -m tests.vllm_rank RANK FOLDER."""
+"""One of the two ranks of `test_vllm.py`: python -m tests.support.vllm_rank RANK FOLDER."""
 
 import copy
 import json
@@ -17,7 +17,7 @@ from vllm.model_executor.layers.quantization.compressed_tensors import compresse
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 
-from .test_vllm import CHECKPOINTS, SOURCES
+from ..library.test_vllm import CHECKPOINTS, SOURCES
 
 LAYERS = {
     "self_attn.qkv_proj": (linear.QKVParallelLinear, (64, 32, 2, 1), {}, ["q", "k", "v"]),

@@ -10,10 +10,10 @@ from mxfp4mm import reference, submission
 from mxfp4mm.harness import cases
 from mxfp4mm.submission import Gfx950, Portable
 
-from .inputs import PAST_TWO_TO_THE_31, assert_close, assert_right, ending_in, varied
-from .paths import needs_runner_triton, simulated
-from .simulator.device import SimulatedGpu
-from .simulator.tiles import tile_of, tile_shape
+from ..support.inputs import PAST_TWO_TO_THE_31, assert_close, assert_right, ending_in, varied
+from ..support.paths import needs_runner_triton, simulated
+from ..support.simulator.device import SimulatedGpu
+from ..support.simulator.tiles import tile_of, tile_shape
 
 pytestmark = needs_runner_triton
 

@@ -8,8 +8,8 @@ from hypothesis import strategies
 from mxfp4mm import reference
 from mxfp4mm.harness import cases
 
-from .inputs import LAYOUTS, assert_close, assert_right, from_matrices, replace_a, varied
-from .paths import PATHS, interpreted
+from ..support.inputs import LAYOUTS, assert_close, assert_right, from_matrices, replace_a, varied
+from ..support.paths import PATHS, interpreted
 
 
 @pytest.mark.parametrize("case", cases.RANKED + cases.TESTED, ids=str)

@@ -6,7 +6,7 @@ import torch
 from mxfp4mm import reference, submission
 from mxfp4mm.harness import baselines, cases
 
-from .inputs import assert_close, assert_right
+from ..support.inputs import assert_close, assert_right
 
 
 def test_quantiser_matches_aiter_bit_for_bit(golden_quantiser):

@@ -9,9 +9,9 @@ import torch
 from mxfp4mm import ops, submission
 from mxfp4mm.submission import GFX950_TABLE, Aiter, Gfx950, Portable
 
-from .inputs import assert_right, varied
-from .paths import dispatching, needs_runner_triton
-from .simulator.device import SimulatedGpu
+from ..support.inputs import assert_right, varied
+from ..support.paths import dispatching, needs_runner_triton
+from ..support.simulator.device import SimulatedGpu
 
 SHAPE = (3, 64, 256)
 FIRST, SECOND, THIRD = Gfx950(16, 1, 2, 1), Gfx950(16, 2, 1, 2), Portable(16, 64, 256, 4, 1, True, True)

@@ -7,8 +7,8 @@ import mxfp4mm
 from mxfp4mm import ops, reference
 from mxfp4mm.harness import expected
 
-from .inputs import LAYOUTS, varied
-from .modes import DENSE, MODES, simulated
+from ..support.inputs import LAYOUTS, varied
+from ..support.modes import DENSE, MODES, simulated
 
 pytestmark = [pytest.mark.parametrize("run", DENSE), pytest.mark.parametrize("mode", MODES)]
 

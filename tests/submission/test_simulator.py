@@ -9,10 +9,10 @@ import triton.language as tl
 
 from mxfp4mm import reference
 
-from .inputs import assert_close, assert_right, varied
-from .paths import needs_runner_triton, simulated
-from .simulator.assembly import SimulationError
-from .simulator.device import SimulatedGpu
+from ..support.inputs import assert_close, assert_right, varied
+from ..support.paths import needs_runner_triton, simulated
+from ..support.simulator.assembly import SimulationError
+from ..support.simulator.device import SimulatedGpu
 
 pytestmark = needs_runner_triton
 

@@ -54,8 +54,8 @@ def test_the_sanitizer_is_content(tool, monkeypatch):
     assert shutil.which("compute-sanitizer"), "compute-sanitizer comes with the CUDA toolkit"
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # Each tensor then has bounds of its own.
     barriers = ["--num-cuda-barriers", "1024"] if tool == "synccheck" else []  # or its table overflows
-    work = [sys.executable, "-c", "from tests.test_sanitizer import _work; _work()"]
+    work = [sys.executable, "-c", "from tests.kernels.test_sanitizer import _work; _work()"]
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "20", *barriers, *work]
-    result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "SUMMARY: 0" in result.stdout

@@ -8,7 +8,7 @@ import safetensors.torch
 
 from .models import logits, small
 
-DATA = Path(__file__).with_name("data")
+DATA = Path(__file__).parents[1] / "data"
 
 
 def compressed_tensors(folder, scheme="MXFP4A16", dtype=None, **saving):

@@ -13,8 +13,8 @@ from mxfp4mm import submission
 from mxfp4mm.harness import cases, offline
 from mxfp4mm.submission import Gfx950, HopperDirect, HopperStaged, Portable
 
-from .inputs import assert_right, varied
-from .paths import dispatching
+from ..support.inputs import assert_right, varied
+from ..support.paths import dispatching
 
 SHAPES = [(4, 64, 512), (16, 128, 7168), (200, 256, 1536)]
 

@@ -12,10 +12,10 @@ from mxfp4mm import Experts, reference
 from mxfp4mm.harness import expected, offline
 from mxfp4mm.kernels.moe import mixture
 
-from .modes import ANY_LAYER, MODES
-from .paths import dispatching
+from ..support.modes import ANY_LAYER, MODES
+from ..support.paths import dispatching
 
-SAVED = Path(__file__).with_name("data") / "experts_2x40x24_format1.safetensors"
+SAVED = Path(__file__).parents[1] / "data" / "experts_2x40x24_format1.safetensors"
 everywhere = pytest.mark.parametrize("run", ANY_LAYER)
 
 

@@ -16,8 +16,8 @@ from mxfp4mm import reference
 from mxfp4mm.checkpoints.incoming import Incoming
 from mxfp4mm.conversion.marker import modes_in
 
-from . import makers
-from .models import assert_near, logits, small, transformers, with_rounded
+from ..support import makers
+from ..support.models import assert_near, logits, small, transformers, with_rounded
 
 
 @contextlib.contextmanager
@@ -140,7 +140,7 @@ def test_mixed_modes_and_parts_come_back_in_a_new_process(tmp_path):
     mxfp4mm.convert(model.model.layers[1].mlp, activation_bits=16)
     model.save_pretrained(tmp_path)
     script = (
-        "import sys, torch, mxfp4mm; from tests.models import logits; "
+        "import sys, torch, mxfp4mm; from tests.support.models import logits; "
         "torch.save(logits(mxfp4mm.from_pretrained(sys.argv[1])), sys.argv[2])"
     )
     subprocess.check_call([sys.executable, "-c", script, tmp_path, tmp_path / "logits"], cwd=makers.DATA.parents[1])

@@ -18,10 +18,10 @@ from mxfp4mm import submission
 from mxfp4mm.harness import cases, offline, resources
 from mxfp4mm.submission import GFX950_TABLE, Gfx950
 
-from .paths import needs_runner_triton
-from .simulator.device import SimulatedGpu
-from .simulator.load_pipe import load_cycles
-from .simulator.tiles import piece_of_b, tile_of
+from ..support.paths import needs_runner_triton
+from ..support.simulator.device import SimulatedGpu
+from ..support.simulator.load_pipe import load_cycles
+from ..support.simulator.tiles import piece_of_b, tile_of
 
 pytestmark = needs_runner_triton
 

@@ -11,9 +11,9 @@ from mxfp4mm import ops, submission
 from mxfp4mm.harness import entry
 from mxfp4mm.harness.cases import Case
 
-from .inputs import assert_right, varied
-from .paths import HAS_GPU, dispatching, needs_runner_triton
-from .simulator.device import SimulatedGpu
+from ..support.inputs import assert_right, varied
+from ..support.paths import HAS_GPU, dispatching, needs_runner_triton
+from ..support.simulator.device import SimulatedGpu
 
 pytestmark = needs_runner_triton
 

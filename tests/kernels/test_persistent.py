@@ -11,8 +11,8 @@ from mxfp4mm.harness import expected
 from mxfp4mm.kernels.hopper import HopperPersistent
 from mxfp4mm.kernels.problem import Problem
 
-from .inputs import PAST_TWO_TO_THE_31, ending_in, varied
-from .paths import needs_hopper, room_on_the_gpu
+from ..support.inputs import PAST_TWO_TO_THE_31, ending_in, varied
+from ..support.paths import needs_hopper, room_on_the_gpu
 
 pytestmark = [pytest.mark.gpu, needs_hopper]
 

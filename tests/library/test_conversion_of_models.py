@@ -12,7 +12,7 @@ import torch
 import mxfp4mm
 from mxfp4mm.conversion.marker import modes_in
 
-from .models import TOKENS, assert_near, logits, small, transformers, with_rounded
+from ..support.models import TOKENS, assert_near, logits, small, transformers, with_rounded
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_a_parent_that_reads_its_layers_weight_is_told_of_skip():
 
 
 def test_the_manuals_recipe_for_a_state_dict(tmp_path, monkeypatch):
-    manual = (Path(__file__).parents[1] / "docs" / "library.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "library.md").read_text()
     recipe = next(
         code for code in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "init_empty_weights" in code
     )

@@ -11,9 +11,9 @@ from torch import nn
 import mxfp4mm
 from mxfp4mm import reference
 
-from .inputs import assert_close
+from ..support.inputs import assert_close
 
-SAVED = Path(__file__).with_name("data") / "linear_70x40_format1.safetensors"
+SAVED = Path(__file__).parents[1] / "data" / "linear_70x40_format1.safetensors"
 
 
 def _dense(k, n, bias=True, device="cpu"):
