@@ -14,6 +14,7 @@ from .formats import (
     unshuffle_codes,
     unshuffle_scales,
 )
+from .kernels.moe.gate import Gate
 from .linear import Linear
 from .ops import matmul
 
@@ -21,6 +22,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "Experts",
+    "Gate",
     "Linear",
     "Weight",
     "convert",

@@ -1,5 +1,7 @@
 """A mixture of experts with MXFP4 weights."""
 
+import functools
+import math
 from typing import Any
 
 import torch
@@ -9,16 +11,25 @@ from torch.nn.functional import pad
 from . import ops
 from .formats import matching_bytes, pack
 from .kernels.base import cdiv, padded_scale_shape, require_tensor
-from .kernels.moe import mixture
+from .kernels.moe import dispatch
+from .kernels.moe.gate import NUMBERS, Gate
+from .kernels.moe.problem import Mixture, Weights
 from .kernels.problem import FLOAT_TYPES, require_activation_bits
 from .linear import as_activations, padding, quantize_weight, require_features, view_as_bytes
 
 GATES = ("silu", "gpt_oss")
+MOST_EXPERTS = 2048
 _ID_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
-@torch.library.custom_op("mxfp4mm::experts", mutates_args=())
-def _experts(
+@functools.lru_cache(maxsize=256)
+def _gate_of(clamped: bool, alpha: float, limit: float, activation: str | None, *numbers: float) -> Gate:
+    if activation:
+        return Gate(activation, **dict(zip(NUMBERS, numbers, strict=True)))
+    return Gate(alpha=alpha, gate_limit=limit, up_limit=limit, up_offset=1) if clamped else Gate()
+
+
+def _run(
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
@@ -31,10 +42,29 @@ def _experts(
     alpha: float,
     limit: float,
     activation_bits: int,
+    activation: str | None = None,
+    gate_numbers: list[float] | None = None,
+    interleaved: bool | None = None,
+    total_experts: int | None = None,
 ) -> Tensor:
-    up = mixture.Projection(packed[0], packed[1], gate_up_bias, 2 * intermediate_size)
-    down = mixture.Projection(packed[2], packed[3], down_bias, hidden_size)
-    return mixture.run(x, ids, weights, up, down, mixture.Gate(clamped, alpha, limit), activation_bits)
+    """Saved programs hold this schema, so it may only grow, by arguments with defaults.
+
+    `activation` and `gate_numbers` are a `Gate`'s. Without them, `clamped` chooses between the two named gates.
+    """
+    experts, out = len(packed[0]), x.new_empty((len(x), hidden_size))
+    gate = _gate_of(clamped, alpha, limit, activation, *gate_numbers or ())
+    up_bias_type, down_bias_type = (None if bias is None else bias.dtype for bias in (gate_up_bias, down_bias))
+    mixture = Mixture(
+        len(x), ids.shape[1], experts, total_experts or experts, hidden_size, intermediate_size,
+        gate, clamped if interleaved is None else interleaved, activation_bits,
+        x.dtype, ids.dtype, weights.dtype, up_bias_type, down_bias_type,
+    )  # fmt: skip
+    up, down = Weights(packed[0], packed[1], gate_up_bias), Weights(packed[2], packed[3], down_bias)
+    dispatch.run(mixture, x, ids, weights, up, down, out)
+    return out
+
+
+_experts = torch.library.custom_op("mxfp4mm::experts", _run, mutates_args=())
 
 
 @_experts.register_fake
@@ -48,7 +78,7 @@ def _remember_sizes(ctx: Any, inputs: tuple, output: Tensor) -> None:
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple:
     of_x, of_weights = (ops.refuse_backward(gradient, size) for size in ctx.sizes)
-    return of_x, None, of_weights, [None] * 4, *[None] * 8
+    return of_x, None, of_weights, [None] * 4, *[None] * (len(ctx.needs_input_grad) - 4)
 
 
 _experts.register_autograd(_backward, setup_context=_remember_sizes)
@@ -67,8 +97,11 @@ def pack_experts(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
 class Experts(nn.Module):
     """The experts of one layer, for inference: both multiplies, the gate between them, and the weighted sum.
 
-    `gate` is "silu", as in Mixtral and Qwen3-MoE, or "gpt_oss", which uses `alpha` and `limit`. The
-    constructor makes experts of zeros, for `load_state_dict` to fill; `dtype` is the biases'.
+    `gate` is a `Gate`, "silu", or "gpt_oss", which uses `alpha` and `limit`. `interleaved` says that the gate's rows
+    alternate with the others, as they do by default for "gpt_oss"; else they all come first. `total_experts` is the
+    number that the router chooses from, where other ranks hold some; it only guides the choice of tiles.
+
+    The constructor makes experts of zeros, for `load_state_dict` to fill; `dtype` is the biases'.
     """
 
     gate_up_codes: Tensor
@@ -77,6 +110,8 @@ class Experts(nn.Module):
     down_codes: Tensor
     down_scales: Tensor
     down_bias: nn.Parameter | None
+    interleaved: bool | None = None  # also for a pickled layer that has neither
+    total_experts: int | None = None
 
     def __init__(
         self,
@@ -87,18 +122,25 @@ class Experts(nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         *,
-        gate: str = "silu",
+        gate: str | Gate = "silu",
         alpha: float = 1.702,
         limit: float = 7.0,
         activation_bits: int = 16,
+        interleaved: bool | None = None,
+        total_experts: int | None = None,
     ) -> None:
         super().__init__()
         require_activation_bits(activation_bits)
         require_features(hidden_size=hidden_size, twice_intermediate_size=2 * intermediate_size)
-        if not 0 < num_experts <= 2048:
-            raise ValueError(f"num_experts must be from 1 to 2048, got {num_experts}")
-        if gate not in GATES:
-            raise ValueError(f"gate must be {' or '.join(map(repr, GATES))}, got {gate!r}")
+        if not 0 < num_experts <= MOST_EXPERTS:
+            raise ValueError(f"num_experts must be from 1 to {MOST_EXPERTS}, got {num_experts}")
+        if total_experts is not None and total_experts < num_experts:
+            raise ValueError(f"total_experts must be at least num_experts={num_experts}, got {total_experts}")
+        if not isinstance(gate, Gate) and gate not in GATES:
+            raise ValueError(f"gate must be {', '.join(map(repr, GATES))} or a Gate, got {gate!r}")
+        if interleaved not in (None, False, True):
+            raise TypeError(f"interleaved must be True, False or None, got {interleaved!r}")
+        self.interleaved, self.total_experts = interleaved, total_experts
         self.num_experts, self.hidden_size, self.intermediate_size = num_experts, hidden_size, intermediate_size
         self.gate, self.alpha, self.limit, self.activation_bits = gate, float(alpha), float(limit), activation_bits
         for name, width, depth in (
@@ -159,12 +201,20 @@ class Experts(nn.Module):
                 if bias.shape != scales.shape[:2]:
                     raise ValueError(f"{name}_bias must be {list(scales.shape[:2])}, got {list(bias.shape)}")
                 setattr(layer, f"{name}_bias", nn.Parameter(bias.detach().clone(), requires_grad=False))
+            elif (asked_for := getattr(layer, f"{name}_bias")) is not None:
+                setattr(layer, f"{name}_bias", nn.Parameter(torch.zeros_like(asked_for, device=codes.device), False))
             for kind, tensor in zip(("codes", "scales"), pack_experts(codes, scales), strict=True):
                 setattr(layer, f"{name}_{kind}", tensor)
         return layer
 
     def forward(self, x: Tensor, expert_ids: Tensor, routing_weights: Tensor) -> Tensor:
         """`x` is [..., hidden], and the others [tokens, choices]. An id that names no expert adds nothing."""
+        packed = [self.gate_up_codes, self.gate_up_scales, self.down_codes, self.down_scales]
+        return self._forward_with(packed, (self.gate_up_bias, self.down_bias), x, expert_ids, routing_weights)
+
+    def _forward_with(
+        self, packed: list[Tensor], biases: tuple, x: Tensor, expert_ids: Tensor, routing_weights: Tensor
+    ) -> Tensor:
         padded = as_activations(x, self.hidden_size)
         rows = padded.reshape(x.shape[:-1].numel(), padded.shape[-1])
         require_tensor("expert_ids", expert_ids, _ID_TYPES)
@@ -178,14 +228,23 @@ class Experts(nn.Module):
                 f"expert_ids and routing_weights must both be [{len(rows)}, choices], "
                 f"got {list(expert_ids.shape)} and {list(routing_weights.shape)}"
             )
-        packed = [self.gate_up_codes, self.gate_up_scales, self.down_codes, self.down_scales]
-        biases = self.gate_up_bias, self.down_bias
         for tensor in (expert_ids, routing_weights, *packed, *biases):
             if tensor is not None and tensor.device != x.device:
                 raise ValueError(f"x is on {x.device}, but the routing or the experts are on {tensor.device}")
         routes = (tensor.reshape(len(rows), tensor.shape[-1]) for tensor in (expert_ids, routing_weights))
-        sizes, gate = (self.hidden_size, self.intermediate_size), (self.gate == "gpt_oss", self.alpha, self.limit)
-        return _experts(rows, *routes, packed, *biases, *sizes, *gate, self.activation_bits).view(x.shape)
+        floats = rows, routing_weights, *(bias for bias in biases if bias is not None)
+        run: Any = _run if ops.is_plain_call(*floats) else _experts
+        return run(rows, *routes, packed, *biases, *self._settings()).view(x.shape)
+
+    def _settings(self) -> tuple:
+        """The operator's arguments that follow its tensors."""
+        named = self.gate == "gpt_oss", self.alpha, self.limit
+        described: tuple = None, None
+        if isinstance(self.gate, Gate):
+            numbers = (getattr(self.gate, name) for name in NUMBERS)
+            described = self.gate.activation, [math.inf if number is None else number for number in numbers]
+        sizes = self.hidden_size, self.intermediate_size
+        return *sizes, *named, self.activation_bits, *described, self.interleaved, self.total_experts
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         for name in ("gate_up", "down"):

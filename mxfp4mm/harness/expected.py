@@ -1,10 +1,10 @@
 """What the library's multiply must give in each mode, in float64. Imports no kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import pad, silu
 
 from .. import reference
 
@@ -73,28 +73,42 @@ def fault(
 
 
 def experts_fault(
-    output: Tensor, x: Tensor, ids: Tensor, weights: Tensor, up: Sequence, down: Sequence, clamped: bool, bits: int
+    output: Tensor,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    up: Sequence,
+    down: Sequence,
+    gate: Callable[[Tensor], Tensor],
+    bits: int,
 ) -> str:
     """As `fault`, for a layer of experts whose projections are (row-major codes, scales, bias or None).
 
-    Rounding between the steps turns small differences into whole steps, so each token is judged in norm.
+    `gate` takes the first projection's rows whole. Rounding its results turns small differences into whole steps,
+    so each token is judged in norm.
     """
 
     def project(a: Tensor, projection: Sequence, expert: int) -> Tensor:
         codes, scales, bias = projection
-        values = (
-            rounded(pad(a, (0, -a.shape[1] % 32)), bits)
-            @ reference.dequantize(codes[expert], scales[expert]).double().T
-        )
-        return (values if bias is None else values + bias[expert]).to(x.dtype).double()
+        dense = reference.dequantize(codes[expert], scales[expert]).double()
+        values = rounded(pad(a, (0, -a.shape[1] % 32)), bits) @ dense.T
+        return values if bias is None else values + bias[expert]
 
     exact = torch.zeros_like(x, dtype=torch.float64)
-    for expert in range(len(up[0])):
+    for expert in set(ids.flatten().tolist()) & set(range(len(up[0]))):
         token, place = torch.where(ids == expert)
-        both = project(x[token], up, expert)
-        gate, linear = (both[:, 0::2].clamp(max=7), both[:, 1::2].clamp(-7, 7) + 1) if clamped else both.chunk(2, 1)
-        gated = gate * torch.sigmoid((1.702 if clamped else 1) * gate) * linear
-        exact.index_add_(0, token, weights[token, place, None] * project(gated.to(x.dtype), down, expert))
+        gated = gate(project(x[token], up, expert)).to(x.dtype)
+        exact.index_add_(0, token, weights[token, place, None] * project(gated, down, expert))
     errors, allowed = (output - exact).norm(dim=1), {16: 0.005, 8: 0.02, 4: 0.03}[bits] * exact.norm(dim=1)
     wrong = ~torch.where(exact.isfinite().all(1), errors <= allowed, ~output.isfinite().all(1))
     return f"tokens {wrong.nonzero().flatten().tolist()[:8]} differ" if wrong.any() else ""
+
+
+def silu_gate(rows: Tensor) -> Tensor:
+    gate, up = rows.chunk(2, 1)
+    return silu(gate) * up
+
+
+def gpt_oss_gate(rows: Tensor) -> Tensor:
+    gate, up = rows[:, 0::2].clamp(max=7), rows[:, 1::2].clamp(-7, 7)
+    return gate * torch.sigmoid(1.702 * gate) * (up + 1)

@@ -12,6 +12,9 @@ from triton.backends.compiler import GPUTarget
 
 from .. import submission
 from ..kernels.hopper import HopperConfig, ServingConfig
+from ..kernels.moe.dispatch import choose
+from ..kernels.moe.plan import build
+from ..kernels.moe.problem import Mixture, Weights
 from ..kernels.portable import General
 from ..kernels.problem import Problem
 from ..submission import Aiter, Gfx950, Portable, Shape, padded_scale_shape
@@ -104,10 +107,23 @@ def compile_problem(target: GPUTarget, config: ServingConfig | General, problem:
     meta = partial(torch.empty, device="meta")
     a, codes = meta(problem.m, problem.k, dtype=problem.dtype), meta(problem.n, problem.k // 2, dtype=torch.uint8)
     bias = problem.bias_type and meta(problem.width, dtype=problem.bias_type)
-    table = [meta(problem.m // problem.tile_rows, 2, dtype=torch.int32)] if problem.tile_rows else []
     launches: list[Launch] = []
     with standing_in(target, launches.append):
-        config.plan(problem).run(a, codes, codes.new_empty(padded_scale_shape(problem.n, problem.k)), bias, *table)
+        config.plan(problem).run(a, codes, codes.new_empty(padded_scale_shape(problem.n, problem.k)), bias)
+    return launches
+
+
+def compile_experts(target: GPUTarget, mixture: Mixture) -> list[Launch]:
+    """As `compile_launches`, for the plan that a layer of experts gets on `target`."""
+    meta, m = partial(torch.empty, device="meta"), mixture
+    up, down = (
+        Weights(meta(4, dtype=torch.uint8), meta(4, dtype=torch.uint8), meta(1, dtype=kind) if kind else None)
+        for kind in (m.up_bias_type, m.down_bias_type)
+    )
+    x, ids, weights = (meta(m.tokens, 1, dtype=dtype) for dtype in (m.dtype, m.id_type, m.weight_type))
+    launches: list[Launch] = []
+    with standing_in(target, launches.append):
+        build(m, choose(m, f"{target.backend}:{target.arch}"))(x, ids, weights, up, down, x)
     return launches
 
 

@@ -58,12 +58,21 @@ def gfx950_resources(launch: Launch) -> Gfx950Resources:
     )
 
 
+def _sass(launch: Launch) -> str:
+    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-sass", launch.files["cubin"]]
+    return subprocess.check_output(command, text=True)
+
+
 def waits_for_each_mma(launch: Launch) -> bool:
     """Whether ptxas gave up overlapping a Hopper kernel's warpgroup MMAs, which it does without an error."""
-    code = subprocess.check_output(
-        [triton.knobs.nvidia.cuobjdump.path, "--dump-sass", launch.files["cubin"]], text=True
-    )
+    code = _sass(launch)
     return "GMMA" in code and not re.search(r"DEPBAR\.LE gsb0, 0x[12]", code)
+
+
+def serialises_mmas(launch: Launch) -> bool:
+    """The same, for a kernel that waits for each batch of them: every MMA then ends a batch."""
+    mmas = re.findall(r"GMMA.*;", _sass(launch))
+    return bool(mmas) and all("gsb0" in mma for mma in mmas)
 
 
 def spills(launch: Launch) -> bool:

@@ -49,7 +49,7 @@ def _build_plan(device: torch.device, problem: Problem) -> tuple[Plan, bool]:
     fault = submission.hopper_fault() if architecture == "cuda:90" else ""
     if architecture == "cuda:90" and not fault:
         return hopper.choose(problem).plan(problem), True
-    if architecture == "hip:gfx950" and problem.activation_bits == 4 and not problem.tile_rows:
+    if architecture == "hip:gfx950" and problem.activation_bits == 4:
         return _gfx950_four_bits(device, problem)
     return choose_general(problem, architecture == "hip:gfx950").plan(problem)._replace(fallback=fault), True
 
@@ -68,6 +68,12 @@ def plan_for(device: torch.device, problem: Problem) -> Plan:
         if keep:
             _remember(_plans, (device, problem), plan)
     return plan
+
+
+def warming_rows(most: int) -> list[int]:
+    """Sizes of M that compile all that those up to `most` need. Kernels change only between the ends of an octave."""
+    octaves = [1 << power for power in range(most.bit_length())]
+    return sorted({min(rows, most) for top in octaves for rows in (top, top + 1)})
 
 
 def multiply(a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, bits: int, width: int | None) -> Tensor:

@@ -14,7 +14,7 @@ from .tiles import Tile
 def load_bias(bias: tl.tensor, tile: Tile, column: tl.tensor, wanted: tl.tensor, P: tl.constexpr) -> tl.tensor:
     """The fp32 bias of the tile's `column`s, in the first split and where `wanted`. Elsewhere zeros."""
     wanted &= (column < P.width - tile.first_column) & (tile.split == 0)
-    bias += (tile.expert * P.width + tile.first_column).to(tl.int64)
+    bias += tile.first_column.to(tl.int64)
     return tl.load(bias + column, wanted, 0).to(tl.float32)
 
 

@@ -1,6 +1,7 @@
 """Plain Triton for every mode: for any GPU that has no tuned kernel, and for the interpreter."""
 
 import dataclasses
+from typing import NamedTuple
 
 import torch
 import triton
@@ -10,8 +11,15 @@ from torch import Tensor
 from .base import INTERPRETED, Plan, cdiv, power_of_two, reduce_kernel, scale_offset
 from .epilogue import load_bias, store
 from .problem import Problem, as_constants
-from .rounding import round_on_device, widen
+from .rounding import widen
+from .rows import Form, write_rows
 from .tiles import first_weight_row, grid_for, this_tile
+
+
+@triton.constexpr_function
+def _format_of(dtype: tl.dtype) -> str:
+    """`tl.dot_scaled`'s name for A's elements."""
+    return {"uint8": "e2m1", "fp8e4nv": "e4m3"}.get(dtype.name, dtype.name)
 
 
 @triton.jit
@@ -59,51 +67,53 @@ def _dot_in_place(weights: tl.tensor, values: tl.tensor, total: tl.tensor) -> tl
     return tl.dot(_deal_rows(weights, 4), values.T, total)
 
 
-@triton.jit(do_not_specialize=["m"])
-def _multiply_kernel(
-    a: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    bias: tl.tensor,
-    table: tl.tensor,
-    out: tl.tensor,
-    m: tl.tensor,
-    P: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
+class Operands(NamedTuple):
+    """A tile's rows of A and of B, as columns, and which of them exist."""
+
+    a: tl.tensor
+    codes: tl.tensor  # words, or for `tl.dot_scaled` bytes
+    scales: tl.tensor  # words, because Triton does not load single bytes ahead
+    a_row: tl.tensor
+    in_m: tl.tensor
+    b_row: tl.tensor
+    in_n: tl.tensor
+
+
+@triton.jit
+def general_sums(
+    operands: Operands,
+    a_scales: tl.tensor,
+    split: tl.tensor,
+    K: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SPLITS: tl.constexpr,
     SCALED_DOT: tl.constexpr,
-) -> None:
-    """A program holds one tile of C, transposed, over one share of K, and writes it to out[split]."""
-    STEPS: tl.constexpr = (P.k + BLOCK_K * SPLITS - 1) // (BLOCK_K * SPLITS)
-    WHOLE: tl.constexpr = P.k % (BLOCK_K * SPLITS) == 0
-    GROUP: tl.constexpr = 16 if SCALED_DOT else 4  # `codes` points to bytes, or to words
-    tile = this_tile(table, m, BLOCK_M, BLOCK_N)
-    if table is not None and tile.rows == 0:
-        return
-    a += tile.first_row.to(tl.int64) * P.k
-    codes += first_weight_row(tile, P) * (P.k // 32 * GROUP)
-    scales += scale_offset(first_weight_row(tile, P), 0, P.k) // 4
-    row, column = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
-    b_row = column[:, None]
-    in_n = (b_row < P.n - tile.first_column) | (P.n % BLOCK_N == 0)
-
+) -> tl.tensor:
+    """A tile's sums over one share of K. With `a_scales`, A is packed."""
+    a, codes, scales, a_row, in_m, b_row, in_n = operands
+    BLOCK_M: tl.constexpr = a_row.shape[0]
+    BLOCK_N: tl.constexpr = b_row.shape[0]
+    STEPS: tl.constexpr = (K + BLOCK_K * SPLITS - 1) // (BLOCK_K * SPLITS)
+    WHOLE: tl.constexpr = K % (BLOCK_K * SPLITS) == 0
+    FORMAT: tl.constexpr = _format_of(a.dtype.element_ty)
+    A_GROUP: tl.constexpr = 16 if FORMAT == "e2m1" else 32
+    GROUP: tl.constexpr = 16 if SCALED_DOT else 4
     TRANSPOSED: tl.constexpr = SCALED_DOT or BLOCK_M < 64
     total = tl.zeros((BLOCK_N, BLOCK_M) if TRANSPOSED else (BLOCK_M, BLOCK_N), tl.float32)
     for step in range(STEPS):
-        first_group = (tile.split * STEPS + step) * (BLOCK_K // 32)
-        k = first_group * 32 + tl.arange(0, BLOCK_K)[None, :]
-        values = tl.load(a + (row[:, None] * P.k + k), (row[:, None] < tile.rows) & ((k < P.k) | WHOLE), 0)
+        first_group = (split * STEPS + step) * (BLOCK_K // 32)
+        k = first_group * A_GROUP + tl.arange(0, BLOCK_K // 32 * A_GROUP)[None, :]
+        values = tl.load(a + (a_row * (K // 32 * A_GROUP) + k), in_m & ((k < K // 32 * A_GROUP) | WHOLE), 0.0)
         group = first_group + tl.arange(0, BLOCK_K // 32)[None, :]
-        # Scales come as words, because Triton does not load single bytes ahead.
-        at = scale_offset(b_row, group, P.k)
-        b_scales = tl.load(scales + (at >> 2), in_n & ((group < P.k // 32) | WHOLE), 0) >> (at & 3) * 8 & 0xFF
+        at, in_k = scale_offset(b_row, group, K), (group < K // 32) | WHOLE
+        b_scales = tl.load(scales + (at >> 2), in_n & in_k, 0) >> (at & 3) * 8 & 0xFF
         place = first_group * GROUP + tl.arange(0, BLOCK_K // 32 * GROUP)[None, :]
-        offsets = (b_row // 16 * (P.k // 2) + b_row % 16 + place // GROUP * 16) * GROUP + place % GROUP
-        b_codes = tl.load(codes + offsets, in_n & ((place < P.k // 32 * GROUP) | WHOLE), 0)
-        if SCALED_DOT:
-            FORMAT: tl.constexpr = "fp16" if values.dtype == tl.float16 else "bf16"
+        offsets = (b_row // 16 * (K // 2) + b_row % 16 + place // GROUP * 16) * GROUP + place % GROUP
+        b_codes = tl.load(codes + offsets, in_n & ((place < K // 32 * GROUP) | WHOLE), 0)
+        if FORMAT == "e2m1":
+            group_scales = tl.load(a_scales + (a_row * (K // 32) + group), in_m & in_k, 0)
+            total = tl.dot_scaled(b_codes, b_scales.to(tl.uint8), "e2m1", values.T, group_scales, FORMAT, total)
+        elif SCALED_DOT:
             total = tl.dot_scaled(b_codes, b_scales.to(tl.uint8), "e2m1", values.T, None, FORMAT, total)
         else:
             values = widen(values) if INTERPRETED else values
@@ -113,9 +123,49 @@ def _multiply_kernel(
     if TRANSPOSED and not SCALED_DOT:
         total = _deal_rows(total, BLOCK_N // 32)
     total = total.T if TRANSPOSED else total
+    if FORMAT == "e4m3":
+        total *= tl.load(a_scales + a_row, in_m, 0)
+    return total
+
+
+@triton.jit(do_not_specialize=["m"])
+def _multiply_kernel(
+    a: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    m: tl.tensor,
+    P: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SPLITS: tl.constexpr,
+    SCALED_DOT: tl.constexpr,
+) -> None:
+    """A program holds one tile of C over one share of K, and writes it to out[split]."""
+    tile = this_tile(m, BLOCK_M, BLOCK_N)
+    a += tile.first_row.to(tl.int64) * P.k
+    codes += first_weight_row(tile) * (P.k // (2 if SCALED_DOT else 8))
+    scales += scale_offset(first_weight_row(tile), 0, P.k) // 4
+    row, column = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_N)
+    in_n = (column[:, None] < P.n - tile.first_column) | (P.n % BLOCK_N == 0)
+    operands = Operands(a, codes, scales, row, row < tile.rows, column[:, None], in_n)
+    total = general_sums(operands, None, tile.split, P.k, BLOCK_K, SPLITS, SCALED_DOT)
     if bias is not None:
         total += load_bias(bias, tile, column, True, P)[None, :]
-    store(out + tile.split.to(tl.int64) * m * P.width, total, tile, row[:, None], column[None, :], P)
+    store(out + tile.split.to(tl.int64) * m * P.width, total, tile, row, column[None, :], P)
+
+
+@triton.jit(do_not_specialize=["m"])
+def _round_kernel(a: tl.tensor, out: tl.tensor, m: tl.tensor, FORM: tl.constexpr) -> None:
+    """A program holds a few rows of A."""
+    row = tl.program_id(0) * FORM.rows + tl.arange(0, FORM.rows)
+    write_rows(a, out, None, row, row < m, FORM)
+
+
+def general_options(warps: int, stages: int, scaled_dot: bool) -> dict[str, int]:
+    return {"num_warps": warps, "num_stages": stages} | ({"matrix_instr_nonkdim": 16} if scaled_dot else {})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,21 +184,19 @@ class General:
         m, width, splits = problem.m, problem.width, self.splits
         grid = grid_for(problem, self.block_m, self.block_n, splits)
         constants = (as_constants(problem.layer), self.block_m, self.block_n, self.block_k, splits, self.scaled_dot)
-        options = {"num_warps": self.warps, "num_stages": self.stages}
-        if self.scaled_dot:
-            options["matrix_instr_nonkdim"] = 16
+        options = general_options(self.warps, self.stages, self.scaled_dot)
+        form = Form.of(problem.k, problem.activation_bits)
         code_type, reduce_block = torch.uint8 if self.scaled_dot else torch.int32, 16384 if INTERPRETED else 512
 
         # This goes through the JIT each time: on AMD it picks other code for tensors over 2 GiB.
-        def run(
-            a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None, table: Tensor | None = None
-        ) -> Tensor:
+        def run(a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensor:
             out = a.new_empty(m, width)
             partials = a.new_empty((splits, m, width), dtype=torch.float32) if splits > 1 else out
-            if problem.activation_bits != 16:
-                a = round_on_device(a, table, problem)
+            if form:
+                unrounded, a = a, a.new_empty(a.shape, dtype=torch.bfloat16)
+                _round_kernel[(cdiv(m, form.rows),)](unrounded, a, m, as_constants(form), num_warps=8)
             weight = codes.view(code_type), scales.view(torch.int32)
-            _multiply_kernel[grid](a, *weight, bias, table, partials, m, *constants, **options)
+            _multiply_kernel[grid](a, *weight, bias, partials, m, *constants, **options)
             if splits > 1:
                 reduce_kernel[(cdiv(m * width, reduce_block),)](partials, out, m * width, splits, reduce_block, "")
             return out
@@ -160,12 +208,12 @@ def choose_general(problem: Problem, scaled_dot: bool = False) -> General:
     """K is split where it is long and the tiles are few. The tiles fit 64 KiB of shared memory."""
     m, n, k = problem.shape
     shortest = 16 if scaled_dot or torch.version.hip else 8  # of the vendor's MMAs
-    block_m = problem.tile_rows or power_of_two(m, shortest, 128)
+    block_m = power_of_two(m, shortest, 128)
     if INTERPRETED:  # Its time goes by the number of tiles.
         block_n, block_k = 256, 512
     else:
         block_n, block_k = (128, 64) if block_m > 32 else (64, 128)
     tiles = power_of_two(cdiv(m, block_m), 1, 512) * cdiv(n, block_n)
-    splits = 1 if problem.tile_rows else max(min((1024 if block_m <= 32 else 256) // tiles, k // 512, 8), 1)
+    splits = max(min((1024 if block_m <= 32 else 256) // tiles, k // 512, 8), 1)
     warps = 8 if block_m == 128 and not scaled_dot else 4
     return General(block_m, block_n, block_k, warps, splits, 2 if scaled_dot else 3, scaled_dot)

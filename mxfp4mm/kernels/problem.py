@@ -1,5 +1,6 @@
 """One description of a multiply."""
 
+import copy
 import dataclasses
 from typing import NamedTuple, TypeVar
 
@@ -16,11 +17,7 @@ _NAMES = ("a", "weight.codes", "weight.scales")
 
 
 class Problem(NamedTuple):
-    """C [m, width] = rounded(A [m, k]) @ B [n, k].T + bias, with A and C of type `dtype`.
-
-    With `tile_rows`, B and the bias are those of several experts end to end, and a *table* gives
-    each run of that many rows of A its expert and the number of rows that it uses.
-    """
+    """C [m, width] = rounded(A [m, k]) @ B [n, k].T + bias, with A and C of type `dtype`."""
 
     m: int
     n: int
@@ -29,15 +26,10 @@ class Problem(NamedTuple):
     dtype: torch.dtype = torch.bfloat16
     activation_bits: int = 4
     bias_type: torch.dtype | None = None
-    tile_rows: int = 0
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.m, self.n, self.k
-
-    @property
-    def table_type(self) -> torch.dtype | None:
-        return torch.int32 if self.tile_rows else None
 
     @property
     def layer(self) -> "Layer":
@@ -55,12 +47,17 @@ class Layer:
     fp16: bool
 
 
-_Sizes = TypeVar("_Sizes", bound=Layer)
+_Sizes = TypeVar("_Sizes")
 
 
 def as_constants(sizes: _Sizes) -> _Sizes:
     """`sizes` as a kernel's argument. Triton 3.8's interpreter takes a constant minus a tensor for a constant."""
-    return sizes if INTERPRETED else type(sizes)(*map(tl.constexpr, vars(sizes).values()))
+    if INTERPRETED:
+        return sizes
+    constants = copy.copy(sizes)
+    for name, value in vars(sizes).items():
+        vars(constants)[name] = tl.constexpr(value)
+    return constants
 
 
 def require_activation_bits(bits: object) -> None:

@@ -13,7 +13,6 @@ class Tile(NamedTuple):
     first_row: tl.tensor
     rows: tl.tensor  # those of A from `first_row` on, which may be more than the tile holds
     first_column: tl.tensor
-    expert: tl.tensor
     split: tl.tensor
     number: tl.tensor  # among the tiles of C
 
@@ -23,30 +22,16 @@ def grid_for(problem: Problem, block_m: int, block_n: int, splits: int = 1) -> t
 
 
 @triton.jit
-def rows_in_use(table: tl.tensor, m: tl.tensor, row_tile: tl.tensor, block_m: tl.tensor) -> tl.tensor:
-    """`table` is None, or [row tile][rows, expert]."""
-    return m - row_tile * block_m if table is None else tl.load(table + 2 * row_tile)
+def tile_at(m: tl.tensor, row_tile: tl.tensor, column_tile: tl.tensor, block_m: tl.tensor, block_n: tl.tensor) -> Tile:
+    number = column_tile * tl.num_programs(0) + row_tile
+    return Tile(row_tile * block_m, m - row_tile * block_m, column_tile * block_n, tl.program_id(2), number)
 
 
 @triton.jit
-def tile_at(
-    table: tl.tensor, m: tl.tensor, row_tile: tl.tensor, column_tile: tl.tensor, block_m: tl.tensor, block_n: tl.tensor
-) -> Tile:
-    return Tile(
-        row_tile * block_m,
-        rows_in_use(table, m, row_tile, block_m),
-        column_tile * block_n,
-        0 * m if table is None else tl.load(table + 2 * row_tile + 1),
-        tl.program_id(2),
-        column_tile * tl.num_programs(0) + row_tile,
-    )
+def this_tile(m: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> Tile:
+    return tile_at(m, tl.program_id(0), tl.program_id(1), BLOCK_M, BLOCK_N)
 
 
 @triton.jit
-def this_tile(table: tl.tensor, m: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> Tile:
-    return tile_at(table, m, tl.program_id(0), tl.program_id(1), BLOCK_M, BLOCK_N)
-
-
-@triton.jit
-def first_weight_row(tile: Tile, P: tl.constexpr) -> tl.tensor:
-    return (tile.expert * P.n + tile.first_column).to(tl.uint32).to(tl.int64)
+def first_weight_row(tile: Tile) -> tl.tensor:
+    return tile.first_column.to(tl.uint32).to(tl.int64)

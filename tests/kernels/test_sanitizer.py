@@ -42,10 +42,12 @@ def _work():
         config.plan(Problem(19, 320, 1600, 301, dtype, bits, dtype)).run(a, *weight, bias)
     many_tiles = Problem(800, 320, 1600, 320, BF16, 16)  # Some blocks take two.
     HopperPersistent(16).plan(many_tiles).run(torch.randn(800, 1600, dtype=BF16).cuda(), *weight)
-    experts = mxfp4mm.Experts.from_dense(torch.randn(5, 144, 128), torch.randn(5, 128, 72), torch.randn(5, 144)).cuda()
-    for tokens in (3, 30, 250):
-        routing = torch.randn(tokens, 128, dtype=BF16), torch.randint(-1, 6, (tokens, 2)), torch.rand(tokens, 2)
-        experts(*(tensor.cuda() for tensor in routing))
+    for gate, bits in (("silu", 16), ("gpt_oss", 8)):
+        dense = torch.randn(5, 144, 320), torch.randn(5, 320, 72), torch.randn(5, 144)
+        experts = mxfp4mm.Experts.from_dense(*dense, gate=gate, activation_bits=bits).cuda()
+        for tokens in (1, 9, 60, 600):  # unsorted, direct, short and tall
+            routing = torch.randn(tokens, 320, dtype=BF16), torch.randint(-1, 6, (tokens, 2)), torch.rand(tokens, 2)
+            experts(*(tensor.cuda() for tensor in routing))
     torch.cuda.synchronize()
 
 

@@ -41,8 +41,8 @@ def test_experts_match_transformers_own_on_its_routing(kind):
 
 
 def test_experts_with_another_gate_are_refused():
-    model = small("mixtral", hidden_act="gelu")
-    with pytest.raises(ValueError, match=r"layers\.0\.mlp\.experts: .* neither SiLU nor gpt-oss's; .* skip"):
+    model = small("mixtral", hidden_act="mish")
+    with pytest.raises(ValueError, match=r"layers\.0\.mlp\.experts: no Gate describes .* skip"):
         mxfp4mm.convert(model, experts=True)
     assert not modes_in(model)
 

@@ -1,87 +1,59 @@
-"""`Experts`, against float64 and against transformers' own modules."""
+"""`Experts`, against float64."""
 
 import copy
+import functools
+import io
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import safetensors.torch
 import torch
 
 import mxfp4mm
-from mxfp4mm import Experts, reference
-from mxfp4mm.harness import expected, offline
-from mxfp4mm.kernels.moe import mixture
+from mxfp4mm import Experts, Gate
+from mxfp4mm.kernels.moe import dispatch
 
-from ..support.modes import ANY_LAYER, MODES
-from ..support.paths import dispatching
+from ..support.experts import check, dense_weights, random_routing
+from ..support.modes import EXPERTS, MODES
 
-SAVED = Path(__file__).parents[1] / "data" / "experts_2x40x24_format1.safetensors"
-everywhere = pytest.mark.parametrize("run", ANY_LAYER)
-
-
-def _dense(experts, hidden, inner):
-    """gate_up, down and their biases, from a formula, so that the saved file can be checked on any torch."""
-
-    def matrices(n, k):
-        expert, row, column = torch.meshgrid(*map(torch.arange, (experts, n, k)), indexing="ij")
-        return (
-            ((expert * 53 + row * 37 + column * 11 + row * column) % 29 - 14)
-            / 32
-            * 2.0 ** ((row + column // 32) % 3 - 2)
-        )
-
-    up, down = matrices(2 * inner, hidden), matrices(hidden, inner)
-    return tuple(x.bfloat16() for x in (up, down, 4 * up[:, :, 1], 4 * down[:, :, 2]))
-
-
-def _routing(tokens, experts, choices, dtype=torch.bfloat16, hidden=96):
-    generator = torch.Generator().manual_seed(tokens)
-    best = torch.rand((tokens, experts), generator=generator).topk(choices)
-    return torch.randn((tokens, hidden), generator=generator).to(dtype), best.indices, best.values.softmax(1).to(dtype)
-
-
-def _check(run, dense, routing, gate="gpt_oss", bits=16):
-    def projection(weight, bias):
-        padded = torch.nn.functional.pad(weight, (0, -weight.shape[2] % 32)).flatten(0, 1)
-        return *(x.unflatten(0, weight.shape[:2]) for x in reference.quantize(padded)), bias
-
-    output = run(Experts.from_dense(*dense, gate=gate, activation_bits=bits), *routing)
-    up, down = projection(*dense[0::2]), projection(*dense[1::2])
-    fault = expected.experts_fault(output, *routing, up, down, gate == "gpt_oss", bits)
-    assert not fault, fault
-    return output
+DATA = Path(__file__).parents[1] / "data"
+SAVED = DATA / "experts_2x40x24_format1.safetensors"
+everywhere = pytest.mark.parametrize("run", EXPERTS)
 
 
 @everywhere
 @pytest.mark.parametrize("mode", MODES)
 def test_every_mode(run, mode):
-    _check(run, _dense(5, 96, 72), _routing(6, 5, 3, mode[1]), bits=mode[0])
+    check(run, dense_weights(5, 96, 72), random_routing(6, 5, 3, mode[1]), bits=mode[0])
 
 
 @everywhere
 @pytest.mark.parametrize("tokens", [0, 1, 40, 100, 500])
 def test_any_number_of_tokens_with_silu_and_no_bias(run, tokens):
-    _check(run, (*_dense(5, 96, 72)[:2], None, None), _routing(tokens, 5, 3), "silu")
+    check(run, (*dense_weights(5, 96, 72)[:2], None, None), random_routing(tokens, 5, 3), "silu")
 
 
 @everywhere
 def test_all_tokens_on_one_expert_twice(run):
-    x, ids, weights = _routing(40, 5, 3)
-    _check(run, _dense(5, 96, 72), (x, torch.tensor([4, 4, 1], dtype=torch.int32).expand_as(ids), weights.float()))
+    x, ids, weights = random_routing(40, 5, 3)
+    check(
+        run, dense_weights(5, 96, 72), (x, torch.tensor([4, 4, 1], dtype=torch.int32).expand_as(ids), weights.float())
+    )
 
 
 @everywhere
 @pytest.mark.parametrize("outside", [-1, 5, 2**32 + 1])
 def test_an_id_outside_the_experts_adds_nothing(run, outside):
-    x, ids, weights = _routing(6, 5, 3)
+    x, ids, weights = random_routing(6, 5, 3)
     ids[0], ids[1, 1], weights[1, 1] = outside, outside, torch.nan
-    assert not _check(run, _dense(5, 96, 72), (x, ids, weights))[0].any()
+    assert not check(run, dense_weights(5, 96, 72), (x, ids, weights))[0].any()
 
 
 @everywhere
 def test_tokens_of_nan_and_experts_of_nan_touch_no_others(run):
-    x, ids, weights = _routing(8, 4, 3)
-    layer = Experts.from_dense(*_dense(5, 96, 72), gate="gpt_oss")
+    x, ids, weights = random_routing(8, 4, 3)
+    layer = Experts.from_dense(*dense_weights(5, 96, 72), gate="gpt_oss")
     clean = run(layer, x, ids, weights)
     x[1:] = torch.nan
     layer.gate_up_scales[4] = layer.down_scales[4] = 255
@@ -100,11 +72,61 @@ def test_gpt_oss_clamps_both_values(run):
     assert output[0].tolist() == pytest.approx([55.9996, -5.0748], rel=2**-11)
 
 
-def test_compiles_to_one_graph_and_refuses_a_backward_pass(device):
-    layer = Experts.from_dense(*_dense(5, 96, 72)).to(device)
+@everywhere
+def test_the_routing_weight_comes_before_the_narrowing(run):
+    layer = Experts.from_dense(torch.full((1, 128, 64), 0.5), torch.full((1, 64, 64), 2.0))
+    routing = torch.ones((1, 64), dtype=torch.float16), torch.zeros((1, 1), dtype=torch.int64), torch.tensor([[0.25]])
+    assert run(layer, *routing).unique().tolist() == [32768]
+
+
+@everywhere
+@pytest.mark.parametrize("mode", [(16, torch.bfloat16), (16, torch.float16), (8, torch.bfloat16)], ids=str)
+def test_scales_that_lie_far_apart_in_a_row(run, mode):
+    """Each token meets one group alone, so that no larger one hides a wrong scale."""
+    up, down, *_ = dense_weights(5, 512, 64)
+    powers = 2.0 ** torch.tensor([0, 9, -9, 3, 0, 0, 0, 0, 12, 12, -7, 5, -9, -9, -9, -9]).repeat_interleave(32)
+    x, ids, weights = random_routing(16, 5, 3, mode[1], 512)
+    x = (x * torch.eye(16).repeat_interleave(32, 1) / powers).to(x.dtype)
+    check(run, ((up * powers).bfloat16(), down, None, None), (x, ids, weights), "silu", mode[0])
+
+
+@everywhere
+def test_a_rank_that_holds_a_quarter_of_the_experts(run):
+    x, ids, weights = random_routing(24, 20, 4)
+    check(run, dense_weights(5, 96, 72), (x, ids - 5, weights), total_experts=20)
+
+
+def _in_pieces(layer, *routing):
+    with (
+        mock.patch.object(dispatch, "SCRATCH_BYTES", 1),
+        mock.patch.object(dispatch, "plan_for", wraps=dispatch.plan_for) as spy,
+    ):
+        output = layer.to(routing[0].device)(*routing)
+    assert [call.args[1].tokens for call in spy.call_args_list] == [16, 16, 8]
+    return output
+
+
+@everywhere
+def test_a_long_batch_goes_in_pieces(run):
+    check(
+        lambda layer, *routing: run(functools.partial(_in_pieces, layer), *routing),
+        dense_weights(5, 96, 72),
+        random_routing(40, 5, 3),
+    )
+
+
+def test_a_bias_that_is_asked_for_but_not_given_is_zeros():
+    dense, routing = dense_weights(5, 96, 72)[:2], random_routing(6, 5, 3)
+    assert torch.equal(Experts.from_dense(*dense, bias=True)(*routing), Experts.from_dense(*dense)(*routing))
+
+
+@pytest.mark.parametrize("gate", ["silu", Gate("gelu", up_limit=1)], ids=str)
+def test_compiles_to_one_graph_and_refuses_a_backward_pass(device, gate):
+    layer = Experts.from_dense(*dense_weights(5, 96, 72), gate=gate).to(device)
+    torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True, dynamic=True)
     for turn, tokens in enumerate([6, 40]):
-        x, ids, weights = (tensor.to(device) for tensor in _routing(tokens, 5, 3))
+        x, ids, weights = (tensor.to(device) for tensor in random_routing(tokens, 5, 3))
         with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
             assert torch.equal(compiled(x, ids, weights), layer(x[None], ids, weights)[0])
     with pytest.raises(RuntimeError, match="inference only"):
@@ -114,8 +136,8 @@ def test_compiles_to_one_graph_and_refuses_a_backward_pass(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [6, 400])
 def test_replays_in_a_cuda_graph_with_new_routing(tokens):
-    layer, graph = Experts.from_dense(*_dense(5, 96, 72)).cuda(), torch.cuda.CUDAGraph()
-    x, ids, weights = (tensor.cuda() for tensor in _routing(tokens, 5, 3))
+    layer, graph = Experts.from_dense(*dense_weights(5, 96, 72)).cuda(), torch.cuda.CUDAGraph()
+    x, ids, weights = (tensor.cuda() for tensor in random_routing(tokens, 5, 3))
     layer(x, ids, weights)
     with torch.cuda.graph(graph):
         output = layer(x, ids, weights)
@@ -123,38 +145,49 @@ def test_replays_in_a_cuda_graph_with_new_routing(tokens):
         ids.copy_(ids // 2)
         graph.replay()
         assert torch.equal(output, layer(x, ids, weights))
-
-
-@pytest.mark.parametrize(
-    ("target", "tokens"),
-    [(offline.GFX950, 1), (offline.GFX950, 1024), (offline.HOPPER, 1), (offline.HOPPER, 128), (offline.HOPPER, 1024)],
-    ids=lambda value: str(getattr(value, "arch", value)),
-)
-def test_gpt_oss_compiles_for(target, tokens):
-    layer, launches = Experts(32, 2880, 2880, True, "meta", torch.bfloat16), []
-    up = mixture.Projection(layer.gate_up_codes, layer.gate_up_scales, layer.gate_up_bias, 5760)
-    down = mixture.Projection(layer.down_codes, layer.down_scales, layer.down_bias, 2880)
-    routing = (tensor.to("meta") for tensor in _routing(tokens, 32, 4, hidden=2880))
-    with dispatching(), offline.standing_in(target, launches.append):
-        mixture.run(*routing, up, down, mixture.Gate(True, 1.702, 7.0), 16)
-    slab_launches = 2 if (tokens, target.arch) == (128, 90) else 0
-    assert [launch.metadata.target for launch in launches] == [target] * (5 + slab_launches)
+    real = output[:4].clone()
+    x[4:], weights[4:], ids[5:] = torch.nan, torch.nan, 2**31 - 1  # A server pads its batch with whatever was there.
+    graph.replay()
+    assert torch.equal(output[:4], real)
 
 
 def test_holds_4_25_bits_a_weight():
-    layer = copy.deepcopy(Experts.from_dense(*_dense(3, 256, 256)[:2])).half()
+    layer = copy.deepcopy(Experts.from_dense(*dense_weights(3, 256, 256)[:2])).half()
     assert 8 * sum(x.untyped_storage().nbytes() for x in layer.state_dict().values()) == 4.25 * 3 * 3 * 256 * 256
 
 
 def test_the_saved_file_loads_and_saves_as_the_same_bytes():
-    dense, layer = _dense(2, 40, 24), Experts(2, 40, 24, True, dtype=torch.bfloat16, gate="gpt_oss")
+    dense, layer = dense_weights(2, 40, 24), Experts(2, 40, 24, True, dtype=torch.bfloat16, gate="gpt_oss")
     layer.load_state_dict(safetensors.torch.load_file(SAVED))
-    _check(lambda _, *routing: layer(*routing), dense, _routing(6, 2, 2, hidden=40))
+    check(lambda _, *routing: layer(*routing), dense, random_routing(6, 2, 2, hidden=40))
     assert safetensors.torch.save(Experts.from_dense(*dense).state_dict()) == SAVED.read_bytes()
 
 
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda: torch.load(DATA / "experts_2x40x24_release1.pt", weights_only=False),
+        lambda: torch.export.load(DATA / "experts_2x40x24_release1.pt2").module(),
+    ],
+    ids=["pickle", "program"],
+)
+def test_what_the_first_release_saved_still_runs(load):
+    check(lambda _, *routing: load()(*routing), dense_weights(2, 40, 24), random_routing(6, 2, 2, hidden=40))
+
+
+def test_a_described_gate_survives_a_pickle_and_an_export():
+    layer = Experts.from_dense(*dense_weights(5, 96, 72), gate=Gate("gelu", up_cap=2), interleaved=True)
+    routing, pickled, exported = random_routing(6, 5, 3), io.BytesIO(), io.BytesIO()
+    torch.save(layer, pickled)
+    torch.export.save(torch.export.export(layer, routing), exported)
+    for file, load in ((pickled, functools.partial(torch.load, weights_only=False)), (exported, torch.export.load)):
+        file.seek(0)
+        loaded = load(file)
+        assert torch.equal((loaded if file is pickled else loaded.module())(*routing), layer(*routing))
+
+
 def test_bad_arguments_are_named():
-    dense, (x, ids, weights) = _dense(5, 96, 72), _routing(6, 5, 3)
+    dense, (x, ids, weights) = dense_weights(5, 96, 72), random_routing(6, 5, 3)
     layer = Experts.from_dense(*dense)
     for call, message in [
         (lambda: layer(x[:, :64], ids, weights), r"x must be \[\.\.\., 96\]"),
@@ -162,6 +195,12 @@ def test_bad_arguments_are_named():
         (lambda: layer(x, ids[:5], weights[:5]), r"must both be \[6, choices\]"),
         (lambda: layer(x, ids.to("meta"), weights), "are on meta"),
         (lambda: Experts(2, 64, 64, gate="gelu"), "gate must be"),
+        (lambda: Experts(2, 64, 64, total_experts=1), "total_experts must be at least"),
+        (lambda: Experts(2, 64, 64, interleaved="no"), "interleaved must be"),
+        (lambda: Gate("swish"), "activation must be one of"),
+        (lambda: Gate(up_limit=-1), "up_limit must be a finite number from 0"),
+        (lambda: Gate(gate_cap=0), "caps must be above 0"),
+        (lambda: Gate("gelu", alpha=2), "alpha is for"),
         (lambda: Experts.from_dense(dense[0].mT, dense[1]), "needs down"),
         (lambda: Experts.from_dense(*dense[:2], dense[3]), r"gate_up_bias must be \[5, 144\]"),
         (lambda: Experts.from_quantized(*[mxfp4mm.quantize(dense[0])] * 2), "need down's"),

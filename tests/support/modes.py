@@ -9,7 +9,8 @@ from torch import nn
 
 from mxfp4mm import ops, submission
 from mxfp4mm.kernels import dispatch, hopper
-from mxfp4mm.kernels.hopper import HopperPersistent, HopperStaged
+from mxfp4mm.kernels.hopper import HopperDirectExperts, HopperGrouped, HopperPersistent, HopperStaged
+from mxfp4mm.kernels.moe.plan import Config
 
 from .paths import dispatching, interpreter, needs_hopper, needs_runner_triton, to_gpu
 from .simulator.device import SimulatedGpu
@@ -72,11 +73,26 @@ def _hopper(name, config, bits=(4, 8, 16)):
     return pytest.param(run, id=name, marks=[pytest.mark.gpu, needs_hopper])
 
 
+def _hopper_experts(name, block_m, multiply):
+    def run(function, *arguments):
+        config = Config(block_m, multiply, multiply, True)
+        with dispatching(), mock.patch.object(hopper, "choose_experts", return_value=config):
+            return on_gpu(function, *arguments)
+
+    return pytest.param(run, id=name, marks=[pytest.mark.gpu, needs_hopper])
+
+
 ANY_LAYER = [
     pytest.param(in_torch, id="torch"),
     pytest.param(interpreted, id="interpreter"),
     pytest.param(on_gpu, id="gpu", marks=pytest.mark.gpu),
     pytest.param(on_other_gpu, id="gpu-portable", marks=pytest.mark.gpu),
+]
+EXPERTS = [
+    *ANY_LAYER,
+    _hopper_experts("hopper-unsorted", 1, HopperDirectExperts(32, 2, 8)),
+    _hopper_experts("hopper-short", 48, HopperGrouped(2, 2)),
+    _hopper_experts("hopper-tall", 192, HopperGrouped(1, 1)),
 ]
 DENSE = [
     *ANY_LAYER,

@@ -17,6 +17,7 @@ from filelock import FileLock
 from mxfp4mm import submission
 from mxfp4mm.kernels import dispatch, hopper
 from mxfp4mm.kernels.hopper import HopperDirect, HopperStaged
+from mxfp4mm.kernels.moe import dispatch as moe
 
 from .simulator.device import SimulatedGpu
 
@@ -33,6 +34,7 @@ def dispatching(**replacements):
     with (
         mock.patch.multiple(submission, _plans={}, _verdicts={}, _aiter_gpus=set(), **replacements),
         mock.patch.object(dispatch, "_plans", {}),
+        mock.patch.object(moe, "plan_for", functools.cache(moe.plan_for.__wrapped__)),
     ):
         yield
 

@@ -1,23 +1,27 @@
 """The tuned kernels for the H100 and H200. `submission.py` finds them here."""
 
 from .common.ptx import hopper as _gluon_for_hopper
-from .direct import HopperDirect
+from .direct import HopperDirect, HopperDirectExperts
+from .grouped import HopperGrouped
 from .heuristics.alone import HOPPER_TABLE, HopperConfig, choose_hopper, hopper_candidates, hopper_estimate
+from .heuristics.experts import choose_experts
 from .heuristics.serving import ServingConfig, choose
-from .persistent import TALLEST, HopperPersistent
+from .persistent import HopperPersistent
 from .staged import HopperStaged
 
 HAS_GLUON = _gluon_for_hopper is not None
 
 __all__ = [
     "HOPPER_TABLE",
-    "TALLEST",
     "HopperConfig",
     "HopperDirect",
+    "HopperDirectExperts",
+    "HopperGrouped",
     "HopperPersistent",
     "HopperStaged",
     "ServingConfig",
     "choose",
+    "choose_experts",
     "choose_hopper",
     "hopper_candidates",
     "hopper_estimate",

@@ -10,7 +10,7 @@ sum, so A is put in that order too. Only `decode_in_order` keeps the order of K.
 import triton.language as tl
 
 from ...base import compile_time, gl, gluon_jit
-from .ptx import pair_fma, pair_mul, scale_pair, unpair
+from .ptx import pair_fma, pair_mul, ptx, scale_pair, unpair
 
 
 @compile_time
@@ -45,59 +45,79 @@ def _select_bits(x: tl.tensor, y: tl.tensor, FROM_X: tl.constexpr) -> tl.tensor:
 
 
 @gluon_jit
-def _to_bf16(signs: tl.tensor, magnitudes: tl.tensor, byte: tl.tensor, SMALL: tl.constexpr) -> tl.tuple:
+def _tiny_bf16(signs: tl.tensor, magnitudes: tl.tensor) -> tl.tuple:
     """A code `seem` placed as `s000000e em000000` reads as its value times 2^-126.
 
     Both nibbles of a byte are placed at once, the low one four bits short: each half of `signs` has the byte
-    from bit 8, and of `magnitudes` from bit 2. A SMALL scale has room for the 2^126.
+    from bit 8, and of `magnitudes` from bit 2.
     """
     both = _select_bits(signs, magnitudes, 0x88008800 - (1 << 32))
     PLACE: tl.constexpr = 0x81C081C0 - (1 << 32)
-    low, high = (both << 4) & PLACE, both & PLACE
-    if SMALL:
-        factor = (byte + (126 - small_gain(gl.bfloat16))) * 0x00800080
-    else:
-        low, high = pair_mul(low, 0x7E807E80, gl.bfloat16), pair_mul(high, 0x7E807E80, gl.bfloat16)
-        factor = scale_pair(byte)
-        factor = pair_fma(factor, 0, factor)  # Byte 255 means NaN, and Inf times 0 is that.
-    return pair_mul(low, factor, gl.bfloat16), pair_mul(high, factor, gl.bfloat16)
+    return (both << 4) & PLACE, both & PLACE
 
 
 @gluon_jit
-def _to_fp16(words: tl.tensor, byte: tl.tensor, U: tl.constexpr, SMALL: tl.constexpr) -> tl.tuple:
-    """A code placed as `s000eem0 00000000` reads as its value times 2^-14. Only the last multiply rounds."""
-    SIGNS: tl.constexpr = 0x80808080 - (1 << 32)
-    PLACE: tl.constexpr = 0x8E008E00 - (1 << 32)
-    low, high = _select_bits(words << 4, words << 1, SIGNS), _select_bits(words, words >> 3, SIGNS)
-    low, high = (low if U else low << 8) & PLACE, (high if U else high << 8) & PLACE
-    if SMALL:
-        factor = gl.maximum(byte - 98, 0) * 0x04000400
+def _tiny_pairs(words: tl.tensor, U: tl.constexpr, dtype: tl.constexpr) -> tl.tuple:
+    """The low and the high nibbles of bytes U and U + 2. In fp16, `s000eem0 00000000` reads as a value times 2^-14."""
+    if dtype == gl.float16:
+        SIGNS: tl.constexpr = 0x80808080 - (1 << 32)
+        PLACE: tl.constexpr = 0x8E008E00 - (1 << 32)
+        low, high = _select_bits(words << 4, words << 1, SIGNS), _select_bits(words, words >> 3, SIGNS)
+        pairs = (low if U else low << 8) & PLACE, (high if U else high << 8) & PLACE
     else:
+        pairs = _tiny_bf16(words if U else words << 8, words >> 6 if U else words << 2)
+    return pairs
+
+
+LARGEST_PLAIN_SCALE = tl.constexpr(128)
+
+
+@gluon_jit
+def plain_factor(byte: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The pair that brings tiny values to their true size. Up to LARGEST_PLAIN_SCALE, the type has room for it."""
+    return gl.maximum(byte - 98, 0) * 0x04000400 if dtype == gl.float16 else (byte + 126) * 0x00800080
+
+
+@gluon_jit
+def times_any_scale(pair: tl.tensor, byte: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Only the last multiply rounds."""
+    if dtype == gl.float16:
         first = gl.minimum(gl.maximum(byte - 127, -14), 15)
         second = gl.minimum(gl.maximum(byte - 127 - first, -14), 15)
-        first = (first + 15) * 0x04000400
-        low = pair_mul(pair_mul(low, 0x74007400, gl.float16), first, gl.float16)
-        high = pair_mul(pair_mul(high, 0x74007400, gl.float16), first, gl.float16)
+        pair = pair_mul(pair, (first + 15) * 0x04000400, dtype)
         factor = gl.where(byte == 255, 0x7E007E00, (second + 15) * 0x04000400)
-    return pair_mul(low, factor, gl.float16), pair_mul(high, factor, gl.float16)
+    else:
+        factor = scale_pair(byte)
+        factor = pair_fma(factor, 0, factor)  # Byte 255 means NaN, and Inf times 0 is that.
+    return pair_mul(pair, factor, dtype)
+
+
+@gluon_jit
+def _scaled(tiny: tl.tuple, byte: tl.tensor, SMALL: tl.constexpr, dtype: tl.constexpr) -> tl.tuple:
+    factor = plain_factor(byte - small_gain(dtype) if SMALL else 127, dtype)
+    low, high = pair_mul(tiny[0], factor, dtype), pair_mul(tiny[1], factor, dtype)
+    if not SMALL:
+        low, high = times_any_scale(low, byte, dtype), times_any_scale(high, byte, dtype)
+    return low, high
+
+
+@gluon_jit
+def scaled_pairs(words: tl.tensor, factor: tl.tensor, U: tl.constexpr, dtype: tl.constexpr) -> tl.tuple:
+    """Bytes U and U + 2 of each word, times a `plain_factor`, as the pairs p."""
+    low, high = _tiny_pairs(words, U, dtype)
+    return pair_mul(low, factor, dtype), pair_mul(high, factor, dtype)
 
 
 @gluon_jit
 def decode_words(
     words: tl.tensor, byte: tl.tensor, U: tl.constexpr, SMALL: tl.constexpr, dtype: tl.constexpr
 ) -> tl.tensor:
-    """Bytes U and U + 2 of each word, times the scale `byte`, along two new axes (h, p).
+    """Bytes U and U + 2 of each word, times the scale `byte`, as values along two new axes (h, p).
 
     SMALL is cheaper, but needs scales up to `largest_small_scale`, and leaves out the `small_gain`.
     """
-    if dtype == gl.float16:
-        low, high = _to_fp16(words, byte, U, SMALL)
-    else:
-        low, high = _to_bf16(words if U else words << 8, words >> 6 if U else words << 2, byte, SMALL)
+    low, high = _scaled(_tiny_pairs(words, U, dtype), byte, SMALL, dtype)
     return gl.join(unpair(low, dtype), unpair(high, dtype))
-
-
-LARGEST_PLAIN_SCALE = tl.constexpr(128)
 
 
 @gluon_jit
@@ -117,7 +137,8 @@ def decode_in_order(
     pairs = ()  # type: tuple
     for first in gl.static_range(0, 4, 2):
         twice = _permute_bytes(words[first], words[first + 1], 0x4400 + c * 0x1111)
-        low, high = _to_fp16(twice, byte, 1, PLAIN) if dtype == gl.float16 else _to_bf16(twice, twice << 2, byte, PLAIN)
+        tiny = _tiny_pairs(twice, 1, dtype) if dtype == gl.float16 else _tiny_bf16(twice, twice << 2)
+        low, high = _scaled(tiny, byte, PLAIN, dtype)
         pairs += (_permute_bytes(low, high, 0x5410), _permute_bytes(low, high, 0x7632))
     return pairs
 
@@ -125,6 +146,15 @@ def decode_in_order(
 # e4m3's normal numbers hold the FP4 values across twelve scales. At rung r, a code reads as its value times 2^(r - 5).
 E4M3_RUNGS = tl.constexpr(12)
 E4M3_UNIT_RUNG = tl.constexpr(5)
+# The rung of e4m3 that the largest scale of a row's first chunk gets. Outliers are likelier to lie below it.
+FIRST_RUNG = tl.constexpr(7)
+_ROW_MAXIMUM = tl.constexpr("""{
+    .reg .b32 other;
+    shfl.sync.bfly.b32 other, $1, 1, 31, -1;
+    max.s32 $0, $1, other;
+    shfl.sync.bfly.b32 other, $0, 2, 31, -1;
+    max.s32 $0, $0, other;
+}""")
 # The word $2 as eight bytes. Its magnitudes pick from the table $3, $4, and its signs are gathered beside them.
 _LOOK_UP = tl.constexpr("""{
     .reg .b32 picks, moved, signs;
@@ -141,12 +171,29 @@ _LOOK_UP = tl.constexpr("""{
 
 
 @gluon_jit
+def row_maximum(value: tl.tensor) -> tl.tensor:
+    """The largest `value` of the four lanes that share a row of B."""
+    return ptx(_ROW_MAXIMUM, (value,))
+
+
+@gluon_jit
+def e4m3_table(rung: tl.tensor, CHECKED: tl.constexpr) -> tl.tuple:
+    """The eight magnitudes in two words, and whether there is such a rung. If not, a CHECKED table has zeros."""
+    first, last = 0x14100800 + rung * 0x08080800, 0x24201C18 + rung * 0x08080808
+    fits = rung.to(gl.uint32) < E4M3_RUNGS
+    return (gl.where(fits, first, 0), gl.where(fits, last, 0)) if CHECKED else (first, last), fits
+
+
+@gluon_jit
+def look_up(words: tl.tensor, table: tl.tuple) -> tl.tuple:
+    """Each word's values, as the two words h."""
+    return gl.inline_asm_elementwise(_LOOK_UP, "=&r,=&r,r,r,r", [words, table[0], table[1]], (gl.int32,) * 2, True, 1)
+
+
+@gluon_jit
 def decode_to_e4m3(words: tl.tensor, rung: tl.tensor) -> tl.tensor:
     """Each word's values, along three new axes: h, and the two bits of j."""
-    table = [0x14100800 + rung * 0x08080800, 0x24201C18 + rung * 0x08080808]
-    low, high = gl.inline_asm_elementwise(
-        _LOOK_UP, "=&r,=&r,r,r,r", [words, table[0], table[1]], (gl.int32,) * 2, True, 1
-    )
+    low, high = look_up(words, e4m3_table(rung, False)[0])
     quads = gl.join(low, high)
     values = gl.join(gl.join(quads, quads >> 16), gl.join(quads >> 8, quads >> 24))
     return values.to(gl.int8).to(gl.float8e4nv, bitcast=True)

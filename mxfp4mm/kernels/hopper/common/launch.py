@@ -44,11 +44,9 @@ def in_one_launch(
 ) -> Multiply:
     new_out = allocator(problem.m, problem.width, problem.dtype)
 
-    def run(
-        a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None, table: Tensor | None = None
-    ) -> Tensor:
+    def run(a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensor:
         out = new_out()
-        start(pass_a(a), codes.data_ptr(), scales.data_ptr(), address(bias), address(table), out.data_ptr(), *rest)
+        start(pass_a(a), codes.data_ptr(), scales.data_ptr(), address(bias), out.data_ptr(), *rest)
         return out
 
     return run

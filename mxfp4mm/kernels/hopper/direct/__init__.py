@@ -1,5 +1,6 @@
 """For little work: straight from memory to registers."""
 
 from .config import HopperDirect
+from .experts import HopperDirectExperts
 
-__all__ = ["HopperDirect"]
+__all__ = ["HopperDirect", "HopperDirectExperts"]

@@ -9,6 +9,7 @@ from ...problem import Problem, as_constants
 from ...tiles import grid_for
 from ..common.launch import in_one_launch
 from .kernel import Sizes, direct_kernel
+from .sums import register_limit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,11 +45,10 @@ class HopperDirect:
         start = compile_launcher(
             direct_kernel,
             grid_for(problem, self.block_m, self.block_n),
-            (torch.int32, torch.int32, torch.uint8, problem.bias_type, problem.table_type, problem.dtype, problem.m),
+            (torch.int32, torch.int32, torch.uint8, problem.bias_type, problem.dtype, problem.m),
             (sizes,),
             num_warps=self.warps,
-            # Told that registers are plentiful, ptxas issues the loads early.
-            maxnreg=min(255, 2048 // (self.warps * self.blocks) // 8 * 8),
+            maxnreg=register_limit(self.warps, self.blocks),
             launch_pdl=self.overlap,
         )
         return Plan(str(self), in_one_launch(start, problem, problem.m, sizes))

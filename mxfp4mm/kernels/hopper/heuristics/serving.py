@@ -117,13 +117,7 @@ def _rounded_up(m: int) -> int:
 
 
 def choose(problem: Problem) -> ServingConfig:
-    rows, bits = problem.tile_rows, problem.activation_bits
-    if rows:
-        if rows <= 16 and bits != 8:
-            return _direct(rows, 64 if bits == 16 or rows == 8 else 32, 4, 3, rows == 16)
-        if rows == TALLEST.value:
-            return HopperPersistent(rows)
-        return HopperStaged(rows, 64 if rows <= 32 else 128, 1, 1, 3 if rows == 64 else 4, False)
+    bits = problem.activation_bits
     if bits == 4:  # Rounding inside the kernel changes which is best, and `choose_hopper` knows its cost.
         config = choose_hopper(*problem.shape)
         return dataclasses.replace(config, overlap=True) if isinstance(config, HopperDirect) else config

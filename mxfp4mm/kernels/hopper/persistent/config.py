@@ -37,7 +37,7 @@ class HopperPersistent:
         start = compile_launcher(
             persistent_kernel,
             (min(row_tiles * column_tiles, multiprocessors()), 1, 1),
-            (example, torch.uint8, torch.uint8, problem.bias_type, problem.table_type, problem.dtype, *sizes),
+            (example, torch.uint8, torch.uint8, problem.bias_type, problem.dtype, *sizes),
             (),
             ALL_BYTES.value,
             num_warps=16,

@@ -33,7 +33,7 @@ def _read_eight(addresses: tl.tensor, out: tl.tensor) -> tl.tensor:
 
 
 @gluon_jit
-def _write_tiles(out: tl.tensor, table: tl.tensor, shared: tl.tensor, sizes: Sizes) -> None:
+def _write_tiles(out: tl.tensor, shared: tl.tensor, sizes: Sizes) -> None:
     """Sixteen threads hold a row of the tile, eight columns each."""
     layout: tl.constexpr = row_major_layout([32, BLOCK_N], 8, gl.num_warps())
     column, own = axis_index(BLOCK_N, 1, 2, layout), gl.zeros([32, BLOCK_N], gl.int32, layout)
@@ -41,15 +41,14 @@ def _write_tiles(out: tl.tensor, table: tl.tensor, shared: tl.tensor, sizes: Siz
     at = own + (shared + SUMS_AT + row * 256 + (piece ^ row) * 16)
     await_earlier_launches()
     for number in range(gl.program_id(0), sizes.row_tiles * sizes.column_tiles, gl.num_programs(0)):
-        tile = numbered_tile(number, table, sizes)
-        if tile.rows > 0:
-            for warpgroup in gl.static_range(2):
-                signal(WRITTEN + warpgroup, WRITTEN_THREADS)
-            await_signals(SUMMED, SUMMED_THREADS)
-            for first in range(0, tile.rows, 16):
-                top, low = _read_eight(at + 256 * first, out), _read_eight(at + 256 * (first + 8), out)
-                store(out, top, tile, own + (first + row), column, sizes)
-                store(out, low, tile, own + (first + 8 + row), column, sizes)
+        tile = numbered_tile(number, sizes)
+        for warpgroup in gl.static_range(2):
+            signal(WRITTEN + warpgroup, WRITTEN_THREADS)
+        await_signals(SUMMED, SUMMED_THREADS)
+        for first in range(0, tile.rows, 16):
+            top, low = _read_eight(at + 256 * first, out), _read_eight(at + 256 * (first + 8), out)
+            store(out, top, tile, own + (first + row), column, sizes)
+            store(out, low, tile, own + (first + 8 + row), column, sizes)
 
 
 @gluon_jit(do_not_specialize=["m", "n", "k", "block_m", "row_tiles", "column_tiles"])
@@ -58,7 +57,6 @@ def persistent_kernel(
     codes: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
-    table: tl.tensor,
     out: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
@@ -83,10 +81,10 @@ def persistent_kernel(
     shared, warp = ptx("mov.u32 $0, global_smem;", ()), warp_number()
     if warp < 8:
         ptx("setmaxnreg.inc.sync.aligned.u32 216;", ())
-        multiply_tiles(bias, table, shared, sizes, out.dtype.element_ty == gl.float16)
+        multiply_tiles(bias, shared, sizes, out.dtype.element_ty == gl.float16)
     else:
         ptx("setmaxnreg.dec.sync.aligned.u32 40;", ())
         if warp < 12:
-            _write_tiles(out, table, shared, sizes)
+            _write_tiles(out, shared, sizes)
         else:
-            load_tiles(codes, scales, table, shared, sizes)
+            load_tiles(codes, scales, shared, sizes)

@@ -39,11 +39,10 @@ class Sizes(NamedTuple):
 
 
 @gluon_jit
-def numbered_tile(number: tl.tensor, table: tl.tensor, sizes: Sizes) -> Tile:
-    """Dense tiles go along bands of a few row tiles, so that those which run together share much in L2."""
-    BAND: tl.constexpr = _BAND if table is None else 1
-    first = number // (BAND * sizes.column_tiles) * BAND
-    within, band = number - first * sizes.column_tiles, gl.minimum(sizes.row_tiles - first, BAND)
-    tile = tile_at(table, sizes.m, first + within % band, within // band, sizes.block_m, BLOCK_N)
+def numbered_tile(number: tl.tensor, sizes: Sizes) -> Tile:
+    """Tiles go along bands of a few row tiles, so that those which run together share much in L2."""
+    first = number // (_BAND * sizes.column_tiles) * _BAND
+    within, band = number - first * sizes.column_tiles, gl.minimum(sizes.row_tiles - first, _BAND)
+    tile = tile_at(sizes.m, first + within % band, within // band, sizes.block_m, BLOCK_N)
     rows = first_lanes(gl.minimum(tile.rows, sizes.block_m))
-    return Tile(tile.first_row, rows, tile.first_column, tile.expert, tile.split, number)
+    return Tile(tile.first_row, rows, tile.first_column, tile.split, number)

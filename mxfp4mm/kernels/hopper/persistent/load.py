@@ -65,7 +65,7 @@ class _Source(NamedTuple):
 @gluon_jit
 def _source(codes: tl.tensor, scales: tl.tensor, tile: Tile, sizes: Sizes) -> _Source:
     """A tile that reaches past N reads its first half twice."""
-    lane, row = thread_number() & 31, first_weight_row(tile, sizes)
+    lane, row = thread_number() & 31, first_weight_row(tile)
     half = gl.where(tile.first_column + 64 < sizes.n, 64, 0)
     codes += (row + lane // 8 * 16) * (sizes.k // 2) + lane % 8 * 16
     scales += scale_offset(row + (lane // 8 * 32 & (half | 32)), 0, sizes.k) + lane % 8 * 16
@@ -94,20 +94,18 @@ def _load_step(stage: tl.tensor, source: _Source, step: tl.tensor, tile: Tile) -
 
 
 @gluon_jit
-def load_tiles(codes: tl.tensor, scales: tl.tensor, table: tl.tensor, shared: tl.tensor, sizes: Sizes) -> None:
+def load_tiles(codes: tl.tensor, scales: tl.tensor, shared: tl.tensor, sizes: Sizes) -> None:
     ours = warp_number() & (STAGES - 1)
     step = ours
     ptx(_FETCH_MAP, ())
-    if table is None:
-        _prefetch(_source(codes, scales, numbered_tile(gl.program_id(0), table, sizes), sizes), step, sizes)
+    _prefetch(_source(codes, scales, numbered_tile(gl.program_id(0), sizes), sizes), step, sizes)
     await_earlier_launches()
     for number in range(gl.program_id(0), sizes.row_tiles * sizes.column_tiles, gl.num_programs(0)):
-        tile = numbered_tile(number, table, sizes)
-        if tile.rows > 0:
-            source = _source(codes, scales, tile, sizes)
-            while step < sizes.k // 64:
-                await_signals(USED + ours, USED_THREADS)
-                _load_step(shared + ours * STAGE_BYTES, source, step, tile)
-                step += STAGES
-            step -= sizes.k // 64
+        tile = numbered_tile(number, sizes)
+        source = _source(codes, scales, tile, sizes)
+        while step < sizes.k // 64:
+            await_signals(USED + ours, USED_THREADS)
+            _load_step(shared + ours * STAGE_BYTES, source, step, tile)
+            step += STAGES
+        step -= sizes.k // 64
     await_signals(USED + ours, USED_THREADS)  # No barrier is left half met.

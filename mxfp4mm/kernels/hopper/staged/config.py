@@ -82,7 +82,7 @@ class HopperStaged:
             block_m=(self.block_m in (8, 16, 32, 64, 128, 256), "a power of two from 8 to 256"),
             block_n=(self.block_n in (64, 128, 256, 512), "a power of two from 64 to 512"),
             parts=(self.warps in (4, 8, 16, 32), "a power of two that keeps a block within 32 warps"),
-            splits=(self.splits == 1 or (self.splits > 1 and not problem.tile_rows), "at least 1, and 1 for experts"),
+            splits=(self.splits >= 1, "at least 1"),
             stages=(self.stages >= 2, "at least 2"),
             fused=(not self.fused or problem.activation_bits != 8, "False for 8 bits"),
         )
@@ -93,7 +93,6 @@ class HopperStaged:
             torch.uint8,
             torch.uint8,
             problem.bias_type,
-            problem.table_type,
         )
         start = compile_launcher(
             staged_kernel,
@@ -120,7 +119,7 @@ class HopperStaged:
         else:
             grid, warps = (rows // 8, cdiv(chunks, 2), 1), 4
             a_type, slab_type = torch.int32, problem.dtype if bits == 16 else torch.bfloat16
-        pointers = (a_type, problem.table_type, slab_type, torch.float32, torch.int32 if counters else None)
+        pointers = (a_type, slab_type, torch.float32, torch.int32 if counters else None)
         sizes = (problem.m, problem.k, chunks, self.block_m, counters)
         mode = as_constants(dataclasses.replace(problem.layer, n=0, k=0, width=0))
         start = compile_launcher(slab_kernel, grid, (*pointers, *sizes), (mode,), num_warps=warps, launch_pdl=True)
@@ -138,14 +137,12 @@ class HopperStaged:
         new_scratch = allocator(1, arrivals_at + 4 * counters, torch.uint8)
         start_slabs, slab_sizes = self._slab_launcher(problem, chunks, counters)
 
-        def run(
-            a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None, table: Tensor | None = None
-        ) -> Tensor:
+        def run(a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensor:
             out, scratch = new_out(), new_scratch()
-            slabs, tiles = scratch.data_ptr(), address(table)
+            slabs = scratch.data_ptr()
             tokens, partials, arrivals = slabs + scales_at, slabs + partials_at, slabs + arrivals_at
-            start_slabs(a.data_ptr(), tiles, slabs, tokens, arrivals, *slab_sizes)
-            inputs = slabs, codes.data_ptr(), scales.data_ptr(), address(bias), tiles
+            start_slabs(a.data_ptr(), slabs, tokens, arrivals, *slab_sizes)
+            inputs = slabs, codes.data_ptr(), scales.data_ptr(), address(bias)
             start(*inputs, out.data_ptr(), tokens, partials, arrivals, m, constant)
             return out
 
@@ -160,9 +157,7 @@ class HopperStaged:
         def run(a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensor:
             out, scratch = new_out(), new_scratch()
             partials = scratch.data_ptr()
-            start(
-                a.data_ptr(), codes.data_ptr(), scales.data_ptr(), address(bias), None, 0, 0, partials, 0, m, constant
-            )
+            start(a.data_ptr(), codes.data_ptr(), scales.data_ptr(), address(bias), 0, 0, partials, 0, m, constant)
             start_reduce(partials, out.data_ptr(), size, splits, _REDUCE_BLOCK)
             return out
 

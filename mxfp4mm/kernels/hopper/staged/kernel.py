@@ -10,9 +10,11 @@ from ...tiles import Tile, first_weight_row, this_tile
 from ..common.decoder import (
     E4M3_RUNGS,
     E4M3_UNIT_RUNG,
+    FIRST_RUNG,
     decode_to_e4m3,
     decode_words,
     largest_small_scale,
+    row_maximum,
     small_gain,
     wide_type,
 )
@@ -24,16 +26,6 @@ from .slabs import to_slabs
 
 # Gluon renamed this after Triton 3.6.
 _HAS_REINTERPRET = tl.constexpr(bool(gl) and hasattr(gl.shared_memory_descriptor, "reinterpret"))
-# The rung of e4m3 that the largest scale of a row's first chunk gets. Outliers are likelier to lie below it.
-_FIRST_RUNG = tl.constexpr(7)
-# The largest of $1 in this lane's row of B.
-_ROW_MAXIMUM = tl.constexpr("""{
-    .reg .b32 other;
-    shfl.sync.bfly.b32 other, $1, 1, 31, -1;
-    max.s32 $0, $1, other;
-    shfl.sync.bfly.b32 other, $0, 2, 31, -1;
-    max.s32 $0, $0, other;
-}""")
 
 
 class Activations(NamedTuple):
@@ -94,9 +86,9 @@ def _by_row(both: tl.tensor, weights: Weights) -> tl.tensor:
 @gluon_jit
 def _lowest_scales(weights: Weights) -> tl.tensor:
     """The two rows' scale bytes at e4m3's lowest rung, side by side. The bounds keep such sums inside fp32."""
-    top, low = ptx(_ROW_MAXIMUM, (weights.scales & 0xFF,)), ptx(_ROW_MAXIMUM, (weights.scales >> 8 & 0xFF,))
+    top, low = row_maximum(weights.scales & 0xFF), row_maximum(weights.scales >> 8 & 0xFF)
     top, low = gl.minimum(gl.maximum(top, 40), 200), gl.minimum(gl.maximum(low, 40), 200)
-    return top - _FIRST_RUNG | low - _FIRST_RUNG << 8
+    return top - FIRST_RUNG | low - FIRST_RUNG << 8
 
 
 @gluon_jit
@@ -241,7 +233,6 @@ def staged_kernel(
     codes: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
-    table: tl.tensor,
     out: tl.tensor,
     token_scales: tl.tensor,
     partials: tl.tensor,
@@ -262,9 +253,7 @@ def staged_kernel(
         await_earlier_launches()
     else:  # B is read before this kernel's own wait, so no older copy of it may linger in L1.
         ptx("fence.acquire.gpu;", ())
-    tile = this_tile(table, m, T.block_m, T.block_n)
-    if table is not None and tile.rows == 0:
-        return
+    tile = this_tile(m, T.block_m, T.block_n)
     slab_shape: tl.constexpr = [T.shared_bytes // (64 * T.block_m), T.block_m, 32]
     memory = gl.allocate_shared_memory(wide_type(T.bits, T.fp16), slab_shape, gl.NVMMASharedLayout(64, 16))
     thread, warp = thread_number(), warp_number()
@@ -273,7 +262,7 @@ def staged_kernel(
 
     first_step = tile.split * T.steps
     strips = (thread & (2 * T.block_n - 64)) // 2  # the first row of this thread's two
-    weight_row = first_weight_row(tile, T) + strips
+    weight_row = first_weight_row(tile) + strips
     column, group = (thread >> 2 & 8) + (thread & 7), thread >> 3 & 3
     source = Source(
         codes + weight_row * (T.k // 2) + code_offset(column, 4 * part + group, T.k),

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from ...base import compile_time, gl, gluon_jit
 from ...problem import Layer
-from ..common.barriers import await_phase
+from ..common.barriers import await_phase, init_barrier
 from ..common.ptx import ptx, read_four_words
 
 
@@ -80,12 +80,6 @@ _COPY_SLABS = tl.constexpr("""{
     @leader mbarrier.arrive.expect_tx.shared.b64 _, [$3], $5;
     @leader cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$2], [$4], $5, [$3];
 }""")
-_INIT_BARRIER = tl.constexpr("""{
-    .reg .pred owner;
-    setp.ne.b32 owner, $1, 0;
-    @owner mbarrier.init.shared.b64 [$2], 1;
-    fence.mbarrier_init.release.cluster;
-}""")
 
 
 @gluon_jit
@@ -151,7 +145,7 @@ def copy_slabs(
 
 @gluon_jit
 def init_slab_barriers(place: Place, T: tl.constexpr) -> None:
-    ptx(_INIT_BARRIER, ((place.thread < T.stages).to(gl.int32), place.shared + T.barriers + 8 * place.thread))
+    init_barrier(place.shared + T.barriers + 8 * place.thread, 1, place.thread < T.stages)
 
 
 @gluon_jit

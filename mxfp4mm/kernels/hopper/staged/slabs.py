@@ -11,7 +11,6 @@ import triton.language as tl
 
 from ...base import axis_index, gl, gluon_jit, row_major_layout
 from ...rounding import magnitude_bits, token_scale, widen
-from ...tiles import rows_in_use
 from ..common.overlap import await_earlier_launches, let_next_launch_start
 from ..common.rounding import activations, before_rounding
 
@@ -94,7 +93,6 @@ def _clear(arrivals: tl.tensor, counters: tl.tensor) -> None:
 @gluon_jit(do_not_specialize=["m", "chunks", "block_m", "counters"])
 def slab_kernel(
     a: tl.tensor,
-    table: tl.tensor,
     slabs: tl.tensor,
     token_scales: tl.tensor,
     arrivals: tl.tensor,
@@ -111,9 +109,7 @@ def slab_kernel(
     let_next_launch_start()
     first_row, sizes = gl.program_id(0) * (1 if P.bits == 8 else 8), _Sizes(k, chunks, block_m)
     row_in_tile = first_row & (block_m - 1)
-    rows = m - (first_row - row_in_tile) if table is None else rows_in_use(table, m, first_row // block_m, block_m)
-    if table is not None and rows == 0:
-        return
+    rows = m - (first_row - row_in_tile)
     slabs += (first_row - row_in_tile).to(gl.int64) * chunks * 128
     if P.bits == 8:
         scale = _write_e4m3_row(a + first_row.to(gl.int64) * k, slabs, row_in_tile, row_in_tile < rows, sizes)

@@ -1,0 +1,123 @@
+"""The direct kernel for experts with few choices each."""
+
+import dataclasses
+
+import torch
+import triton.language as tl
+
+from ...base import axis_index, cdiv, gl, gluon_jit, require_config, row_major_layout, scale_offset
+from ...moe.epilogue import finish, load_ending
+from ...moe.launch import Start, precompiled
+from ...moe.problem import Mixture, Projection
+from ...moe.tiles import row_of_a, row_tile
+from ...problem import as_constants
+from ...rows import Form
+from ..common.overlap import await_earlier_launches, let_next_launch_start
+from .sums import Operands, needs_general_decoder, own_indices, own_place, own_steps, register_limit, sum_direct
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sizes(Projection):
+    block_n: int
+    block_m: int = 8
+    ahead: int = 0
+
+
+@gluon_jit
+def _b_rows(first_column: tl.tensor, r: tl.tensor, eighth: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    """A lane's rows of the expert's B. Where a gate's rows all come first, the eights take turns between the halves."""
+    if D.gate is None or D.interleaved:
+        rows = first_column + 8 * eighth + r
+    else:
+        rows = (first_column >> 1) + (8 * (eighth >> 1) + (eighth & 1) * (D.width // 2)) + r
+    return rows
+
+
+@gluon_jit
+def _add_warps(parts: tl.tensor, layout: tl.constexpr, D: tl.constexpr) -> tl.tensor:
+    """The sum of `parts` [warp, row, column], with its columns interleaved."""
+    if D.gate is not None and not D.interleaved:
+        parts = parts.reshape(gl.num_warps(), D.block_m, D.block_n // 16, 2, 8).permute(0, 1, 2, 4, 3)
+        parts = parts.reshape(gl.num_warps(), D.block_m, D.block_n)
+    swizzle: tl.constexpr = gl.SwizzledSharedLayout(8, 2, min(4, D.block_n // 8), [2, 1, 0])
+    return gl.sum(gl.allocate_shared_memory(gl.float32, parts.shape, swizzle, parts).load(layout), 0)
+
+
+@gluon_jit
+def direct_experts_kernel(
+    a: tl.tensor,
+    a_scales: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    weights: tl.tensor,
+    ids: tl.tensor,
+    table: tl.tensor,
+    order: tl.tensor,
+    out: tl.tensor,
+    D: tl.constexpr,
+) -> None:
+    """A block holds some columns of a row tile, and shares them among its threads as `direct_kernel` does."""
+    COLUMNS: tl.constexpr = D.out_width * (1 if D.gate is None else 2)
+    number, first_column = (
+        gl.program_id(0) // (COLUMNS // D.block_n),
+        gl.program_id(0) % (COLUMNS // D.block_n) * D.block_n,
+    )
+    first_of_b = gl.minimum(first_column, D.n - D.block_n) if D.n < COLUMNS else first_column
+    WIDTH: tl.constexpr = min(max(D.block_m * D.block_n // (32 * gl.num_warps()), 2), 4)
+    layout: tl.constexpr = row_major_layout([gl.num_warps(), D.block_m, D.block_n], WIDTH, gl.num_warps(), 32, 1)
+    summed: tl.constexpr = gl.SliceLayout(0, layout)
+    row, column = axis_index(D.block_m, 0, 2, summed), first_column + axis_index(D.block_n, 1, 2, summed)
+    r, quarter = own_place()
+    await_earlier_launches()
+    let_next_launch_start()
+    # The choice is loaded beside the tile, and not after it: a block is too brief for two trips to memory.
+    own_row = row if D.gate is None else r.to(gl.int32)
+    choice = number + 0 * own_row if order is None else gl.load(order + 8 * number + own_row, volatile=True)
+    tile = row_tile(ids, table, number, D.experts)
+    if tile.rows == 0:
+        return
+
+    first_b_row = tile.expert.to(gl.uint32).to(gl.int64) * D.n
+    eighth, word = own_indices(D.block_n // 8, 2)
+    rows = _b_rows(first_of_b.to(gl.uint32), r, eighth, D)
+    words = codes + first_b_row * (D.k // 8) + (quarter // 2 * 64 + quarter % 2 * 2)
+    words += (rows >> 4).to(gl.int64) * (2 * D.k) + ((rows & 15) * 4 + word)
+    rows = _b_rows(first_of_b.to(gl.uint32), r, own_indices(D.block_n // 8, 1)[0], D)
+    scales += scale_offset(first_b_row, 0, D.k) + scale_offset(0, quarter // 2, D.k)
+    pairs = a + 8 * quarter + row_of_a(choice, tile, r.to(gl.int32), D) * (D.k // 2) + own_indices(1, 8)[1]
+    source = Operands(pairs, words, scales + scale_offset(rows.to(gl.int64), 0, D.k))
+
+    ending = load_ending(bias, weights, choice, tile, row, column, D)
+
+    steps = own_steps(D.k)
+    parts, large = sum_direct(source, codes, None, tile, steps, D, True)
+    if needs_general_decoder(large, D):
+        parts = sum_direct(source, codes, None, tile, steps, D, False)[0]
+    finish(out, _add_warps(parts, layout, D), ending, D)
+
+
+@dataclasses.dataclass(frozen=True)
+class HopperDirectExperts:
+    """Small blocks with the shortest start. Rounded activations are multiplied in bf16."""
+
+    block_n: int  # 16, 32 or 64
+    warps: int  # that share K
+    blocks: int  # that the registers must let share a multiprocessor
+
+    def form(self, projection: Projection) -> Form | None:
+        return Form.of(projection.k, projection.bits)
+
+    def launcher(self, mixture: Mixture, projection: Projection, block_m: int) -> Start:
+        require_config(self, block_m=(block_m in (1, 8), "1 or 8"))
+        in_wide_type = dataclasses.replace(projection, bits=16, fp16=projection.fp16 and projection.bits == 16)
+        sizes = _Sizes(**vars(in_wide_type), block_n=self.block_n)
+        return precompiled(
+            direct_experts_kernel,
+            mixture.most_tiles(block_m) * cdiv(projection.columns, self.block_n),
+            (torch.int32, None, torch.int32, torch.uint8, *mixture.pointer_types(projection, block_m > 1)),
+            (),
+            (as_constants(sizes),),
+            num_warps=self.warps,
+            maxnreg=register_limit(self.warps, self.blocks),
+        )

@@ -1,0 +1,208 @@
+"""The direct kernels' loop over K."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from ...base import axis_index, gl, gluon_jit, scale_offset
+from ...epilogue import load_bias
+from ...tiles import Tile
+from ..common.decoder import decode_words, in_decoder_order, largest_small_scale, small_gain, wide_type
+from ..common.overlap import prefetch
+from ..common.ptx import SYNC_ANY, WARP_ANY, hopper, pair_larger_magnitude, ptx, thread_number, warp_number
+from ..common.rounding import activations, before_rounding
+
+# Weights are read once, so they should be the first to leave L2.
+_LOAD_ONCE = tl.constexpr("""{
+    .reg .b64 policy;
+    createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
+    ld.relaxed.cta.global.L2::cache_hint.v2.b32 {$0, $1}, [$2], policy;
+}""")
+# 1.5 times a group's scale, twice over. $1 is the largest pair of this lane's half of the group.
+_LEAST_BINADE = tl.constexpr("""{
+    .reg .b32 top, other;
+    shfl.sync.bfly.b32 other, $1, 1, 31, -1;
+    max.xorsign.abs.bf16x2 top, $1, other;
+    prmt.b32 other, top, 0, 0x1032;
+    max.xorsign.abs.bf16x2 top, top, other;
+    add.s32 top, top, 0x00200020;
+    lop3.b32 top, top, 0x7F807F80, 0x00400040, 0xEA;
+    mov.b32 other, 0x3E803E80;
+    mul.rn.bf16x2 top, top, other;
+    mov.b32 other, 0x00600060;
+    max.bf16x2 $0, top, other;
+}""")
+# As _ROUND_PAIR, but without the detour through units of the scale: the magic number is 64 times
+# 1.5 times the binade, which is at least $2. That overflows for values from 2^122.
+_ROUND_SMALL_PAIR = tl.constexpr("""{
+    .reg .b32 binade, times;
+    lop3.b32 binade, $1, 0x7F807F80, 0x00400040, 0xEA;
+    max.bf16x2 binade, binade, $2;
+    mov.b32 times, 0x42804280;
+    fma.rn.bf16x2 $0, binade, times, $1;
+    mov.b32 times, 0xC280C280;
+    fma.rn.bf16x2 $0, binade, times, $0;
+}""")
+
+
+class Operands(NamedTuple):
+    """A thread's share of a step: the addresses of its pairs, words and scale bytes, or those themselves."""
+
+    a: tl.tensor
+    codes: tl.tensor
+    scales: tl.tensor
+
+
+@gluon_jit
+def own_indices(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    """Indices into what one thread holds: [1, ROWS, 1, 1, WIDTH] of [warp, row / 8, r, c, column]."""
+    layout: tl.constexpr = gl.BlockedLayout(
+        [1, ROWS, 1, 1, WIDTH], [1, 1, 8, 4, 1], [gl.num_warps(), 1, 1, 1, 1], [4, 3, 2, 1, 0]
+    )
+    return axis_index(ROWS, 1, 5, layout), axis_index(WIDTH, 4, 5, layout)
+
+
+@gluon_jit
+def _of_all_threads(own: tl.tensor) -> tl.tensor:
+    """What the threads hold, as one [warp, row, c, column] tensor. Nothing moves."""
+    whole = own.broadcast_to(gl.num_warps(), own.shape[1], 8, 4, own.shape[4])
+    return whole.reshape(gl.num_warps(), 8 * own.shape[1], 4, own.shape[4])
+
+
+@gluon_jit
+def _load_in_order(pointers: tl.tensor, text: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """Run a load of WIDTH words. ptxas keeps relaxed loads in order; plain ones it may delay past a wait."""
+    constraints: tl.constexpr = "=r," * WIDTH + "l," * (WIDTH - 1) + "l"
+    return gl.inline_asm_elementwise(text, constraints, [pointers], gl.int32, False, WIDTH)
+
+
+@gluon_jit
+def _load_direct(source: Operands, step: tl.tensor, K: tl.constexpr) -> Operands:
+    """This thread's share of a step of A, B and the scales."""
+    a, codes, scales = source
+    WARPS: tl.constexpr = gl.num_warps()
+    pairs = _load_in_order(a + step * (32 * WARPS), "ld.relaxed.cta.global.v4.b32 {$0, $1, $2, $3}, [$4];", 4)
+    words = _load_in_order(codes + step * (128 * WARPS), _LOAD_ONCE, 2)
+    scales += scale_offset(0, step * (2 * WARPS), K)
+    scale_bytes = _load_in_order(scales, "ld.relaxed.cta.global.u8 $0, [$1];", 1)
+    return Operands(pairs, words, scale_bytes)
+
+
+@gluon_jit
+def prefetch_steps(codes: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, warp: tl.tensor, D: tl.constexpr) -> None:
+    """The warps share out the tile's strips, for COUNT steps from `first`. `codes` is the tile's first word."""
+    STRIPS: tl.constexpr = D.block_n // 16
+    WORDS: tl.constexpr = 128 * gl.num_warps()  # of a strip, in a step
+    for turn in gl.static_range(0, COUNT * STRIPS, gl.num_warps()):
+        piece = (turn + warp).to(gl.uint32)
+        word = (first + (piece // STRIPS).to(gl.int32)) * WORDS
+        wanted = (piece < COUNT * STRIPS) & (word < 2 * D.k)
+        prefetch(codes + (piece % STRIPS * (2 * D.k) + word), 4 * gl.minimum(WORDS, 2 * D.k - word), wanted)
+
+
+@gluon_jit
+def _multiply_direct(
+    loaded: Operands, total: tl.tensor, large: tl.tensor, D: tl.constexpr, SMALL: tl.constexpr
+) -> tl.tuple:
+    """Add a step to `total`.
+
+    SMALL needs small scales in B, and a rounded A below 2^122. If not, `large` passes `largest_small_scale`.
+    """
+    pairs, words, scale_bytes = loaded
+    WARPS: tl.constexpr = gl.num_warps()
+    pairs = before_rounding(pairs, D)
+    if SMALL:
+        large = gl.maximum(large, gl.max(scale_bytes))
+    if SMALL and D.bits == 4:
+        largest = gl.expand_dims(gl.reduce(pairs, 4, pair_larger_magnitude), 4)
+        least = gl.inline_asm_elementwise(_LEAST_BINADE, "=r,r", [largest], gl.int32, True, 1)
+        pairs = gl.inline_asm_elementwise(_ROUND_SMALL_PAIR, "=r,r,r", [pairs, least], gl.int32, True, 1)
+        values = in_decoder_order(_of_all_threads(pairs).reshape(WARPS, D.block_m, 32), gl.bfloat16)
+        # The top byte of `least` is 123 or more for a group with a value from 2^122.
+        large = gl.maximum(large, (gl.max(least) >> 24) + (largest_small_scale(gl.bfloat16) - 122))
+    else:
+        values = activations(_of_all_threads(pairs).reshape(WARPS, D.block_m, 32), D)
+    halves = gl.split(values.permute(0, 3, 2, 1))
+    words = _of_all_threads(words)
+    byte = gl.convert_layout(_of_all_threads(scale_bytes), words.type.layout, True)
+    mma: tl.constexpr = total.type.layout
+    for u in gl.static_range(2):
+        weights = decode_words(words, byte, u, SMALL, wide_type(D.bits, D.fp16)).permute(0, 1, 3, 5, 2, 4)
+        total = hopper.mma_v2(
+            gl.convert_layout(weights.reshape(WARPS, D.block_n, 32), gl.DotOperandLayout(0, mma, 2), True),
+            gl.convert_layout(halves[u], gl.DotOperandLayout(1, mma, 2), assert_trivial=True),
+            total,
+        )
+    return total, large
+
+
+@gluon_jit
+def sum_direct(
+    source: Operands,
+    codes: tl.tensor,
+    bias: tl.tensor,
+    tile: Tile,
+    steps: tl.tensor,
+    D: tl.constexpr,
+    SMALL: tl.constexpr,
+) -> tl.tuple:
+    """Every warp's sum over its `steps`, as [warp, BLOCK_M, BLOCK_N]. Loads run ahead of the arithmetic."""
+    mma: tl.constexpr = gl.NVMMADistributedLayout([2, 0], [gl.num_warps(), 1, 1], [1, 16, 8])
+    total = gl.zeros([gl.num_warps(), D.block_n, D.block_m], gl.float32, mma)
+    large = gl.to_tensor(0)
+    warp = warp_number() if D.ahead > 0 else 0
+    GAIN: tl.constexpr = 2.0 ** small_gain(wide_type(D.bits, D.fp16)) if SMALL else 1.0
+    if bias is not None:
+        total += load_bias(bias, tile, axis_index(D.block_n, 1, 3, mma), thread_number() < 32, D) * (1 / GAIN)
+    SHARED_STEPS: tl.constexpr = D.k // (64 * gl.num_warps())  # Only some warps have a step after these.
+    STEPS: tl.constexpr = (D.k + 64 * gl.num_warps() - 1) // (64 * gl.num_warps())
+    ROLLING: tl.constexpr = SMALL and D.ahead > 0 and D.ahead < STEPS
+    AHEAD: tl.constexpr = 2
+    HELD: tl.constexpr = source.a.numel + source.codes.numel + source.scales.numel  # registers for a step
+    # Inside a loop ptxas waits for all loads at once. So a short K is unrolled, if the registers allow.
+    if SMALL and STEPS > 1 and STEPS <= 8 and HELD * gl.num_warps() <= 448:
+        queued = ()  # type: tuple
+        for step in gl.static_range(STEPS + AHEAD):
+            if step < STEPS:
+                queued += (_load_direct(source, step if step < STEPS - 1 else steps - 1, D.k),)
+            if ROLLING and step + D.ahead < STEPS:
+                prefetch_steps(codes, step + D.ahead, 1, warp, D)
+            if step >= AHEAD and (step - AHEAD < SHARED_STEPS or steps == STEPS):
+                total, large = _multiply_direct(queued[step - AHEAD], total, large, D, SMALL)
+    elif steps > 0:
+        loaded = _load_direct(source, 0, D.k)
+        for step in range(1, steps):
+            following = _load_direct(source, step, D.k)
+            if ROLLING:
+                prefetch_steps(codes, step - 1 + D.ahead, 1, warp, D)
+            total, large = _multiply_direct(loaded, total, large, D, SMALL)
+            loaded = following
+        total, large = _multiply_direct(loaded, total, large, D, SMALL)
+    return total.permute(0, 2, 1) * GAIN, large
+
+
+def register_limit(warps: int, blocks: int) -> int:
+    """Told that registers are plentiful, ptxas issues the loads early."""
+    return min(255, 2048 // (warps * blocks) // 8 * 8)
+
+
+@gluon_jit
+def own_place() -> tl.tuple:
+    """This thread's r, and which quarter of two groups it holds among those of a step."""
+    thread = thread_number().to(gl.uint32)
+    return thread >> 2 & 7, thread >> 5 << 2 | thread & 3
+
+
+@gluon_jit
+def own_steps(K: tl.constexpr) -> tl.tensor:
+    WARPS: tl.constexpr = gl.num_warps()
+    steps = gl.to_tensor(K // (64 * WARPS))
+    if K % (64 * WARPS) != 0:  # The vote shows ptxas that a warp's lanes agree.
+        steps += ptx(WARP_ANY, ((thread_number().to(gl.uint32) < K // 2 % (32 * WARPS)).to(gl.int32),))
+    return steps
+
+
+@gluon_jit
+def needs_general_decoder(large: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    """Whether any thread of the block met a value beyond the SMALL arithmetic."""
+    return ptx(SYNC_ANY, ((large > largest_small_scale(wide_type(D.bits, D.fp16))).to(gl.int32),)) != 0

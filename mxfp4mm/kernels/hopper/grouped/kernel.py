@@ -1,0 +1,147 @@
+"""The kernel's entry, which gives each warp its job, and the twelve multiplying warps."""
+
+import triton.language as tl
+
+from ...base import compile_time, gl, gluon_jit
+from ...moe.epilogue import load_expert_bias
+from ..common.barriers import await_phase, init_barrier, signal
+from ..common.overlap import await_earlier_launches, let_next_launch_start
+from ..common.ptx import block_barrier, hopper, ptx, thread_number, warp_number
+from ..common.sums import zero_sums
+from .layout import (
+    FREE_AT,
+    ITEMS,
+    LOADED_AT,
+    LOADERS,
+    MULTIPLIERS,
+    READY_AT,
+    RING_AT,
+    SCALES_AT,
+    SLAB_BYTES,
+    USED,
+    USED_THREADS,
+    WARPGROUPS,
+    Ring,
+    Sizes,
+    advance,
+    await_item,
+    b_row,
+    free_item,
+    item_at,
+    rounds_of,
+    scale_runs,
+    shared_bytes,
+)
+from .load import load_items
+from .schedule import schedule_items
+from .steps import Step, Window, e4m3_step, own_codes, unit_of, wide_step
+from .write import write_results
+
+
+@compile_time
+def _trade_text(direction: str, registers: int) -> str:
+    return f"setmaxnreg.{direction}.sync.aligned.u32 {registers};"
+
+
+@gluon_jit
+def _scale_at(row: tl.tensor, slab: tl.tensor, sizes: Sizes, M: tl.constexpr) -> tl.tensor:
+    """Where this lane's scale of the expert's `row` lies in its slab, in an even step."""
+    first, second = scale_runs(slab, sizes, M)
+    run = gl.where(row >> 5 == first, 0, (row >> 5) - second + 1)
+    return SCALES_AT + run * 256 + (thread_number() & 3) * 64 + (row & 15) * 4 + (row >> 4 & 1)
+
+
+@gluon_jit
+def _multiply_items(
+    out: tl.tensor, bias: tl.tensor, shared: tl.tensor, warp: tl.tensor, sizes: Sizes, M: tl.constexpr
+) -> None:
+    warpgroup, own_row = warp >> 2, (thread_number() & 127) >> 2
+    codes_at, own_steps = warpgroup * SLAB_BYTES + own_codes(M), (sizes.k + 127 - 32 * (thread_number() & 3)) >> 7
+    ring, turn, sums = Ring(gl.to_tensor(0), gl.to_tensor(0)), 0, zero_sums(M.tallest)
+    for stage in range(sizes.stages):
+        signal(USED + stage, USED_THREADS)
+    item = await_item(shared, turn)
+    while item.rows > 0:
+        for passed in range(rounds_of(item, sizes)):
+            slab = item.first_slab + passed * WARPGROUPS + warpgroup
+            scales_at, biases = (), ()  # type: tuple, tuple
+            for is_low in gl.static_range(2):
+                row = b_row(slab, own_row, is_low, sizes, M)
+                scales_at += (warpgroup * SLAB_BYTES + _scale_at(row, slab, sizes, M),)
+                if bias is not None:
+                    biases += (load_expert_bias(bias, item.expert, row, row < sizes.width, sizes.width),)
+            windows = (Window(gl.to_tensor(0), gl.to_tensor(0)),) * 2
+            for number in range((sizes.k + 127) >> 7):
+                stage = shared + ring.stage * sizes.stage_bytes
+                await_phase(stage + LOADED_AT, ring.lap)
+                if 64 * slab < sizes.n:
+                    hopper.fence_async_shared()  # The MMAs read what plain copies wrote.
+                    top = ptx("ld.shared.u8 $0, [$1];", (stage + 2 * (number & 1) + scales_at[0],))
+                    low = ptx("ld.shared.u8 $0, [$1];", (stage + 2 * (number & 1) + scales_at[1],))
+                    step = Step(number, stage, stage + codes_at, number < own_steps, (top, low), item.rows, warpgroup)
+                    if M.e4m3:
+                        sums, windows = e4m3_step(sums, windows, step, sizes, M)
+                    else:
+                        sums = wide_step(sums, step, sizes, M)
+                signal(USED + ring.stage, USED_THREADS)
+                ring = advance(ring, sizes)
+            if slab < sizes.slabs:
+                units = (unit_of(windows[0]), unit_of(windows[1])) if M.e4m3 else ()
+                write_results(out, sums, biases, units, item, slab, shared, warpgroup, sizes, M)
+        free_item(item)
+        turn += 1
+        item = await_item(shared, turn)
+
+
+@gluon_jit(do_not_specialize=Sizes._fields)
+def grouped_kernel(
+    a: tl.tensor,
+    a_scales: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    weights: tl.tensor,
+    ids: tl.tensor,
+    table: tl.tensor,
+    order: tl.tensor,
+    out: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    width: tl.tensor,
+    out_width: tl.tensor,
+    top_k: tl.tensor,
+    most_tiles: tl.tensor,
+    slabs: tl.tensor,
+    span: tl.tensor,
+    stages: tl.tensor,
+    stage_bytes: tl.tensor,
+    M: tl.constexpr,
+) -> None:
+    """A block holds a row tile against three slabs at a time, and its warps meet only at barriers.
+
+    Warps 0 to 11 multiply and write, 12 to 14 load ahead, and 15 finds the next work.
+    The sizes are arguments, so one compiled kernel serves all layers and batches of a mode.
+    """
+    ALL_BYTES: tl.constexpr = shared_bytes(M.ring_bytes, M.buffers)
+    sizes = Sizes(n, k, width, out_width, top_k, most_tiles, slabs, span, stages, stage_bytes)
+    memory = gl.allocate_shared_memory(gl.int64, [ALL_BYTES // 8, 1], hopper.mbarrier.MBarrierLayout())
+    shared, warp = ptx("mov.u32 $0, global_smem;", ()) + RING_AT, warp_number()
+    hopper.mbarrier.init(memory.index((RING_AT + LOADED_AT) // 8), LOADERS)  # Gluon drops memory that only PTX uses.
+    thread = thread_number()
+    init_barrier(shared + thread * stage_bytes + LOADED_AT, LOADERS, (thread > 0) & (thread < stages))
+    init_barrier(item_at(shared, thread) + READY_AT, 32, thread < ITEMS)
+    init_barrier(item_at(shared, thread) + FREE_AT, MULTIPLIERS + LOADERS, thread < ITEMS)
+    block_barrier()
+    if warp < 4 * WARPGROUPS:
+        ptx(_trade_text("inc", M.registers), ())
+        await_earlier_launches()
+        let_next_launch_start()
+        _multiply_items(out, bias, shared, warp, sizes, M)
+    else:
+        ptx(_trade_text("dec", M.other_registers), ())
+        await_earlier_launches()
+        let_next_launch_start()
+        if warp < 5 * WARPGROUPS:
+            load_items(a, codes, scales, shared, warp & 3, sizes, M)
+        else:
+            schedule_items(a_scales, weights, table, order, shared, sizes, M)

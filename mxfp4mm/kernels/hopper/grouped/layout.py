@@ -1,0 +1,158 @@
+"""What a block's warps agree on: its work, its shared memory, and its barriers.
+
+A *slab* is 64 rows of an expert's B: 32 *top* rows and their 32 *low* partners. In the up multiply those are
+a gate's rows and the others. A *round* is a slab for each of the three multiplying warpgroups against a row tile,
+and a *step* is one chunk of that. An *item* is one or more rounds of a row tile.
+
+Shared memory holds a ring of items; from the address `shared`, a ring of stages; and buffers for each warpgroup's
+results. A stage holds a step: for each slab the codes as [group][row][16 bytes], padded so that accesses miss each
+other's banks, and runs of scales as they lie in memory; then the barrier that counts its loads; then A, in blocks
+of eight rows by 128 bytes with that swizzle.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import triton.language as tl
+
+from ...base import compile_time, gl, gluon_jit
+from ...moe.gate import Gate
+from ..common.barriers import arrive, await_phase
+from ..common.ptx import first_lanes, ptx, read_four_words
+
+TALLEST, WARPGROUPS = tl.constexpr(192), tl.constexpr(3)
+MULTIPLIERS, LOADERS = tl.constexpr(128 * WARPGROUPS), tl.constexpr(32 * WARPGROUPS)  # threads
+
+LOW_AT, GROUP_BYTES = tl.constexpr(512 + 64), tl.constexpr(1024 + 96)
+SCALES_AT = tl.constexpr(4 * GROUP_BYTES)
+SLAB_BYTES = tl.constexpr(SCALES_AT + 3 * 256)
+LOADED_AT, ROWS_AT = tl.constexpr(WARPGROUPS * SLAB_BYTES), tl.constexpr(16384)
+MOST_STAGES, RESULT_BYTES = tl.constexpr(8), tl.constexpr(32 * (128 + 16))
+
+# An item has the fields of `Item`, two barriers, and three words for each row.
+ITEMS, RING_AT = tl.constexpr(3), tl.constexpr(7 * 1024)
+READY_AT, FREE_AT, INDICES_AT = tl.constexpr(16), tl.constexpr(24), tl.constexpr(32)
+ROW_SCALES_AT, WEIGHTS_AT = tl.constexpr(INDICES_AT + 4 * TALLEST), tl.constexpr(INDICES_AT + 8 * TALLEST)
+ITEM_BYTES = tl.constexpr(INDICES_AT + 12 * TALLEST)
+
+# Named barriers, and the threads that meet at each.
+OWN = tl.constexpr(1)  # one for each multiplying warpgroup alone
+WANTED, WANTED_THREADS = tl.constexpr(4), tl.constexpr(LOADERS + 32)  # the loaders ask for the next item
+USED, USED_THREADS = tl.constexpr(8), tl.constexpr(MULTIPLIERS + LOADERS)  # one for each stage
+
+
+@dataclasses.dataclass(frozen=True)
+class Room:
+    """A block's share of a multiprocessor."""
+
+    tallest: int
+    ring_bytes: int
+    buffers: int  # for each warpgroup's results
+    registers: int  # of a multiplying thread
+    other_registers: int
+
+
+# By the blocks that share a multiprocessor. With few rows a step waits on its own latencies, which a second hides.
+ROOMS = {1: Room(TALLEST.value, 192 * 1024, 2, 160, 32), 2: Room(48, 92 * 1024, 1, 72, 40)}
+
+
+@compile_time
+def shared_bytes(ring_bytes: int, buffers: int) -> int:
+    return RING_AT.value + ring_bytes + WARPGROUPS.value * buffers * RESULT_BYTES.value
+
+
+@dataclasses.dataclass(frozen=True)
+class Mode(Room):
+    """All that is compiled in, beside the types."""
+
+    e4m3: bool
+    fp16: bool  # is the type of the 16-bit arithmetic
+    gate: Gate | None
+    interleaved: bool
+    reorders: bool  # its results, for the down multiply's decoder
+
+
+class Sizes(NamedTuple):
+    n: tl.tensor
+    k: tl.tensor
+    width: tl.tensor
+    out_width: tl.tensor
+    top_k: tl.tensor
+    most_tiles: tl.tensor
+    slabs: tl.tensor  # of a row tile; the last may only write padding
+    span: tl.tensor  # slabs of an item
+    stages: tl.tensor
+    stage_bytes: tl.tensor
+
+
+class Item(NamedTuple):
+    rows: tl.tensor  # none, once the work has run out
+    expert: tl.tensor
+    first_slot: tl.tensor
+    first_slab: tl.tensor
+    at: tl.tensor
+
+
+class Ring(NamedTuple):
+    stage: tl.tensor
+    lap: tl.tensor
+
+
+@gluon_jit
+def advance(ring: Ring, sizes: Sizes) -> Ring:
+    wraps = ring.stage + 1 == sizes.stages
+    return Ring(gl.where(wraps, 0, ring.stage + 1), ring.lap + wraps.to(gl.int32))
+
+
+@gluon_jit
+def item_at(shared: tl.tensor, turn: tl.tensor) -> tl.tensor:
+    return shared - RING_AT + turn % ITEMS * ITEM_BYTES
+
+
+@gluon_jit
+def await_item(shared: tl.tensor, turn: tl.tensor) -> Item:
+    """`turn` counts the block's items."""
+    at = item_at(shared, turn)
+    await_phase(at + READY_AT, turn // ITEMS)
+    rows, expert, first_slot, first_slab = read_four_words(at)
+    return Item(first_lanes(rows), first_lanes(expert), first_lanes(first_slot), first_lanes(first_slab), at)
+
+
+@gluon_jit
+def free_item(item: Item) -> None:
+    arrive(item.at + FREE_AT)
+
+
+@gluon_jit
+def rounds_of(item: Item, sizes: Sizes) -> tl.tensor:
+    return (gl.minimum(sizes.span, sizes.slabs - item.first_slab) + WARPGROUPS - 1) // WARPGROUPS
+
+
+@gluon_jit
+def b_row(slab: tl.tensor, row: tl.tensor, is_low: tl.tensor, sizes: Sizes, M: tl.constexpr) -> tl.tensor:
+    """The expert's row that is a slab's top or low `row`."""
+    if M.gate is None:
+        found = 64 * slab + row + 32 * is_low
+    elif M.interleaved:
+        found = 64 * slab + 2 * row + is_low
+    else:
+        found = 32 * slab + row + (sizes.width >> 1) * is_low
+    return found
+
+
+@gluon_jit
+def codes_at(row: tl.tensor, is_low: tl.tensor, M: tl.constexpr) -> tl.tensor:
+    """Where in its group a top or low `row` lies. Neighbours in memory stay so, or each sector is fetched twice."""
+    return 32 * row + 16 * ((is_low ^ row ^ row >> 2) & 1) if M.interleaved else LOW_AT * is_low + 16 * row
+
+
+@gluon_jit
+def scale_runs(slab: tl.tensor, sizes: Sizes, M: tl.constexpr) -> tl.tuple:
+    """A run holds the scales of 32 rows. A stage has the first of these, then the second and perhaps the next."""
+    first = b_row(slab, 0, 0, sizes, M) >> 5
+    return first, gl.maximum(b_row(slab, 0, 1, sizes, M) >> 5, first + 1)
+
+
+@gluon_jit
+def write_word(at: tl.tensor, word: tl.tensor) -> None:
+    ptx("st.shared.b32 [$1], $2;", (at, word.to(gl.int32, bitcast=True)))

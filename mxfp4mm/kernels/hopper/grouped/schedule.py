@@ -1,0 +1,76 @@
+"""The scheduling warp. It takes each item late, so that the blocks end together, and looks up its rows."""
+
+import triton.language as tl
+
+from ...base import gl, gluon_jit
+from ...moe.tiles import choice_of, row_tile, slot_of
+from ...rounding import widen
+from ..common.barriers import arrive, await_phase, await_signals
+from ..common.ptx import first_lanes, ptx, thread_number
+from .layout import (
+    FREE_AT,
+    INDICES_AT,
+    ITEMS,
+    READY_AT,
+    ROW_SCALES_AT,
+    WANTED,
+    WANTED_THREADS,
+    WEIGHTS_AT,
+    Sizes,
+    item_at,
+    write_word,
+)
+
+_TAKE_NUMBER = tl.constexpr("""{
+    .reg .pred leader;
+    setp.eq.b32 leader, $2, 0;
+    mov.b32 $0, 0;
+    @leader atom.relaxed.gpu.global.add.u32 $0, [$1], 1;
+}""")
+_WRITE_FIELDS = tl.constexpr("""{
+    .reg .pred leader;
+    setp.eq.b32 leader, $2, 0;
+    @leader st.shared.v4.b32 [$1], {$3, $4, $5, $6};
+}""")
+
+
+@gluon_jit
+def schedule_items(
+    a_scales: tl.tensor,
+    weights: tl.tensor,
+    table: tl.tensor,
+    order: tl.tensor,
+    shared: tl.tensor,
+    sizes: Sizes,
+    M: tl.constexpr,
+) -> None:
+    """Lane i holds rows i, i + 32, ... A row's *index* is its token in the up multiply, and its choice in the down."""
+    lane, per_tile = thread_number() & 31, (sizes.slabs + sizes.span - 1) // sizes.span
+    place = lane if M.gate is None else (lane & 16) + (lane & 3) * 4 + (lane >> 2 & 3)  # as the loaders read them
+    number, turn, rows = gl.program_id(0), 0, 1
+    while rows > 0:
+        tile = row_tile(None, table, gl.minimum(number // per_tile, sizes.most_tiles - 1), 0)
+        rows, at = first_lanes(gl.where(number // per_tile < sizes.most_tiles, tile.rows, 0)), item_at(shared, turn)
+        await_phase(at + FREE_AT, turn // ITEMS + 1)
+        ptx(_WRITE_FIELDS, (at, lane, rows, tile.expert, tile.first_slot, number % per_tile * sizes.span))
+        if rows > 0:
+            indices, scales, factors = (), (), ()  # type: tuple, tuple, tuple
+            for first in gl.static_range(0, M.tallest, 32):
+                choice = choice_of(order, tile, first + lane)
+                indices += (choice if M.gate is None else choice // sizes.top_k,)
+            for i in gl.static_range(len(indices)):
+                if M.e4m3:
+                    scales += (gl.load(a_scales + (slot_of(tile, 32 * i + lane) if M.gate is None else indices[i])),)
+                if M.gate is None:
+                    factors += (widen(gl.load(weights + indices[i])),)
+            for i in gl.static_range(len(indices)):
+                write_word(at + 4 * place + (INDICES_AT + 128 * i), indices[i])
+                if M.e4m3:
+                    write_word(at + 4 * lane + (ROW_SCALES_AT + 128 * i), scales[i])
+                if M.gate is None:
+                    write_word(at + 4 * lane + (WEIGHTS_AT + 128 * i), factors[i])
+        arrive(at + READY_AT)
+        if rows > 0:
+            await_signals(WANTED, WANTED_THREADS)
+            number = gl.num_programs(0) + first_lanes(ptx(_TAKE_NUMBER, (table + (2 if M.gate is None else 1), lane)))
+        turn += 1

@@ -1,0 +1,31 @@
+"""Which kernels and tiles serve a layer of experts. The limits are from timings on an H100."""
+
+import math
+
+from ...base import cdiv
+from ...moe.plan import Config
+from ...moe.problem import Mixture, Projection
+from ..direct import HopperDirectExperts
+from ..grouped import ROOMS, HopperGrouped
+
+_SORT_BYTES = 8e6  # of weights, which take as long to read as a few choices take to sort
+_DIRECT_BYTES = 830e6  # Below these, the grouped kernel's last items leave the card idle for too much of its time.
+
+
+def _direct(projection: Projection, is_sorted: bool) -> HopperDirectExperts:
+    """Few blocks need more warps each. Many are better off where the warps' shares of K are even."""
+    if projection.k <= 1024:
+        return HopperDirectExperts(32, 1, 16) if is_sorted and projection.k <= 512 else HopperDirectExperts(32, 2, 8)
+    return HopperDirectExperts(32, 4, 4) if is_sorted and projection.k % 512 else HopperDirectExperts(32, 8, 2)
+
+
+def choose_experts(mixture: Mixture) -> Config:
+    share, projections = mixture.share, (mixture.up, mixture.down)
+    all_bytes = mixture.experts * sum(p.n * p.k for p in projections) * 17 / 32
+    chosen = -math.expm1(mixture.tokens * math.log1p(-min(mixture.top_k / mixture.all_experts, 0.999)))
+    if share <= 4 and chosen * all_bytes <= _DIRECT_BYTES:
+        is_sorted = mixture.tokens > 1 and (share - chosen) * all_bytes > _SORT_BYTES  # or some are read twice
+        return Config(8 if is_sorted else 1, _direct(mixture.up, is_sorted), _direct(mixture.down, is_sorted), True)
+    blocks = 2 if share <= 32 else 1
+    up, down = (HopperGrouped(cdiv(1024, p.k), blocks) for p in projections)
+    return Config(128 if 32 < share <= 64 else ROOMS[blocks].tallest, up, down, True)

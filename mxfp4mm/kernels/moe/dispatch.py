@@ -1,0 +1,69 @@
+"""From a call to the plans that serve it on a device."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from .. import hopper
+from ..base import INTERPRETED, aligned, submission
+from . import sort
+from .in_torch import run_in_torch
+from .plan import Config, Run, build
+from .portable import choose_general_experts
+from .problem import Mixture, Weights
+
+SCRATCH_BYTES = 2**31  # for the rows of one piece of a batch, whose offsets then fit 32 bits
+
+
+def choose(mixture: Mixture, architecture: str) -> Config:
+    if architecture == "cuda:90" and not submission.hopper_fault():
+        return hopper.choose_experts(mixture)
+    return choose_general_experts(mixture, architecture == "hip:gfx950")
+
+
+def _architecture(device: torch.device) -> str:
+    return "interpreter" if INTERPRETED else submission.architecture_of(device)
+
+
+def warming_tokens(device: torch.device, longest: Mixture) -> list[int]:
+    """Batches that compile all that those up to the `longest` need."""
+    architecture, shortest = _architecture(device), {}
+    for tokens in range(longest.tokens, 0, -1):
+        mixture = longest._replace(tokens=tokens)
+        shortest[choose(mixture, architecture), mixture.choices > sort.BLOCK.value] = tokens
+    return sorted(shortest.values())
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_for(device: torch.device, mixture: Mixture) -> Run:
+    """`device` must be current."""
+    if (architecture := _architecture(device)) == "cpu":
+        return functools.partial(run_in_torch, mixture)
+    return build(mixture, choose(mixture, architecture))
+
+
+def piece_tokens(mixture: Mixture) -> int:
+    """A long batch goes in even pieces. Multiples of 16 tokens keep each aligned."""
+    most = max(SCRATCH_BYTES // (2 * mixture.top_k * (mixture.hidden + mixture.inner + 128)) // 16, 1) * 16
+    pieces = -(-mixture.tokens // most)
+    return -(-mixture.tokens // (16 * pieces)) * 16
+
+
+def run(mixture: Mixture, x: Tensor, ids: Tensor, weights: Tensor, up: Weights, down: Weights, out: Tensor) -> None:
+    """Write `out` [tokens, hidden], from the padded `x` and its `ids` and `weights` [tokens, top_k]."""
+    if mixture.choices == 0:
+        out.zero_()
+        return
+    x, ids, weights = aligned(x), aligned(ids), aligned(weights)
+    up, down = (
+        Weights(aligned(codes), aligned(scales), bias if bias is None else aligned(bias))
+        for codes, scales, bias in (up, down)
+    )
+    with torch.accelerator.device_index(x.device.index):
+        if (tokens := piece_tokens(mixture)) >= mixture.tokens:
+            return plan_for(x.device, mixture)(x, ids, weights, up, down, out)
+        for first in range(0, mixture.tokens, tokens):
+            piece = slice(first, first + tokens)
+            plan = plan_for(x.device, mixture._replace(tokens=len(x[piece])))
+            plan(x[piece], ids[piece], weights[piece], up, down, out[piece])

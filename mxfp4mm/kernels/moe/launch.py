@@ -1,0 +1,31 @@
+"""How the layer's plain Triton kernels start. With EARLY, on Hopper, each starts before the one ahead has ended."""
+
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from ..base import compile_launcher
+
+Start = Callable[..., None]  # of a kernel's tensors
+
+
+@triton.jit
+def take_turn(EARLY: tl.constexpr) -> None:
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+def precompiled(kernel: Any, blocks: int, types: tuple, sizes: tuple, constants: tuple, **options: Any) -> Start:
+    """The kernel's arguments are tensors of `types`, then `sizes`, then `constants`."""
+    start = compile_launcher(kernel, (blocks, 1, 1), (*types, *sizes), constants, launch_pdl=True, **options)
+    return lambda *tensors: start(*tensors, *sizes, *constants)
+
+
+def launcher(kernel: Any, blocks: int, types: tuple, sizes: tuple, constants: tuple, early: bool, warps: int) -> Start:
+    """Other GPUs go through the JIT each time: on AMD it picks other code for tensors over 2 GiB."""
+    if early:
+        return precompiled(kernel, blocks, types, sizes, (*constants, True), num_warps=warps)
+    return lambda *tensors: kernel[(blocks,)](*tensors, *sizes, *constants, False, num_warps=warps)

@@ -1,0 +1,154 @@
+"""A counting sort of the choices by expert, whose work grows in proportion to them.
+
+Each of a few programs counts a share of the choices, and later places that share. One program alone does both in
+one launch. The order within an expert varies from call to call, but a row's result does not depend on its slot.
+"""
+
+import triton
+import triton.language as tl
+
+from ..rows import write_rows
+from .launch import take_turn
+from .tiles import ENTRY, HEADER, expert_of
+
+BLOCK = tl.constexpr(1024)  # choices that a program holds at a time
+MOST_PROGRAMS = 32
+
+
+@triton.constexpr_function
+def bins_for(experts: int) -> int:
+    return 1 << max((experts - 1).bit_length(), 5)
+
+
+@triton.jit
+def _deal(
+    ids: tl.tensor,
+    counters: tl.tensor,
+    order: tl.tensor,
+    choices: tl.tensor,
+    programs: tl.tensor,
+    EXPERTS: tl.constexpr,
+) -> None:
+    """Each of this program's choices takes the next number of its expert's counter, and any `order` notes it there."""
+    tl.debug_barrier()
+    first = tl.program_id(0) * BLOCK
+    while first < choices:  # Triton 3.6 cannot interpret a `range` with a run-time end.
+        choice = first + tl.arange(0, BLOCK)
+        expert = expert_of(ids, choice, choice < choices, EXPERTS)
+        place = tl.atomic_add(counters + expert, 1, expert >= 0, "relaxed")
+        if order is not None:
+            tl.store(order + place, choice, expert >= 0)
+        first += programs * BLOCK
+
+
+@triton.jit
+def _write_table(
+    table: tl.tensor, counts: tl.tensor, places: tl.tensor, block_m: tl.tensor, most_tiles: tl.tensor
+) -> None:
+    """An expert's tiles are about equally tall, in steps of eight rows."""
+    tiles = (counts + block_m - 1) // block_m
+    height = tl.minimum((counts + 8 * tiles - 1) // tl.maximum(8 * tiles, 1) * 8, block_m)
+    entries = table + HEADER + (tl.cumsum(tiles, 0) - tiles) * ENTRY
+    slots = tl.cumsum(counts, 0) - counts
+    most, used = tl.max(tiles), tl.sum(tiles)
+    tile = 0
+    while tile < most:
+        tl.store(entries + tile * ENTRY, tl.minimum(counts - height * tile, height), tiles > tile)
+        tl.store(entries + tile * ENTRY + 1, tl.arange(0, counts.shape[0]), tiles > tile)
+        tl.store(entries + tile * ENTRY + 2, slots + height * tile, tiles > tile)
+        tl.store(entries + tile * ENTRY + 3, places + height * tile, tiles > tile)
+        tile += 1
+    first = used * ENTRY
+    while first < most_tiles * ENTRY:
+        word = first + tl.arange(0, BLOCK)
+        tl.store(table + HEADER + word, 0, word < most_tiles * ENTRY)
+        first += BLOCK
+    word = tl.arange(0, HEADER)
+    tl.store(table + word, tl.where(word == 0, tl.sum(counts), 0))
+
+
+@triton.jit
+def _place(
+    ids: tl.tensor,
+    counters: tl.tensor,
+    table: tl.tensor,
+    order: tl.tensor,
+    choices: tl.tensor,
+    programs: tl.tensor,
+    block_m: tl.tensor,
+    most_tiles: tl.tensor,
+    EXPERTS: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> None:
+    """`counters` is [2][program][bin]: the counts, which are read AT_ONCE, and then the next places."""
+    BINS: tl.constexpr = bins_for(EXPERTS)
+    bins = tl.arange(0, BINS)
+    counts, ahead = tl.zeros((BINS,), tl.int32), tl.zeros((BINS,), tl.int32)
+    first = 0
+    while first < programs:
+        for step in tl.static_range(AT_ONCE):
+            theirs = tl.load(counters + (first + step) * BINS + bins, first + step < programs, 0, volatile=True)
+            counts += theirs
+            ahead += tl.where(first + step < tl.program_id(0), theirs, 0)
+        first += AT_ONCE
+    places = tl.cumsum(counts + 7 & -8, 0) - (counts + 7 & -8)
+    next_places = counters + (programs + tl.program_id(0)) * BINS
+    tl.store(next_places + bins, places + ahead)
+    _deal(ids, next_places, order, choices, programs, EXPERTS)
+    if tl.program_id(0) == programs - 1:
+        _write_table(table, counts, places, block_m, most_tiles)
+
+
+@triton.jit(do_not_specialize=["tokens", "choices", "programs", "block_m", "most_tiles"])
+def count_kernel(
+    ids: tl.tensor,
+    counters: tl.tensor,
+    table: tl.tensor,
+    order: tl.tensor,
+    x: tl.tensor,
+    rows: tl.tensor,
+    row_scales: tl.tensor,
+    tokens: tl.tensor,
+    choices: tl.tensor,
+    programs: tl.tensor,
+    block_m: tl.tensor,
+    most_tiles: tl.tensor,
+    EXPERTS: tl.constexpr,
+    FORM: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """The first `programs` count; one alone goes on to place. Any others meanwhile write `x` in the multiply's FORM."""
+    take_turn(EARLY)
+    if tl.program_id(0) < programs:
+        ours = counters + tl.program_id(0) * bins_for(EXPERTS)
+        tl.store(ours + tl.arange(0, bins_for(EXPERTS)), 0)
+        first = tl.program_id(0) * BLOCK
+        while first < choices + 7 * EXPERTS:
+            place = first + tl.arange(0, BLOCK)
+            tl.store(order + place, 0, place < choices + 7 * EXPERTS)
+            first += programs * BLOCK
+        _deal(ids, ours, None, choices, programs, EXPERTS)
+        if programs == 1:
+            tl.debug_barrier()
+            _place(ids, counters, table, order, choices, programs, block_m, most_tiles, EXPERTS, 1)
+    elif rows is not None:
+        row = (tl.program_id(0) - programs) * FORM.rows + tl.arange(0, FORM.rows)
+        write_rows(x, rows, row_scales, row, row < tokens, FORM)
+
+
+@triton.jit(do_not_specialize=["choices", "programs", "block_m", "most_tiles"])
+def place_kernel(
+    ids: tl.tensor,
+    counters: tl.tensor,
+    table: tl.tensor,
+    order: tl.tensor,
+    choices: tl.tensor,
+    programs: tl.tensor,
+    block_m: tl.tensor,
+    most_tiles: tl.tensor,
+    EXPERTS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """A program holds every expert's count, and places the choices that it counted."""
+    take_turn(EARLY)
+    _place(ids, counters, table, order, choices, programs, block_m, most_tiles, EXPERTS, 8)

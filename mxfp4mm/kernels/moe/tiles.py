@@ -1,0 +1,61 @@
+"""What a multiply works on: a row tile, its rows of A, and an expert's rows of B.
+
+The sort's *table* starts with HEADER words: the number of slots in use, and a counter of work for each multiply.
+ENTRY words follow for each row tile. The *order* holds the choices by expert, with zeros up to a multiple
+of eight after each expert's. So where no tile is taller, its number alone says where its choices lie.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+HEADER, ENTRY = tl.constexpr(4), tl.constexpr(4)
+
+
+class RowTile(NamedTuple):
+    rows: tl.tensor  # none, if the routing needs fewer tiles
+    expert: tl.tensor
+    first_slot: tl.tensor
+    first_place: tl.tensor  # in the order
+
+
+@triton.jit
+def expert_of(ids: tl.tensor, choice: tl.tensor, wanted: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
+    """-1 for an id that names no expert."""
+    expert = tl.load(ids + choice, wanted, 0).to(tl.int64)
+    return tl.where((expert >= 0) & (expert < EXPERTS) & wanted, expert, -1).to(tl.int32)
+
+
+@triton.jit
+def row_tile(ids: tl.tensor, table: tl.tensor, number: tl.tensor, EXPERTS: tl.constexpr) -> RowTile:
+    if table is None:
+        expert = expert_of(ids, number, True, EXPERTS)
+        tile = RowTile((expert >= 0).to(tl.int32), expert, number, number)
+    else:
+        entry = table + HEADER + number * ENTRY
+        tile = RowTile(tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3))
+    return tile
+
+
+@triton.jit
+def slot_of(tile: RowTile, row: tl.tensor) -> tl.tensor:
+    """Rows past the tile's last repeat that."""
+    return tile.first_slot + tl.minimum(row, tile.rows - 1)
+
+
+@triton.jit
+def choice_of(order: tl.tensor, tile: RowTile, row: tl.tensor) -> tl.tensor:
+    place = tile.first_place + tl.minimum(row, tile.rows - 1)
+    return place if order is None else tl.load(order + place)
+
+
+@triton.jit
+def row_of_a(choice: tl.tensor, tile: RowTile, row: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    return (slot_of(tile, row) if P.gate is None else choice // P.top_k).to(tl.int64)
+
+
+@triton.jit
+def row_of_b(column: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """A multiply's columns are always interleaved: a gate's sum, then its partner's."""
+    return column if P.gate is None or P.interleaved else (column >> 1) + (column & 1) * (P.width // 2)

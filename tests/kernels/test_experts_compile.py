@@ -1,0 +1,68 @@
+"""What a layer of experts compiles to, for GPUs that need not be here."""
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from mxfp4mm import Gate
+from mxfp4mm.harness import offline, resources
+from mxfp4mm.kernels import hopper
+from mxfp4mm.kernels.moe.problem import Mixture
+
+BF16, FP16 = torch.bfloat16, torch.float16
+CLAMPED, CAPPED = Gate(alpha=1.702, gate_limit=7, up_limit=7, up_offset=1), Gate(gate_cap=4, up_cap=25)
+ON_THE_RUNNERS_TRITON = triton.__version__.startswith("3.6.")
+
+
+def _gpt_oss(tokens, bits=16, dtype=BF16):
+    return Mixture(tokens, 4, 32, 32, 2880, 2880, CLAMPED, True, bits, dtype, up_bias_type=dtype, down_bias_type=dtype)
+
+
+def _kimi(tokens, bits=16, dtype=BF16):
+    return Mixture(tokens, 16, 896, 896, 3584, 384, CAPPED, False, bits, dtype)
+
+
+def _name(mixture):
+    return f"{mixture.experts}-{mixture.tokens}-{mixture.activation_bits}-{str(mixture.dtype)[6:]}"
+
+
+@pytest.mark.parametrize(
+    "mixture",
+    [
+        _gpt_oss(1),
+        _gpt_oss(8, 16, FP16),
+        _gpt_oss(128, 16, FP16),
+        _gpt_oss(8192, 8),
+        _kimi(8, 4),
+        _kimi(1024, 8),
+        _kimi(8192),
+    ],
+    ids=_name,
+)
+def test_hoppers_kernels_keep_their_registers_and_their_mmas_in_flight(mixture):
+    launches = offline.compile_experts(offline.HOPPER, mixture)
+    assert sum(launch.name in ("grouped_kernel", "direct_experts_kernel") for launch in launches) == 2
+    assert not any(map(resources.serialises_mmas, launches))
+    assert not (ON_THE_RUNNERS_TRITON and any(map(resources.spills, launches)))
+
+
+@pytest.mark.parametrize(
+    "mixture", [_gpt_oss(1, 4), _gpt_oss(8192, 4), _gpt_oss(8192, 16), _kimi(1024, 8), _kimi(8192, 8, FP16)], ids=_name
+)
+def test_gfx950_uses_the_scaled_mfma_for_rounded_activations_and_does_not_spill(mixture):
+    launches = offline.compile_experts(offline.GFX950, mixture)
+    multiplies = [resources.gfx950_assembly(launch) for launch in launches if launch.name == "_experts_kernel"]
+    assert ["v_mfma_scale" in code for code in multiplies] == [mixture.activation_bits != 16] * 2
+    assert not (ON_THE_RUNNERS_TRITON and any(map(resources.spills, launches)))
+
+
+@pytest.mark.parametrize("target", [GPUTarget("cuda", 80, 32), GPUTarget("hip", "gfx942", 64)], ids=["80", "gfx942"])
+def test_older_gpus_need_no_more_than_64_kib(target):
+    assert max(launch.metadata.shared for launch in offline.compile_experts(target, _gpt_oss(8192, 8))) <= 64 * 1024
+
+
+def test_tiles_follow_the_share_of_ids_that_a_rank_holds():
+    rank = Mixture(1024, 6, 96, 384, 7168, 3072, Gate(), False)
+    assert hopper.choose_experts(rank) == hopper.choose_experts(rank._replace(experts=384))
+    assert hopper.choose_experts(rank).block_m < hopper.choose_experts(rank._replace(all_experts=96)).block_m

@@ -1,0 +1,94 @@
+"""Layers of experts at sizes that only a real GPU can run."""
+
+import random
+
+import pytest
+import torch
+
+from mxfp4mm import Experts
+from mxfp4mm.harness import expected
+
+from ..support.experts import NAMED_GATES
+from ..support.paths import room_on_the_gpu
+
+pytestmark = pytest.mark.gpu
+
+
+def _projections(experts, hidden, inner):
+    torch.manual_seed(0)
+    draw = {"dtype": torch.uint8, "device": "cuda"}
+    return [
+        (torch.randint(256, (experts, n, k // 2), **draw), torch.randint(119, 122, (experts, n, k // 32), **draw), None)
+        for n, k in ((2 * inner, hidden), (hidden, inner))
+    ]
+
+
+def _routing(tokens, experts, choices, hidden):
+    """A tenth of the experts get about half of the choices."""
+    odds = torch.ones((tokens, experts), device="cuda")
+    odds[:, : experts // 10] = 10
+    x, weights = (torch.randn((tokens, width), device="cuda").bfloat16() for width in (hidden, choices))
+    return x, odds.multinomial(choices), weights.softmax(1)
+
+
+def _checked(up, down, routing, gate="silu", bits=16, rows=slice(None), **options):
+    layer = Experts.from_quantized(up[:2], down[:2], gate=gate, activation_bits=bits, **options)
+    if bits == 8:  # The 8-bit tensor cores add these exactly, so that the gated values round as the reference's do.
+        routing = routing[0].sign(), *routing[1:]
+    output = layer(*routing)
+    fault = expected.experts_fault(output[rows], *(x[rows] for x in routing), up, down, NAMED_GATES[gate], bits)
+    assert not fault, fault
+    assert all(torch.equal(layer(*routing), output) for _ in range(3))
+    return layer
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_layers_give_the_right_bits_on_every_call(seed):
+    draw = random.Random(seed)
+    experts, hidden, inner = (
+        draw.randint(2, 2 ** draw.randint(2, 8)),
+        32 * draw.randint(8, 60),
+        32 * draw.randint(8, 40),
+    )
+    up, down = _projections(experts, hidden, inner)
+    choices, gate = draw.randint(1, min(experts, 8)), draw.choice(list(NAMED_GATES))
+    for share in (0.1, 2, 20, 50, 300):
+        routing = _routing(max(int(share * experts / choices), 1), experts, choices, hidden)
+        _checked(up, down, routing, gate, 8 if seed % 2 else 16)
+
+
+@pytest.mark.parametrize("tokens", [1, 64, 4096])
+def test_a_rank_that_holds_96_of_384_experts(tokens):
+    x, ids, weights = _routing(tokens, 384, 6, 1024)
+    _checked(*_projections(96, 1024, 512), (x, ids - 24, weights), total_experts=384)
+
+
+@pytest.mark.parametrize("tokens", [1, 24, 1000])
+def test_gpt_oss_over_eight_ranks(tokens):
+    """2880 is 90 groups, so seven ranks get twelve and the last gets six."""
+    (up, down), routing, total = _projections(8, 2880, 2880), _routing(tokens, 8, 4, 2880), 0
+    for first in range(0, 2880, 384):
+        rows = [x[:, 2 * first : 2 * first + 768] for x in up[:2]]
+        columns = [x[..., first // size : (first + 384) // size] for x, size in zip(down, (2, 32), strict=False)]
+        total += Experts.from_quantized(rows, columns, gate="gpt_oss")(*routing).float()
+    assert not expected.experts_fault(total, *routing, up, down, expected.gpt_oss_gate, 16)
+
+
+def test_more_than_two_to_the_31_results_in_bounded_scratch():
+    with room_on_the_gpu():
+        routing = _routing(131072, 16, 8, 2048)
+        layer = _checked(*_projections(16, 2048, 256), routing, rows=slice(1, None, 257))
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        layer(*routing)
+        assert torch.cuda.max_memory_allocated() - before <= routing[0].nbytes + 2**31
+
+
+@pytest.mark.parametrize("bits", [16, 8])
+def test_scratch_is_little_more_than_two_rows_for_each_choice(bits):
+    routing = _routing(4096, 64, 8, 1024)
+    layer = _checked(*_projections(64, 1024, 512), routing, bits=bits, rows=slice(64))
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    layer(*routing)
+    assert torch.cuda.max_memory_allocated() - before - routing[0].nbytes <= 1.05 * 4096 * 8 * 2 * (1024 + 512)
