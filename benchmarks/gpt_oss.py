@@ -5,56 +5,24 @@ Needs a GPU of 48 GB for the bf16 baseline, and 14 GB of temporary disk.
 
 import argparse
 import gc
-import json
-import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import contest
+import random_models
 import torch
-from safetensors.torch import save_file
 from tabulate import tabulate
-from torch import Tensor
-from tqdm import tqdm
 from transformers import AutoModelForCausalLM, GptOssConfig, StaticCache
 
 import mxfp4mm
-from mxfp4mm.harness import cases, machine, timing
+from mxfp4mm.harness import machine, timing
 
 BATCHES = (1, 16)
 PROMPT_TOKENS, CACHE_TOKENS = 64, 128
 BF16_EXPERTS = ("grouped_mm", "batched_mm")  # transformers' two that a graph can capture
-
-
-def _random_tensors(name: str, shape: torch.Size, device: str) -> dict[str, Tensor]:
-    """What the checkpoint holds for the dense parameter `name`."""
-    if name.endswith(("gate_up_proj", "down_proj")):
-        groups = (shape[0], shape[2], shape[1] // 32)
-        return {
-            f"{name}_blocks": torch.randint(0, 256, (*groups, 16), dtype=torch.uint8, device=device),
-            f"{name}_scales": torch.randint(117, 121, groups, dtype=torch.uint8, device=device),
-        }
-    mean, spread = (1, 0) if "norm" in name else (0, 1 if "embed" in name else 0.02)
-    return {name: torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(mean, spread)}
-
-
-def write_checkpoint(config: GptOssConfig, folder: Path, device: str) -> None:
-    """In gpt-oss's own form, a shard for each layer."""
-    with torch.device("meta"):
-        parameters = AutoModelForCausalLM.from_config(config).named_parameters()
-    shards: dict[str, list] = {}
-    for name, parameter in parameters:
-        shards.setdefault(".".join(name.split(".")[:3]) + ".safetensors", []).append((name, parameter.shape))
-    files: dict[str, str] = {}
-    for file, members in tqdm(shards.items(), "Writing", disable=None, leave=False):
-        tensors = {key: x for name, shape in members for key, x in _random_tensors(name, shape, device).items()}
-        save_file(tensors, folder / file, {"format": "pt"})
-        files |= dict.fromkeys(tensors, file)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
-    marked = config.to_dict() | {"dtype": "bfloat16", "quantization_config": {"quant_method": "mxfp4"}}
-    (folder / "config.json").write_text(json.dumps(marked))
 
 
 def decode_step(model: Any, batch: int) -> Callable[[], None]:
@@ -79,9 +47,9 @@ def _gigabytes() -> tuple[float, float]:
     return torch.cuda.memory_allocated() / 1e9, torch.cuda.max_memory_allocated() / 1e9
 
 
-def measure_ours(config: GptOssConfig) -> list:
+def measure_ours(config: GptOssConfig, quantization: dict) -> list:
     with tempfile.TemporaryDirectory() as folder:
-        write_checkpoint(config, Path(folder), "cuda")
+        random_models.write_checkpoint(config, quantization, Path(folder), "cuda")
         torch.cuda.reset_peak_memory_stats()
         start = time.perf_counter()
         model = mxfp4mm.from_pretrained(folder, device_map="cuda", use_kernels=False)  # The baseline has none.
@@ -105,13 +73,9 @@ def measure_bf16(config: GptOssConfig) -> list[list]:
 @torch.no_grad()
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    try:
-        machine.require_gpu("gpt_oss.py")
-    except cases.InputError as error:
-        sys.exit(str(error))
-    torch.manual_seed(0)
-    config = GptOssConfig(num_hidden_layers=24, num_local_experts=32)  # The other defaults are the model's.
-    rows = [measure_ours(config)]
+    contest.require_gpu()
+    config, quantization = random_models.MODELS["gpt-oss-20b"]()
+    rows = [measure_ours(config, quantization)]
     gc.collect()
     rows += measure_bf16(config)
     print(f"{machine.headline()}; random weights\n")

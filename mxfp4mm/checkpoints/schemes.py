@@ -9,6 +9,7 @@ CODES_NAMES = {"compressed-tensors": "weight_packed", "quark": "weight"}
 COMPRESSED_FORMAT = "mxfp4-pack-quantized"
 _COMPRESSED_FIELDS = ("type", "num_bits", "strategy", "group_size")
 _QUARK_FIELDS = ("dtype", "qscheme", "group_size", "scale_format")
+_QUARK_MXFP4 = ("fp4", "per_group", 32, "e8m0")
 _OTHER_ACTIVATIONS = (
     "the activations are neither dynamic MXFP4 nor FP8 by token; activation_bits=16 leaves them unrounded"
 )
@@ -41,15 +42,19 @@ def compressed_tensors_bits(group: Spec, chosen: int | None = None) -> int:
     return bits
 
 
+def quark_holds_mxfp4(layer: Spec) -> bool:
+    return _fields(layer.get("weight"), _QUARK_FIELDS) == _QUARK_MXFP4
+
+
 def quark_bits(layer: Spec, chosen: int | None = None) -> int:
     """The activations' bits in one of Quark's layer configs, unless they are `chosen`."""
-    weights, inputs, mxfp4 = layer.get("weight"), layer.get("input_tensors"), ("fp4", "per_group", 32, "e8m0")
-    if _fields(weights, _QUARK_FIELDS) != mxfp4:
-        raise _refusal("the weights are not MXFP4", weights, _QUARK_FIELDS)
+    inputs = layer.get("input_tensors")
+    if not quark_holds_mxfp4(layer):
+        raise _refusal("the weights are not MXFP4", layer.get("weight"), _QUARK_FIELDS)
     if chosen or inputs is None:
         return chosen or 16
     kind = _fields(inputs, _QUARK_FIELDS)
-    bits = 4 if kind == mxfp4 else 8 if kind[:2] == ("fp8_e4m3", "per_channel") else None
+    bits = 4 if kind == _QUARK_MXFP4 else 8 if kind[:2] == ("fp8_e4m3", "per_channel") else None
     if bits is None or not inputs.get("is_dynamic"):
         raise _refusal(_OTHER_ACTIVATIONS, inputs, _QUARK_FIELDS)
     return bits

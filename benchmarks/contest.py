@@ -1,0 +1,76 @@
+"""vLLM on several back ends, each in a process of its own. They start side by side, and are timed one at a time."""
+
+import contextlib
+import multiprocessing
+import os
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from mxfp4mm.harness import cases, machine
+from mxfp4mm.vllm_plugin import BITS, SWITCH
+
+# vLLM's name for each back end, and its switches.
+CONTENDERS: dict[str, tuple[str, dict[str, str]]] = {
+    "mxfp4mm": ("auto", {SWITCH: "1"}),
+    "mxfp4mm-16": ("auto", {SWITCH: "1", BITS: "16"}),
+    "mxfp4mm-8": ("auto", {SWITCH: "1", BITS: "8"}),
+    "default": ("auto", {}),
+    "triton": ("triton", {}),
+    "marlin": ("marlin", {}),
+    "humming": ("humming", {}),
+    "humming-8": ("humming", {"VLLM_HUMMING_INPUT_QUANT_CONFIG": '{"dtype": "float8e4m3"}'}),
+}
+_FOR_ALL = {SWITCH: "0", BITS: "", "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
+
+Entry = Callable[[str], Iterator[Any]]  # Given vLLM's back end, it yields once when ready, and then its results.
+
+
+def require_gpu() -> None:
+    try:
+        machine.require_gpu(os.path.basename(sys.argv[0]))
+    except cases.InputError as error:
+        sys.exit(str(error))
+
+
+def _compete(contender: str, entry: Entry, folder: str, pipe: Connection) -> None:
+    backend, switches = CONTENDERS[contender]
+    os.environ.update(_FOR_ALL | switches | {"VLLM_CACHE_ROOT": folder, "TRITON_CACHE_DIR": folder})
+    os.dup2(2, 1)  # vLLM logs to stdout.
+    try:
+        with torch.no_grad():
+            for result in entry(backend):
+                pipe.send(result)
+                pipe.recv()
+    except Exception:
+        print(f"{contender} failed: {traceback.format_exc()}", file=sys.stderr, flush=True)
+    os._exit(1)  # An engine's own shutdown may hang.
+
+
+def run(entries: Sequence[tuple[str, Entry]]) -> list[Any]:
+    """Each entry's results, or None if it failed. All compile from empty caches."""
+    context, pipes, results = multiprocessing.get_context("spawn"), [], []
+    with contextlib.ExitStack() as stack:
+        for contender, entry in entries:
+            ours, theirs = context.Pipe()
+            folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+            process = context.Process(target=_compete, args=(contender, entry, folder, theirs))
+            process.start()
+            stack.callback(process.kill)
+            theirs.close()
+            pipes.append(ours)
+        for pipe in pipes:
+            with contextlib.suppress(EOFError):
+                pipe.recv()
+        for pipe in pipes:
+            try:
+                pipe.send("your turn")
+                results.append(pipe.recv())
+            except (EOFError, OSError):
+                results.append(None)
+    return results

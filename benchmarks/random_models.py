@@ -1,0 +1,93 @@
+"""Checkpoints with real models' shapes and random weights, in their makers' forms."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from torch import Tensor
+from tqdm import tqdm
+
+_MXFP4 = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+_FP8_BY_TOKEN = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
+
+
+def _compressed(*groups: dict) -> dict:
+    stored = {"format": "mxfp4-pack-quantized"}
+    named = {f"group_{i}": {"weights": _MXFP4, **stored, **group} for i, group in enumerate(groups)}
+    ignored = ["lm_head", "re:.*mlp.gate$"]
+    return {"quant_method": "compressed-tensors", **stored, "config_groups": named, "ignore": ignored}
+
+
+def _gpt_oss() -> tuple[Any, dict]:
+    return transformers.GptOssConfig(num_hidden_layers=24, num_local_experts=32), {"quant_method": "mxfp4"}
+
+
+def _qwen3() -> tuple[Any, dict]:
+    sizes: dict = {"hidden_size": 5120, "intermediate_size": 17408, "num_hidden_layers": 40}
+    config = transformers.Qwen3Config(**sizes, num_attention_heads=40, num_key_value_heads=8)
+    return config, _compressed({"targets": ["Linear"]})
+
+
+def _small_qwen3_moe() -> tuple[Any, dict]:
+    sizes: dict = {"hidden_size": 1024, "num_hidden_layers": 2, "vocab_size": 2048, "num_attention_heads": 8}
+    config = transformers.Qwen3MoeConfig(**sizes, num_experts=16, num_experts_per_tok=4, moe_intermediate_size=512)
+    experts = {"targets": ["re:.*experts.*_proj"], "input_activations": _FP8_BY_TOKEN}
+    return config, _compressed({"targets": ["re:.*self_attn.*_proj"]}, experts)
+
+
+MODELS: dict[str, Callable[[], tuple[Any, dict]]] = {
+    "gpt-oss-20b": _gpt_oss,
+    "qwen3-14b": _qwen3,
+    "small-qwen3-moe": _small_qwen3_moe,
+}
+
+
+def random_mxfp4(*shape: int, device: str) -> tuple[Tensor, Tensor]:
+    """Row-major codes and scales, of weights about 0.016 in size."""
+    *rows, k = shape
+    draw: dict = {"dtype": torch.uint8, "device": device}
+    return torch.randint(256, (*rows, k // 2), **draw), torch.randint(119, 121, (*rows, k // 32), **draw)
+
+
+def _tensors(name: str, shape: torch.Size, is_gpt_oss: bool, device: str) -> dict[str, Tensor]:
+    """What the checkpoint holds for a dense parameter. Attention adds little, or all tokens would choose alike."""
+
+    def compressed(stem: str, n: int, k: int) -> dict[str, Tensor]:
+        codes, scales = random_mxfp4(n, k, device=device)
+        return {f"{stem}.weight_packed": codes, f"{stem}.weight_scale": scales - 3 * stem.endswith("o_proj")}
+
+    stem, _, last = name.rpartition(".")
+    if is_gpt_oss and last.endswith("_proj"):
+        codes, scales = random_mxfp4(shape[0], shape[2], shape[1], device=device)
+        return {f"{name}_blocks": codes.unflatten(2, (-1, 16)), f"{name}_scales": scales}
+    if last.endswith("_proj"):
+        parts = ["gate_proj", "up_proj"] if last == "gate_up_proj" else [last]
+        stems = (f"{stem}.{expert}.{part}" for expert in range(shape[0]) for part in parts)
+        return {key: x for stem in stems for key, x in compressed(stem, shape[1] // len(parts), shape[2]).items()}
+    if not is_gpt_oss and name.endswith("_proj.weight"):
+        return compressed(stem, *shape)
+    mean, spread = (1, 0) if "norm" in name else (0, 1 if "embed" in name else 0.002 if "o_proj" in name else 0.02)
+    return {name: torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(mean, spread)}
+
+
+def write_checkpoint(config: Any, quantization: dict, folder: Path, device: str) -> None:
+    """A shard for each layer."""
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    shards: dict[str, list] = {}
+    for name, parameter in model.named_parameters():
+        shards.setdefault(".".join(name.split(".")[:3]) + ".safetensors", []).append((name, parameter.shape))
+    files: dict[str, str] = {}
+    torch.manual_seed(0)
+    for file, members in tqdm(shards.items(), "Writing", disable=None, leave=False):
+        groups = (_tensors(name, shape, config.model_type == "gpt_oss", device) for name, shape in members)
+        tensors = {key: x for group in groups for key, x in group.items()}
+        save_file(tensors, folder / file, {"format": "pt"})
+        files |= dict.fromkeys(tensors, file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    marks = {"dtype": "bfloat16", "architectures": [type(model).__name__], "quantization_config": quantization}
+    (folder / "config.json").write_text(json.dumps(config.to_dict() | marks))

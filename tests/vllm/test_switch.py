@@ -1,0 +1,47 @@
+"""The entry point, with the switch off, wrong, or beside another vLLM."""
+
+import sys
+from unittest import mock
+
+import pytest
+
+from mxfp4mm import vllm_plugin
+
+from .ranks import needs_vllm, python
+
+
+@needs_vllm
+def test_without_the_switch_vllm_is_unchanged():
+    script = (
+        "from vllm.plugins import load_general_plugins; load_general_plugins(); import sys, vllm.envs; "
+        "from vllm.model_executor.layers.quantization import get_quantization_config as config; "
+        "assert 'mxfp4mm.vllm_plugin' in sys.modules and 'mxfp4mm.vllm' not in sys.modules; "
+        "assert 'MXFP4MM_VLLM' not in vllm.envs.compile_factors(); "
+        "assert all(config(name).__module__.startswith('vllm.') for name in ('quark', 'compressed-tensors'))"
+    )
+    assert python("-c", script, MXFP4MM_VLLM="").wait() == 0
+
+
+def test_the_package_imports_neither_vllm_nor_transformers():
+    script = (
+        "import sys, mxfp4mm.vllm_plugin as p; p.register(); assert not {'vllm', 'transformers'} & set(sys.modules)"
+    )
+    assert python("-c", script, MXFP4MM_VLLM="0").wait() == 0
+
+
+@pytest.mark.parametrize(("name", "value"), [("MXFP4MM_VLLM", "yes"), ("MXFP4MM_VLLM_ACTIVATION_BITS", "6")])
+def test_a_wrong_switch_is_named(monkeypatch, name, value):
+    monkeypatch.setenv("MXFP4MM_VLLM", "1")
+    monkeypatch.setenv(name, value)
+    with pytest.raises(ValueError, match=f"{name} must be .* got '{value}'"):
+        vllm_plugin.register()
+
+
+def test_another_vllm_is_told_which_was_tested(monkeypatch):
+    monkeypatch.setenv("MXFP4MM_VLLM", "1")
+    monkeypatch.setitem(sys.modules, "vllm.envs", None)
+    with (
+        mock.patch("importlib.metadata.version", return_value="0.9.0"),
+        pytest.raises(ImportError, match=r"tested with vLLM 0\.35\.0.* in vLLM 0\.9\.0"),
+    ):
+        vllm_plugin.register()
