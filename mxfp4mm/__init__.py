@@ -2,7 +2,7 @@
 
 from . import _checkout  # noqa: F401
 from .checkpoints import from_pretrained
-from .conversion import convert
+from .conversion import convert, widen
 from .experts import Experts
 from .formats import (
     Weight,
@@ -35,4 +35,5 @@ __all__ = [
     "shuffle_scales",
     "unshuffle_codes",
     "unshuffle_scales",
+    "widen",
 ]

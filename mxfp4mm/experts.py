@@ -1,6 +1,5 @@
 """A mixture of experts with MXFP4 weights."""
 
-import functools
 import math
 from typing import Any
 
@@ -8,80 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from . import ops
-from .formats import matching_bytes, pack
+from . import expert_ops, ops
+from .formats import dequantize, matching_bytes, pack, row_major
 from .kernels.base import cdiv, padded_scale_shape, require_tensor
-from .kernels.moe import dispatch
 from .kernels.moe.gate import NUMBERS, Gate
-from .kernels.moe.problem import Mixture, Weights
 from .kernels.problem import FLOAT_TYPES, require_activation_bits
-from .linear import as_activations, padding, quantize_weight, require_features, view_as_bytes
+from .linear import as_activations, padding, quantize_weight, require_features, vet_state
 
 GATES = ("silu", "gpt_oss")
 MOST_EXPERTS = 2048
 _ID_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-
-
-@functools.lru_cache(maxsize=256)
-def _gate_of(clamped: bool, alpha: float, limit: float, activation: str | None, *numbers: float) -> Gate:
-    if activation:
-        return Gate(activation, **dict(zip(NUMBERS, numbers, strict=True)))
-    return Gate(alpha=alpha, gate_limit=limit, up_limit=limit, up_offset=1) if clamped else Gate()
-
-
-def _run(
-    x: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    packed: list[Tensor],
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    hidden_size: int,
-    intermediate_size: int,
-    clamped: bool,
-    alpha: float,
-    limit: float,
-    activation_bits: int,
-    activation: str | None = None,
-    gate_numbers: list[float] | None = None,
-    interleaved: bool | None = None,
-    total_experts: int | None = None,
-) -> Tensor:
-    """Saved programs hold this schema, so it may only grow, by arguments with defaults.
-
-    `activation` and `gate_numbers` are a `Gate`'s. Without them, `clamped` chooses between the two named gates.
-    """
-    experts, out = len(packed[0]), x.new_empty((len(x), hidden_size))
-    gate = _gate_of(clamped, alpha, limit, activation, *gate_numbers or ())
-    up_bias_type, down_bias_type = (None if bias is None else bias.dtype for bias in (gate_up_bias, down_bias))
-    mixture = Mixture(
-        len(x), ids.shape[1], experts, total_experts or experts, hidden_size, intermediate_size,
-        gate, clamped if interleaved is None else interleaved, activation_bits,
-        x.dtype, ids.dtype, weights.dtype, up_bias_type, down_bias_type,
-    )  # fmt: skip
-    up, down = Weights(packed[0], packed[1], gate_up_bias), Weights(packed[2], packed[3], down_bias)
-    dispatch.run(mixture, x, ids, weights, up, down, out)
-    return out
-
-
-_experts = torch.library.custom_op("mxfp4mm::experts", _run, mutates_args=())
-
-
-@_experts.register_fake
-def _fake_experts(x: Tensor, *arguments: Any) -> Tensor:
-    return x.new_empty((x.shape[0], arguments[5]))
-
-
-def _remember_sizes(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    ctx.sizes = inputs[0].shape[1], inputs[2].shape[1]
-
-
-def _backward(ctx: Any, gradient: Tensor) -> tuple:
-    of_x, of_weights = (ops.refuse_backward(gradient, size) for size in ctx.sizes)
-    return of_x, None, of_weights, [None] * 4, *[None] * (len(ctx.needs_input_grad) - 4)
-
-
-_experts.register_autograd(_backward, setup_context=_remember_sizes)
 
 
 def pack_experts(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
@@ -95,7 +30,7 @@ def pack_experts(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Experts(nn.Module):
-    """The experts of one layer, for inference: both multiplies, the gate between them, and the weighted sum.
+    """The experts of one layer, with frozen weights: both multiplies, the gate between them, and the weighted sum.
 
     `gate` is a `Gate`, "silu", or "gpt_oss", which uses `alpha` and `limit`. `interleaved` says that the gate's rows
     alternate with the others, as they do by default for "gpt_oss"; else they all come first. `total_experts` is the
@@ -143,10 +78,7 @@ class Experts(nn.Module):
         self.interleaved, self.total_experts = interleaved, total_experts
         self.num_experts, self.hidden_size, self.intermediate_size = num_experts, hidden_size, intermediate_size
         self.gate, self.alpha, self.limit, self.activation_bits = gate, float(alpha), float(limit), activation_bits
-        for name, width, depth in (
-            ("gate_up", 2 * intermediate_size, hidden_size),
-            ("down", hidden_size, intermediate_size),
-        ):
+        for name, (width, depth) in self._shapes().items():
             n, k = width + padding(width), depth + padding(depth)
             for kind, size in (("codes", k // 2), ("scales", padded_scale_shape(n, k)[1])):
                 self.register_buffer(
@@ -207,6 +139,24 @@ class Experts(nn.Module):
                 setattr(layer, f"{name}_{kind}", tensor)
         return layer
 
+    def _shapes(self) -> dict[str, tuple[int, int]]:
+        hidden, inner = self.hidden_size, self.intermediate_size
+        return {"gate_up": (2 * inner, hidden), "down": (hidden, inner)}
+
+    def to_quantized(self) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
+        """The row-major pairs of `gate_up` and `down`, as `from_quantized` takes them."""
+        gate_up, down = (
+            row_major(getattr(self, f"{name}_codes"), getattr(self, f"{name}_scales"), *shape)
+            for name, shape in self._shapes().items()
+        )
+        return gate_up, down
+
+    def to_dense(self, dtype: torch.dtype = torch.bfloat16) -> tuple[Tensor, Tensor]:
+        """The values of `gate_up` and `down`, as `from_dense` takes them."""
+        pairs = zip(self.to_quantized(), self._shapes().values(), strict=True)
+        gate_up, down = (dequantize(*pair)[..., :k].to(dtype).contiguous() for pair, (_, k) in pairs)
+        return gate_up, down
+
     def forward(self, x: Tensor, expert_ids: Tensor, routing_weights: Tensor) -> Tensor:
         """`x` is [..., hidden], and the others [tokens, choices]. An id that names no expert adds nothing."""
         packed = [self.gate_up_codes, self.gate_up_scales, self.down_codes, self.down_scales]
@@ -233,7 +183,7 @@ class Experts(nn.Module):
                 raise ValueError(f"x is on {x.device}, but the routing or the experts are on {tensor.device}")
         routes = (tensor.reshape(len(rows), tensor.shape[-1]) for tensor in (expert_ids, routing_weights))
         floats = rows, routing_weights, *(bias for bias in biases if bias is not None)
-        run: Any = _run if ops.is_plain_call(*floats) else _experts
+        run: Any = expert_ops.run if ops.is_plain_call(*floats) else expert_ops.experts
         return run(rows, *routes, packed, *biases, *self._settings()).view(x.shape)
 
     def _settings(self) -> tuple:
@@ -247,8 +197,12 @@ class Experts(nn.Module):
         return *sizes, *named, self.activation_bits, *described, self.interleaved, self.total_experts
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        for name in ("gate_up", "down"):
-            view_as_bytes(state_dict, f"{prefix}{name}_codes", f"{prefix}{name}_scales")
+        for key in state_dict:
+            if key.startswith(prefix) and "lora_" in key.removeprefix(prefix):  # peft would drop it silently.
+                raise ValueError(f"the adapter holds {key}, but MXFP4 experts are frozen and cannot apply it")
+        for name, (n, k) in self._shapes().items():
+            # A checkpoint's groups are whole, so the end of the last may hold anything.
+            vet_state(state_dict, f"{prefix}{name}_", getattr(self, f"{name}_codes"), n, k + -k % 32)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def extra_repr(self) -> str:

@@ -123,3 +123,12 @@ def pack(codes: Tensor, scales: Tensor) -> Weight:
     if codes.dim() != 2 or codes.shape[0] % 64 or codes.shape[1] % 32:
         raise ValueError(f"codes must be [N, K/2] with N and K multiples of 64, got {list(codes.shape)}; Linear pads")
     return Weight(submission.shuffle_codes(codes), submission.shuffle_scales(scales))
+
+
+def row_major(codes: Tensor, scales: Tensor, n: int, k: int) -> tuple[Tensor, Tensor]:
+    """Copies of the first `n` rows, and the groups that hold `k` columns, of shuffled matrices [..., N, K/2]."""
+    rows, groups = codes.shape[:-1], -(-k // 32)
+    codes = submission.unshuffle_codes(codes.flatten(0, -2))
+    scales = submission.unshuffle_scales(scales.flatten(0, -2), len(codes), k + -k % 32)
+    cut = (x.unflatten(0, rows)[..., :n, : size * groups] for x, size in ((codes, 16), (scales, 1)))
+    return RowMajor(x.contiguous() for x in cut)

@@ -1,5 +1,6 @@
 """A linear layer with MXFP4 weights."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,9 +8,10 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from . import ops
-from .formats import CODE_TYPES, SCALE_TYPES, matching_bytes, pack, quantize
+from .formats import CODE_TYPES, SCALE_TYPES, dequantize, matching_bytes, pack, quantize, row_major, unshuffle_codes
 from .kernels.base import DIMENSION_LIMIT, padded_scale_shape, require_tensor
 from .kernels.problem import ACTIVATION_TYPES, FLOAT_TYPES, require_activation_bits
+from .packed_weight import PackedWeight
 from .weights_in_use import weights_in_use
 
 
@@ -32,12 +34,19 @@ def quantize_weight(name: str, weight: Tensor) -> tuple[Tensor, Tensor]:
     return codes, scales
 
 
-def view_as_bytes(state: dict[str, Any], codes_key: str, scales_key: str) -> None:
-    """Loading copies values, which is wrong for bytes that are held in another type."""
-    for key, types in ((codes_key, CODE_TYPES), (scales_key, SCALE_TYPES)):
+def vet_state(state: dict[str, Any], stem: str, like: Tensor, n: int, k: int) -> None:
+    """Ready the codes and scales whose keys start with `stem`, for a layer of [n, k] whose own codes are `like`."""
+    for key, types in ((f"{stem}codes", CODE_TYPES), (f"{stem}scales", SCALE_TYPES)):
         if isinstance(state.get(key), Tensor) and state[key].itemsize == 1:
             require_tensor(key, state[key], types)
-            state[key] = state[key].view(torch.uint8)
+            state[key] = state[key].view(torch.uint8)  # Loading copies values, which would change other types' bytes.
+    codes = state.get(f"{stem}codes")
+    if not (padding(n) or padding(k)) or not isinstance(codes, Tensor) or codes.is_meta or codes.shape != like.shape:
+        return
+    codes = unshuffle_codes(codes.flatten(0, -2).to(torch.uint8)).view(like.shape)
+    beyond = codes[..., n:, :], codes[..., (k + 1) // 2 :], codes[..., k // 2 : (k + 1) // 2] >> 4
+    if any(part.any() for part in beyond):
+        raise ValueError(f"{stem}codes are those of a larger layer than [{n}, {k}]: the padding is not zero")
 
 
 def as_activations(x: Tensor, features: int) -> Tensor:
@@ -50,16 +59,20 @@ def as_activations(x: Tensor, features: int) -> Tensor:
     return pad(x, (0, padding(features))) if features % 64 else x
 
 
-class Linear(nn.Module):
-    """`nn.Linear` for inference, with MXFP4 weights. `activation_bits` is as in `matmul`.
+class Linear(nn.Linear):
+    """`nn.Linear` with frozen MXFP4 weights. `activation_bits` is as in `matmul`.
 
     The constructor makes a layer of zeros, for `load_state_dict` to fill; `dtype` is the bias's.
+    `weight` has a shape, a type and a device, but no values: `to_dense` gives those.
     """
 
     codes: Tensor
     scales: Tensor
-    bias: nn.Parameter | None
-    activation_bits: int = 4  # also for a pickled layer that has none
+    bias: nn.Parameter | None  # type: ignore[assignment]
+    activation_bits: int = 4  # These are also for a pickled layer that has none.
+    _dense_type: torch.dtype = torch.bfloat16
+    _name: str = "this mxfp4mm.Linear"
+    _is_hf_initialized = True  # or transformers would draw a new weight, as for any `nn.Linear`
 
     def __init__(
         self,
@@ -71,9 +84,9 @@ class Linear(nn.Module):
         *,
         activation_bits: int = 4,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         require_activation_bits(activation_bits)
-        self.activation_bits = activation_bits
+        self.activation_bits, self._dense_type = activation_bits, dtype or torch.bfloat16
         require_features(in_features=in_features, out_features=out_features)
         self.in_features, self.out_features = in_features, out_features
         n, k = out_features + padding(out_features), in_features + padding(in_features)
@@ -87,14 +100,14 @@ class Linear(nn.Module):
     @classmethod
     def from_linear(cls, linear: nn.Linear, *, activation_bits: int = 4) -> "Linear":
         """Quantise a copy of `linear`."""
-        if not isinstance(linear, nn.Linear):
-            raise TypeError(f"linear must be a torch.nn.Linear, got {type(linear).__name__}")
+        if not isinstance(linear, nn.Linear) or isinstance(linear, Linear):
+            raise TypeError(f"linear must be a dense torch.nn.Linear, got {type(linear).__name__}")
         return cls._from_dense(*weights_in_use(linear), activation_bits).train(linear.training)
 
     @classmethod
     def _from_dense(cls, weight: Tensor, bias: Tensor | None, activation_bits: int) -> "Linear":
         layer = cls.from_quantized(*quantize_weight("linear.weight", weight), bias, activation_bits=activation_bits)
-        layer.in_features = weight.shape[1]
+        layer.in_features, layer._dense_type = weight.shape[1], weight.dtype
         return layer
 
     @classmethod
@@ -117,20 +130,36 @@ class Linear(nn.Module):
         )
         return layer
 
+    def to_quantized(self) -> tuple[Tensor, Tensor]:
+        """Row-major codes [N, K/2] and scales [N, K/32], with K rounded up to a whole group."""
+        return row_major(self.codes, self.scales, self.out_features, self.in_features)
+
+    def to_dense(self, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+        """The weight's values [N, K]."""
+        return dequantize(*self.to_quantized())[:, : self.in_features].to(dtype).contiguous()
+
     def forward(self, x: Tensor) -> Tensor:
         x = as_activations(x, self.in_features)
         return ops.linear(x, self.codes, self.scales, self.bias, self.activation_bits, self.out_features)
 
     def __getattr__(self, name: str) -> Any:
         if name == "weight" and name not in self._parameters and name not in self._buffers:
-            raise AttributeError(
-                "mxfp4mm.Linear has no dense .weight. If the module that holds it reads one, "
-                "leave this layer out with convert(model, skip=...)"
-            )
+            return PackedWeight(self._name, (self.out_features, self.in_features), self._dense_type, self.codes.device)
         return super().__getattr__(name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not isinstance(value, PackedWeight):  # peft hands a layer its own weight, as it unloads.
+            super().__setattr__(name, value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self._dense_type = fn(torch.empty(0, dtype=self._dense_type, device="cpu")).dtype
+        return super()._apply(fn, recurse)
+
+    def reset_parameters(self) -> None:
+        """The weights are frozen."""
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        view_as_bytes(state_dict, f"{prefix}codes", f"{prefix}scales")
+        vet_state(state_dict, prefix, self.codes, self.out_features, self.in_features)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def extra_repr(self) -> str:

@@ -12,6 +12,7 @@ from .formats import CODE_TYPES, SCALE_TYPES, RowMajor, Weight
 from .kernels import dispatch
 from .kernels.base import require_tensor
 from .kernels.problem import ACTIVATION_TYPES, FLOAT_TYPES, require_activation_bits
+from .kernels.unpack import unpack
 
 
 def _matmul(
@@ -40,26 +41,31 @@ def _fake_matmul(
     return a.new_empty((*a.shape[:-1], out_features or codes.shape[0]))
 
 
-# An operator too, so that torch.compile can trace a backward pass that is never run.
-@torch.library.custom_op("mxfp4mm::refuse_backward", mutates_args=())
-def refuse_backward(gradient: Tensor, k: int) -> Tensor:
-    raise RuntimeError("mxfp4mm is for inference only: it has no backward pass")
+# One operator, so that torch.compile cannot keep the dense weight from the forward pass.
+@torch.library.custom_op("mxfp4mm::matmul_backward", mutates_args=())
+def _gradient_of_a(gradient: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+    weight = unpack(codes, scales)[: gradient.shape[-1]]
+    with torch.autocast(gradient.device.type, enabled=False):
+        return (gradient.to(weight.dtype) @ weight).to(gradient.dtype).contiguous()
 
 
-@refuse_backward.register_fake
-def _fake_refusal(gradient: Tensor, k: int) -> Tensor:
-    return gradient.new_empty((*gradient.shape[:-1], k))
+@_gradient_of_a.register_fake
+def _fake_gradient(gradient: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+    return gradient.new_empty((*gradient.shape[:-1], 2 * codes.shape[1]))
 
 
-def _remember_k(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-    ctx.k = inputs[0].shape[-1]
+def _remember_weight(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    if inputs[0].requires_grad:
+        ctx.save_for_backward(*inputs[1:3])
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    """Only a bias has a gradient."""
-    wanted = ctx.needs_input_grad
-    of_a = refuse_backward(gradient, ctx.k) if wanted[0] else None
-    of_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0) if len(wanted) > 3 and wanted[3] else None
+    """The weight is frozen, and the rounding of `a` passes the gradient straight through."""
+    wanted, of_a, of_bias = ctx.needs_input_grad, None, None
+    if wanted[0]:
+        of_a = _gradient_of_a(gradient, *ctx.saved_tensors)
+    if len(wanted) > 3 and wanted[3]:
+        of_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0, dtype=torch.float32)
     return (of_a, None, None, of_bias, None, None)[: len(wanted)]
 
 
@@ -71,7 +77,7 @@ torch.library.define(
 )
 torch.library.impl("mxfp4mm::matmul", "default", _matmul)
 torch.library.register_fake("mxfp4mm::matmul", _fake_matmul)
-torch.library.register_autograd("mxfp4mm::matmul", _backward, setup_context=_remember_k)
+torch.library.register_autograd("mxfp4mm::matmul", _backward, setup_context=_remember_weight)
 
 
 def is_plain_call(*tensors: Tensor) -> bool:

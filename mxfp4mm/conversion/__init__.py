@@ -1,5 +1,6 @@
-"""From dense modules to ours."""
+"""From dense modules to ours, and back."""
 
 from .replace import convert
+from .widen import widen
 
-__all__ = ["convert"]
+__all__ = ["convert", "widen"]

@@ -26,11 +26,16 @@ def record_modes(model: nn.Module) -> None:
     earlier = earlier if isinstance(earlier, dict) else earlier.to_dict()
     if earlier.get("quant_method", METHOD) != METHOD:
         return  # Its other layers need that scheme.
-    modes = modes_in(model)
+    # peft wraps a model, and each adapted layer. Neither wrapper is in the base model's checkpoint.
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
+    modes = {name.removesuffix(".base_layer"): bits for name, bits in modes_in(model).items()}
     if not hasattr(model, "save_pretrained"):  # Names inside a part repeat. None says that their bits differ.
         known = earlier.get("activation_bits", {})
         modes = known | {name: bits if known.get(name, bits) == bits else None for name, bits in modes.items()}
-    config.quantization_config = {"quant_method": METHOD, "format": FORMAT, "activation_bits": modes}
+    if modes:
+        config.quantization_config = {"quant_method": METHOD, "format": FORMAT, "activation_bits": modes}
+    else:
+        vars(config).pop("quantization_config", None)
 
 
 def recorded_bits(modes: dict[str, int | None], name: str) -> int | None:

@@ -42,11 +42,22 @@ def kind_of(module: nn.Module, parent: nn.Module) -> str:
     return "experts" if dense_experts.holds_experts(module) else ""
 
 
+def _adapter_modules(model: nn.Module) -> set[nn.Module]:
+    """What peft has added to `model`, and trains."""
+    parts = (
+        part
+        for module in model.modules()
+        for name, part in module.named_children()
+        if name in (*getattr(module, "adapter_layer_names", ()), "prompt_encoder")
+    )
+    return {module for part in parts for module in part.modules()}
+
+
 def kinds_in(model: nn.Module) -> dict[str, str]:
-    """`kind_of` each module that has one, by every name that it has."""
-    modules = dict(model.named_modules(remove_duplicate=False))
+    """`kind_of` each module that has one, by every name that it has. An adapter's own layers have none."""
+    modules, adapters = dict(model.named_modules(remove_duplicate=False)), _adapter_modules(model)
     kinds = {name: kind_of(module, modules[name.rpartition(".")[0]]) for name, module in modules.items() if name}
-    return {name: kind for name, kind in kinds.items() if kind}
+    return {name: kind for name, kind in kinds.items() if kind and modules[name] not in adapters}
 
 
 def skip_patterns(model: nn.Module, skip: str | Iterable[str]) -> list[str]:
@@ -60,21 +71,25 @@ def skip_patterns(model: nn.Module, skip: str | Iterable[str]) -> list[str]:
 def _converted(name: str, module: nn.Module, kind: str, activation_bits: int) -> Linear | Experts:
     """A quantised copy of `module`. An error starts with `name`."""
     with errors_named(name, TypeError, ValueError):
+        if kind != "linear" and name.endswith(".base_layer"):
+            raise ValueError("an adapter depends on this layer's dense form; merge it first, or use skip")
         if kind == "experts":
             return dense_experts.quantize(module, activation_bits).train(module.training)
         if kind == "conv1d":
-            return Linear._from_dense(
-                module.get_parameter("weight").T, module.get_parameter("bias"), activation_bits
-            ).train(module.training)
-        assert isinstance(module, nn.Linear)
-        return Linear.from_linear(module, activation_bits=activation_bits)
+            weight = module.get_parameter("weight").T
+            layer = Linear._from_dense(weight, module.get_parameter("bias"), activation_bits).train(module.training)
+        else:
+            assert isinstance(module, nn.Linear)
+            layer = Linear.from_linear(module, activation_bits=activation_bits)
+    layer._name = name
+    return layer
 
 
 def _options_for(kinds: Iterable[str]) -> str:
     return "".join(f"; {kind}=True converts its {kind} layers" for kind in sorted(set(kinds) - {"linear"}))
 
 
-def _warn_if_mostly_dense(model: nn.Module, patterns: list[str]) -> None:
+def warn_if_mostly_dense(caller: str, model: nn.Module, patterns: list[str]) -> None:
     """Embeddings, and what was skipped on purpose, do not count."""
     dense: collections.Counter[str] = collections.Counter()
     packed = 0
@@ -87,7 +102,8 @@ def _warn_if_mostly_dense(model: nn.Module, patterns: list[str]) -> None:
         left = (kind for name, kind in kinds_in(model).items() if not matches(name, patterns))
         share, holder = dense.total() / (dense.total() + packed), dense.most_common(1)[0][0]
         warnings.warn(
-            f"mxfp4mm.convert left {share:.0%} of the weights dense, most in {holder}{_options_for(left)}", stacklevel=3
+            f"mxfp4mm.{caller} left {share:.0%} of the weights dense, most in {holder}{_options_for(left)}",
+            stacklevel=3,
         )
 
 
@@ -95,32 +111,44 @@ def convert(
     model: Model,
     skip: str | Iterable[str] = (),
     *,
-    activation_bits: int = 4,
+    activation_bits: int | None = None,
     conv1d: bool = False,
     experts: bool = False,
+    experts_only: bool = False,
 ) -> Model:
     """Replace each `nn.Linear` inside `model` with a `Linear`, in place, and return `model`.
 
-    `skip` names modules to leave, with all that they hold; shell wildcards work. `conv1d` and `experts`
-    take transformers' layers of those kinds too. On an error the model is unchanged.
+    `skip` names modules to leave, with all that they hold; shell wildcards work. `conv1d` and `experts` take
+    transformers' layers of those kinds too, and `experts_only` takes nothing but its experts. `activation_bits` is 4
+    unless given, or 16 with `experts_only`. On an error the model is unchanged.
     """
-    if not isinstance(model, nn.Module) or isinstance(model, nn.Linear):
+    if not isinstance(model, nn.Module) or (isinstance(model, nn.Linear) and not isinstance(model, Linear)):
         raise TypeError(f"model must be a module that holds layers, got {type(model).__name__}; see Linear.from_linear")
-    require_activation_bits(activation_bits)
+    bits = (16 if experts_only else 4) if activation_bits is None else activation_bits
+    require_activation_bits(bits)
     patterns, kinds = skip_patterns(model, skip), kinds_in(model)
-    wanted = {"linear": True, "conv1d": conv1d, "experts": experts}
+    wanted = {"linear": not experts_only, "conv1d": conv1d and not experts_only, "experts": experts or experts_only}
     places = {name: model.get_submodule(name) for name, kind in kinds.items() if wanted[kind]}
-    if not places and not any(isinstance(module, Linear | Experts) for module in model.modules()):
+    if not places and not any(isinstance(module, Experts if experts_only else Linear | Experts) for module in model.modules()):
+        if experts_only:
+            raise ValueError("experts_only: model holds none of transformers' modules of experts")
         raise ValueError(f"model holds no torch.nn.Linear that can be replaced{_options_for(kinds.values())}")
     skipped = {module for name, module in places.items() if matches(name, patterns)}
 
     replacements: dict[nn.Module, Linear | Experts] = {}  # A layer that is used twice stays one layer.
     for name, module in places.items():
         if module not in skipped and module not in replacements:
-            replacements[module] = _converted(name, module, kinds[name], activation_bits)
+            replacements[module] = _converted(name, module, kinds[name], bits)
     for name, module in places.items():
         if module in replacements:
             model.set_submodule(name, replacements[module])
     record_modes(model)
-    _warn_if_mostly_dense(model, patterns)
+    if not experts_only:
+        warn_if_mostly_dense("convert", model, patterns)
+    if activation_bits is None and bits == 4 and replacements and hasattr(model, "save_pretrained"):
+        warnings.warn(
+            "mxfp4mm.convert rounds activations to 4 bits unless told otherwise, which can ruin a model that was "
+            "not calibrated for it; pass activation_bits=16, or activation_bits=4 to confirm",
+            stacklevel=2,
+        )
     return model

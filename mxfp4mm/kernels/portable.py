@@ -30,7 +30,7 @@ def _bfloat16(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _decode_words(words: tl.tensor, scales: tl.tensor, IN_ORDER: tl.constexpr) -> tl.tensor:
+def decode_words(words: tl.tensor, scales: tl.tensor, IN_ORDER: tl.constexpr) -> tl.tensor:
     """The values [R, 32 G] of `words` [R, 4 G] and `scales` [R, G]. Unless IN_ORDER, nibble 4 h + j goes to 2 j + h.
 
     A code `seem` placed as `s000000e em000000` reads as its value times 2^-126. Four codes move at once.
@@ -117,7 +117,7 @@ def general_sums(
             total = tl.dot_scaled(b_codes, b_scales.to(tl.uint8), "e2m1", values.T, None, FORMAT, total)
         else:
             values = widen(values) if INTERPRETED else values
-            weights = _decode_words(b_codes, b_scales, not TRANSPOSED).to(values.dtype)
+            weights = decode_words(b_codes, b_scales, not TRANSPOSED).to(values.dtype)
             total = _dot_in_place(weights, values, total) if TRANSPOSED else tl.dot(values, weights.T, total)
 
     if TRANSPOSED and not SCALED_DOT:

@@ -19,7 +19,7 @@ def _model():
 
 
 def _left(model):
-    return [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    return [name for name, module in model.named_modules() if type(module) is nn.Linear]
 
 
 @pytest.mark.parametrize(

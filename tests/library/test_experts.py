@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 import mxfp4mm
-from mxfp4mm import Experts, Gate
+from mxfp4mm import Experts, Gate, reference
 from mxfp4mm.kernels.moe import dispatch
 
 from ..support.experts import check, dense_weights, random_routing
@@ -121,7 +121,7 @@ def test_a_bias_that_is_asked_for_but_not_given_is_zeros():
 
 
 @pytest.mark.parametrize("gate", ["silu", Gate("gelu", up_limit=1)], ids=str)
-def test_compiles_to_one_graph_and_refuses_a_backward_pass(device, gate):
+def test_compiles_to_one_graph(device, gate):
     layer = Experts.from_dense(*dense_weights(5, 96, 72), gate=gate).to(device)
     torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True, dynamic=True)
@@ -129,8 +129,6 @@ def test_compiles_to_one_graph_and_refuses_a_backward_pass(device, gate):
         x, ids, weights = (tensor.to(device) for tensor in random_routing(tokens, 5, 3))
         with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
             assert torch.equal(compiled(x, ids, weights), layer(x[None], ids, weights)[0])
-    with pytest.raises(RuntimeError, match="inference only"):
-        layer(x, ids, weights.requires_grad_()).sum().backward()
 
 
 @pytest.mark.gpu
@@ -154,6 +152,20 @@ def test_replays_in_a_cuda_graph_with_new_routing(tokens):
 def test_holds_4_25_bits_a_weight():
     layer = copy.deepcopy(Experts.from_dense(*dense_weights(3, 256, 256)[:2])).half()
     assert 8 * sum(x.untyped_storage().nbytes() for x in layer.state_dict().values()) == 4.25 * 3 * 3 * 256 * 256
+
+
+def test_the_weights_come_back_row_major_and_dense(device):
+    dense = [weight.to(device) for weight in dense_weights(5, 96, 64)[:2]]
+    layer = Experts.from_dense(*dense)
+    for weight, pair, values in zip(dense, layer.to_quantized(), layer.to_dense(torch.float32), strict=True):
+        expected = reference.quantize(weight.flatten(0, 1))
+        assert all(torch.equal(ours.flatten(0, 1), theirs) for ours, theirs in zip(pair, expected, strict=True))
+        assert torch.equal(values.flatten(0, 1), reference.dequantize(*expected))
+
+
+def test_the_state_of_a_larger_layer_that_pads_alike_is_refused():
+    with pytest.raises(ValueError, match="the padding is not zero"):
+        Experts(2, 64, 40).load_state_dict(Experts.from_dense(*dense_weights(2, 64, 64)[:2]).state_dict())
 
 
 def test_the_saved_file_loads_and_saves_as_the_same_bytes():

@@ -145,6 +145,28 @@ def test_a_bias_can_still_be_trained():
     assert (layer.bias.grad == 6).all()
 
 
+def test_the_weights_come_back_row_major_and_dense(device):
+    linear = _dense(70, 40, device=device)
+    layer, expected = mxfp4mm.Linear.from_linear(linear), reference.quantize(nn.functional.pad(linear.weight, (0, 26)))
+    assert all(map(torch.equal, layer.to_quantized(), expected))
+    assert torch.equal(layer.to_dense(torch.float32), reference.dequantize(*expected)[:, :70])
+
+
+@pytest.mark.parametrize(("k", "n"), [(96, 64), (127, 64), (128, 40)])
+def test_the_state_of_a_larger_layer_that_pads_alike_is_refused(k, n):
+    with pytest.raises(ValueError, match="the padding is not zero"):
+        mxfp4mm.Linear(k, n, False).load_state_dict(mxfp4mm.Linear.from_linear(_dense(128, 64, False)).state_dict())
+
+
+def test_the_weight_has_a_shape_but_no_values():
+    layer = mxfp4mm.Linear(70, 40).half()
+    assert (layer.weight.shape, layer.weight.dtype, layer.weight.is_cpu) == ((40, 70), torch.float16, True)
+    assert "weight" not in dict(layer.named_parameters())
+    for use in (lambda w: w + 1, lambda w: w.data.zero_(), lambda w: w.T, lambda w: setattr(w, "data", torch.ones(1))):
+        with pytest.raises(RuntimeError, match="no dense weight"):
+            use(layer.weight)
+
+
 def test_bad_arguments_are_named():
     layer = mxfp4mm.Linear(70, 40)
     codes, scales = mxfp4mm.quantize(torch.ones(4, 64))

@@ -176,16 +176,6 @@ def test_row_major_weights_are_refused_and_still_save_as_a_plain_tuple(tmp_path)
     assert b"mxfp4mm" not in pickle.dumps(quantized)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_a_backward_pass_says_inference_only(compiled):
-    data = varied(2, 64, 64)
-    matmul = torch.compile(mxfp4mm.matmul, backend="aot_eager", fullgraph=True) if compiled else mxfp4mm.matmul
-    output = matmul(data[0].clone().requires_grad_(), _weight(data))
-    assert_right(data, output.detach())
-    with pytest.raises(RuntimeError, match="inference only"):
-        output.sum().backward()
-
-
 def test_autocast_leaves_the_sum_alone(device):
     data = varied(4, 64, 320, device=device)
     plain = mxfp4mm.matmul(data[0], _weight(data))
