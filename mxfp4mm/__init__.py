@@ -1,7 +1,7 @@
 """A fast MXFP4 matrix multiply for small-batch inference. The names below are the public interface."""
 
 from . import _checkout  # noqa: F401
-from .checkpoints import from_pretrained
+from .checkpoints import from_pretrained, save
 from .conversion import convert, widen
 from .experts import Experts
 from .formats import (
@@ -31,6 +31,7 @@ __all__ = [
     "matmul",
     "pack",
     "quantize",
+    "save",
     "shuffle_codes",
     "shuffle_scales",
     "unshuffle_codes",

@@ -1,5 +1,6 @@
-"""Loading a transformers model from a checkpoint. transformers is imported only when that is asked for."""
+"""Between transformers' models and checkpoints. transformers is imported only when that is asked for."""
 
+import importlib
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -7,24 +8,37 @@ from typing import Any
 from ..kernels.problem import require_activation_bits
 
 
+def _needing_transformers(module: str, caller: str) -> Any:
+    try:
+        return importlib.import_module(f".{module}", __name__)
+    except ImportError as error:
+        raise ImportError(f"{caller} needs transformers 5.16.1 or newer, and accelerate ({error})") from error
+
+
 def from_pretrained(
     name_or_folder: str | os.PathLike,
     *,
     activation_bits: int | None = None,
     skip: str | Iterable[str] = (),
+    experts_only: bool = False,
     **options: Any,
 ) -> Any:
-    """A transformers model with MXFP4 weights, from an MXFP4 checkpoint or a dense one.
+    """A transformers model with MXFP4 weights, from an MXFP4 checkpoint, a dense one, or peft's adapter for either.
 
-    `activation_bits` overrides the checkpoint's; a dense one gets 16. `skip` is as in `convert`, for a
-    dense checkpoint. `options` go to transformers' own `from_pretrained`.
+    `activation_bits` overrides the checkpoint's; a dense one gets 16. `skip` and `experts_only` are as in `convert`,
+    for a dense checkpoint. `options` go to transformers' own `from_pretrained`.
     """
     if activation_bits is not None:
         require_activation_bits(activation_bits)
-    try:
-        from . import loading
-    except ImportError as error:
-        raise ImportError(f"from_pretrained needs transformers 5.27 or newer, and accelerate ({error})") from error
-    return loading.load(
-        os.fspath(name_or_folder), activation_bits, [skip] if isinstance(skip, str) else list(skip), options
-    )
+    patterns = [skip] if isinstance(skip, str) else list(skip)
+    loading = _needing_transformers("loading", "from_pretrained")
+    return loading.load(os.fspath(name_or_folder), activation_bits, patterns, experts_only, options)
+
+
+def save(model: Any, folder: str | os.PathLike, *, overwrite: bool = False) -> None:
+    """Write a transformers model as a checkpoint that transformers and vLLM open without this package.
+
+    gpt-oss gets its own format, and any other model compressed-tensors'. `folder` is written whole or not at all.
+    If it holds files, `overwrite` must be set: its old weights then go, and its other files stay.
+    """
+    _needing_transformers("saving", "save").save(model, folder, overwrite)

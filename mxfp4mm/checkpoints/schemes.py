@@ -1,6 +1,6 @@
-"""What a checkpoint's `quantization_config` asks for, or why we cannot give it."""
+"""The makers' descriptions of a layer's numbers, for the loader, the saver and vLLM."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 Spec = Mapping[str, Any]
@@ -10,16 +10,20 @@ COMPRESSED_FORMAT = "mxfp4-pack-quantized"
 _COMPRESSED_FIELDS = ("type", "num_bits", "strategy", "group_size")
 _QUARK_FIELDS = ("dtype", "qscheme", "group_size", "scale_format")
 _QUARK_MXFP4 = ("fp4", "per_group", 32, "e8m0")
-_OTHER_ACTIVATIONS = (
-    "the activations are neither dynamic MXFP4 nor FP8 by token; activation_bits=16 leaves them unrounded"
-)
+_OTHER_ACTIVATIONS = "the activations are neither dynamic MXFP4 nor FP8 by token"
 
 
 class UnsupportedScheme(ValueError):
     """The checkpoint's numbers mean something that our layers do not compute."""
 
 
+def sole(spec: Any) -> Any:
+    """Quark writes a spec as it is, or as a list of stages."""
+    return spec[0] if isinstance(spec, list) and len(spec) == 1 else spec
+
+
 def _fields(spec: Any, names: tuple[str, ...]) -> tuple:
+    spec = sole(spec)
     return tuple(spec.get(name) for name in names) if isinstance(spec, Mapping) else (spec,)
 
 
@@ -48,9 +52,11 @@ def quark_holds_mxfp4(layer: Spec) -> bool:
 
 def quark_bits(layer: Spec, chosen: int | None = None) -> int:
     """The activations' bits in one of Quark's layer configs, unless they are `chosen`."""
-    inputs = layer.get("input_tensors")
+    inputs = sole(layer.get("input_tensors"))
     if not quark_holds_mxfp4(layer):
         raise _refusal("the weights are not MXFP4", layer.get("weight"), _QUARK_FIELDS)
+    if (axis := sole(layer["weight"]).get("ch_axis")) not in (None, -1, 1):
+        raise UnsupportedScheme(f"the weights' groups do not run along their rows (ch_axis={axis})")
     if chosen or inputs is None:
         return chosen or 16
     kind = _fields(inputs, _QUARK_FIELDS)
@@ -72,32 +78,33 @@ def require_no_rotation(config: Spec) -> None:
         raise UnsupportedScheme(f"the checkpoint needs rotations at run time, which we do not apply: {sorted(places)}")
 
 
-def _one_mode(layers: list[Spec], bits_of: Callable[[Spec, int | None], int], chosen: int | None) -> int:
-    modes = {bits_of(layer, chosen) for layer in layers}
-    if len(modes) != 1:
-        raise UnsupportedScheme(f"the layers' activations have {sorted(modes)} bits; choose one with activation_bits")
-    return modes.pop()
+def is_fp8(spec: Spec) -> bool:
+    """Whether weights of either maker's `spec` are FP8, with a scale for the tensor, each row or each block."""
+    if "qscheme" in spec:
+        axis = {"per_channel": (0, -2), "per_group": (-1, 1)}.get(spec["qscheme"])
+        return str(spec.get("dtype")).startswith("fp8") and (axis is None or spec.get("ch_axis") in axis)
+    return (spec.get("type"), spec.get("num_bits")) == ("float", 8)
 
 
-def activation_bits(config: Spec, chosen: int | None) -> int:
-    """The bits for all quantised layers of another maker's checkpoint."""
-    method = config.get("quant_method")
-    require_no_rotation(config)
-    if method == "mxfp4":
-        return chosen or 16
-    if method == "compressed-tensors":
-        bits = _one_mode(list((config.get("config_groups") or {}).values()), compressed_tensors_bits, chosen)
-        if config.get("format") != COMPRESSED_FORMAT:
-            raise UnsupportedScheme(f"the weights are stored as {config.get('format')!r}, not as packed MXFP4")
-        return bits
-    if method == "quark":
-        overrides = [
-            *(config.get("layer_quant_config") or {}).values(),
-            *(config.get("layer_type_quant_config") or {}).values(),
-        ]
-        bits = _one_mode([config["global_quant_config"], *overrides], quark_bits, chosen)
-        if (stored := (config.get("export") or {}).get("weight_format")) == "fake_quantized":
-            raise UnsupportedScheme(f"the weights are stored as {stored!r}, not as packed MXFP4")
-        return bits
-    name = " ".join(str(config[key]) for key in ("quant_method", "quant_algo") if config.get(key))
-    raise UnsupportedScheme(f"the checkpoint is quantised by {name or 'an unnamed method'}, which is not MXFP4")
+def compressed_tensors_config(targets: Mapping[Any, set[str]], dense: set[str]) -> dict[str, Any]:
+    """For MXFP4 layers, by their activations' bits. The commonest kind is `Linear`, which every reader resolves."""
+    mxfp4 = {"type": "float", "num_bits": 4, "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+    inputs = {4: mxfp4, 8: {"type": "float", "num_bits": 8, "strategy": "token"}}
+    groups = {}
+    for index, bits in enumerate(sorted(targets, key=lambda bits: -len(targets[bits]))):
+        patterns = sorted(name for name in targets[bits] if name.startswith("re:"))
+        groups[f"group_{index}"] = {
+            "format": COMPRESSED_FORMAT,
+            "targets": sorted(targets[bits]) if index else ["Linear", *patterns],
+            "weights": mxfp4 | {"symmetric": True, "dynamic": False},
+            "input_activations": inputs[bits] | {"symmetric": True, "dynamic": True} if bits in inputs else None,
+            "output_activations": None,
+        }
+    return {
+        "quant_method": "compressed-tensors",
+        "format": COMPRESSED_FORMAT,
+        "quantization_status": "compressed",
+        "config_groups": groups,
+        "ignore": sorted(dense),
+        "kv_cache_scheme": None,
+    }

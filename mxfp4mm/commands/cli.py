@@ -15,7 +15,7 @@ from .. import __version__
 from ..harness import baselines, machine, server
 from ..harness.cases import EXAMPLE, RANKED, TESTED, Case, InputError, parse_shape, read_cases
 from ..kernels.problem import ACTIVATION_BITS
-from . import bench, bench_server, check, child, export, inspect, tune
+from . import bench, bench_server, check, child, export, inspect, quantize, tune
 
 
 def _positive(text: str) -> int:
@@ -69,6 +69,17 @@ def _parser() -> argparse.ArgumentParser:
 
     exporting = commands.add_parser("export", help="write submission.py")
     exporting.add_argument("file", nargs="?", default="submission.py", help="a new file, or a folder")
+
+    summary = "round a dense model's weights to MXFP4, and save it for transformers and vLLM"
+    quantizing = commands.add_parser("quantize", help=summary, description=summary)
+    quantizing.add_argument("model", help="a name on the hub, or a folder")
+    quantizing.add_argument("folder", type=Path, help="a new or empty one")
+    quantizing.add_argument(
+        "--skip", action="extend", nargs="+", default=[], metavar="MODULE", help="leave these dense; wildcards work"
+    )
+    quantizing.add_argument("--experts-only", action="store_true", help="leave all but the experts dense")
+    quantizing.add_argument("--activation-bits", type=int, choices=ACTIVATION_BITS, help="default: 16")
+    quantizing.add_argument("--overwrite", action="store_true", help="replace the weights that the folder holds")
     return parser
 
 
@@ -99,6 +110,10 @@ def _status(name: str, command: Callable[[], int]) -> int:
     except BrokenPipeError:  # The reader has left, as `head` does. Python would flush again on its way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except OSError as error:  # such as a full disk under stdout, which Python would try again on its way out
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        print(f"mxfp4mm {name}: {error}", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return status
@@ -133,6 +148,9 @@ def _command(options: argparse.Namespace, cases: list[Case]) -> Callable[[], int
 def _run(options: argparse.Namespace) -> int:
     if options.command == "export":
         return export.run(options.file)
+    if options.command == "quantize":
+        choices = options.skip, options.activation_bits, options.experts_only, options.overwrite
+        return quantize.run(options.model, options.folder, *choices)
     cases = _cases(options)
     if options.command == "bench":
         _require_one_view(options)

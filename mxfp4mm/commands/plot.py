@@ -1,11 +1,12 @@
 """The picture of `mxfp4mm bench --plot`."""
 
+import io
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..harness.cases import InputError
-from .export import require_new_file
+from .export import require_new_file, write_new_file
 
 
 def require_drawable(file: Path) -> None:
@@ -41,4 +42,6 @@ def draw(
     axes.set(title=title, xlabel=axis, ylabel="microseconds (lower is better)")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=len(names), frameon=False)
-    figure.savefig(file, dpi=130)
+    picture = io.BytesIO()
+    figure.savefig(picture, dpi=130, format=file.suffix[1:].lower())
+    write_new_file(file, picture.getvalue())

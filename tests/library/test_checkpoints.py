@@ -1,6 +1,5 @@
 """`from_pretrained`."""
 
-import contextlib
 import json
 import re
 import subprocess
@@ -8,45 +7,16 @@ import sys
 import weakref
 
 import pytest
-import safetensors.torch
 import torch
 
 import mxfp4mm
 from mxfp4mm import reference
-from mxfp4mm.checkpoints.incoming import Incoming
+from mxfp4mm.checkpoints.layers import Recipe
 from mxfp4mm.conversion.marker import modes_in
 
 from ..support import makers
+from ..support.makers import editing
 from ..support.models import assert_near, logits, small, transformers, with_rounded
-
-
-@contextlib.contextmanager
-def _editing(folder):
-    config = json.loads((folder / "config.json").read_text())
-    tensors = safetensors.torch.load_file(folder / "model.safetensors")
-    yield config, tensors
-    (folder / "config.json").write_text(json.dumps(config))
-    safetensors.torch.save_file(
-        {key: x.clone() for key, x in tensors.items()}, folder / "model.safetensors", {"format": "pt"}
-    )
-
-
-def _gpt_oss(folder):
-    small("gpt_oss").save_pretrained(folder)
-    with _editing(folder) as (config, tensors):
-        config["quantization_config"] = {
-            "quant_method": "mxfp4",
-            "modules_to_not_convert": ["model.layers.*.self_attn"],
-        }
-        for key in [key for key in tensors if key.endswith("_proj")]:
-            rows = tensors.pop(key).mT
-            codes, scales = reference.quantize(rows.flatten(0, 1))
-            tensors[f"{key}_blocks"], tensors[f"{key}_scales"] = (
-                codes.view(*rows.shape[:2], -1, 16),
-                scales.view(*rows.shape[:2], -1),
-            )
-    dequantizing = transformers.Mxfp4Config(dequantize=True)
-    return logits(transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=dequantizing))
 
 
 def _assert_comes_back(model, folder):
@@ -59,7 +29,7 @@ def _assert_comes_back(model, folder):
 @pytest.mark.parametrize(
     ("write", "bits", "layers"),
     [
-        pytest.param(_gpt_oss, 16, 2, id="gpt-oss"),
+        pytest.param(makers.gpt_oss, 16, 2, id="gpt-oss"),
         pytest.param(lambda folder: makers.compressed_tensors(folder, max_shard_size="9KB"), 16, 13, id="ct-sharded"),
         pytest.param(lambda folder: makers.compressed_tensors(folder, dtype=torch.float16), 16, 13, id="ct-fp16"),
         pytest.param(lambda folder: makers.compressed_tensors(folder, "MXFP4"), 4, 13, id="ct-a4"),
@@ -83,7 +53,7 @@ def test_quarks_4_bit_activations_are_noticed_and_can_be_overridden(tmp_path):
 def test_bytes_arrive_unchanged_whatever_their_type(tmp_path):
     makers.compressed_tensors(tmp_path)
     name = "model.layers.0.self_attn.q_proj"
-    with _editing(tmp_path) as (_, tensors):
+    with editing(tmp_path) as (_, tensors):
         weight = mxfp4mm.pack(tensors[f"{name}.weight_packed"], tensors[f"{name}.weight_scale"])
         tensors[f"{name}.weight_scale"] = tensors[f"{name}.weight_scale"].view(torch.float8_e8m0fnu)
     layer = mxfp4mm.from_pretrained(tmp_path).get_submodule(name)
@@ -97,7 +67,7 @@ def test_experts_that_are_stored_one_by_one(tmp_path, kind, method, codes_name):
     (makers.compressed_tensors if method != "quark" else lambda folder: makers.quark(folder, 16))(tmp_path / "maker")
     dense = small(kind)
     dense.save_pretrained(tmp_path)
-    with _editing(tmp_path) as (config, tensors):
+    with editing(tmp_path) as (config, tensors):
         config["quantization_config"] = json.loads((tmp_path / "maker/config.json").read_text())["quantization_config"]
         for key in [key for key in tensors if re.search(r"experts\.\d", key)]:
             stem = key.removesuffix("weight")
@@ -122,14 +92,14 @@ def test_a_dense_checkpoint_is_quantised_as_it_loads(tmp_path, kind):
 
 def test_a_dense_checkpoint_is_dense_one_tensor_at_a_time(tmp_path, monkeypatch):
     small("mixtral").save_pretrained(tmp_path)
-    seen, still_held, quantize = [], [], Incoming.quantize
+    seen, still_held, quantize = [], [], Recipe.add
 
     def watched(self, name, weight):
         still_held.append(sum(earlier() is not None for earlier in seen))
         seen.append(weakref.ref(weight))
         return quantize(self, name, weight)
 
-    monkeypatch.setattr(Incoming, "quantize", watched)
+    monkeypatch.setattr(Recipe, "add", watched)
     mxfp4mm.from_pretrained(tmp_path)
     assert still_held == [0] * 12
 
@@ -169,12 +139,12 @@ ROTATION = {"config_groups": {"v": {"type": "hadamard", "apply": [{"targets": ["
             "NVFP4",
         ),
         (lambda scheme, _: scheme.update(transform_config=ROTATION), "rotations"),
-        (lambda _, tensors: tensors.pop(f"{LAYER}.weight_packed"), f"lacks tensors: {LAYER}.weight_packed"),
-        (lambda _, tensors: tensors.pop(f"{LAYER}.weight_scale"), f"lacks tensors: {LAYER}.weight"),
+        (lambda _, tensors: tensors.pop(f"{LAYER}.weight_packed"), f"lacks tensors: {LAYER}.weight"),
+        (lambda _, tensors: tensors.pop(f"{LAYER}.weight_scale"), f"lacks tensors: {LAYER}.weight_scale"),
         (lambda _, tensors: tensors.pop("model.norm.weight"), "lacks tensors: model.norm.weight"),
         (
             lambda _, tensors: tensors.update({f"{LAYER}.weight_scale": torch.ones(96, 4).byte()}),
-            r"is \[96, 4\], not \[96, 2\]",
+            rf"{LAYER}: .* scales \[96, 4\]",
         ),
         (lambda _, tensors: tensors.update({f"{LAYER}.weight_scale": torch.ones(96, 2)}), f"{LAYER}: scales must be"),
         (
@@ -185,7 +155,7 @@ ROTATION = {"config_groups": {"v": {"type": "hadamard", "apply": [{"targets": ["
 )
 def test_what_cannot_be_read_is_named(tmp_path, spoil, cause):
     makers.compressed_tensors(tmp_path)
-    with _editing(tmp_path) as (config, tensors):
+    with editing(tmp_path) as (config, tensors):
         spoil(config["quantization_config"], tensors)
     with pytest.raises((TypeError, ValueError), match=cause):
         mxfp4mm.from_pretrained(tmp_path)
@@ -197,7 +167,7 @@ def test_what_cannot_be_read_is_named(tmp_path, spoil, cause):
 )
 def test_a_bad_dense_weight_is_named(tmp_path, weight, cause):
     small("llama").save_pretrained(tmp_path)
-    with _editing(tmp_path) as (_, tensors):
+    with editing(tmp_path) as (_, tensors):
         del tensors[f"{LAYER}.weight"]
         tensors |= {} if weight is None else {f"{LAYER}.weight": weight}
     with pytest.raises(ValueError, match=f"(?=.*{LAYER})(?=.*{cause})"):

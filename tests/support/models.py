@@ -7,7 +7,7 @@ import torch
 
 from mxfp4mm import reference
 
-transformers = pytest.importorskip("transformers", minversion="5.27")
+transformers = pytest.importorskip("transformers", minversion="5.16.1")
 
 _SIZES = {
     "vocab_size": 128, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2,

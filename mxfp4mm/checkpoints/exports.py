@@ -1,0 +1,144 @@
+"""A model's tensors as the standard formats name and hold them."""
+
+import collections
+import copy
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
+
+from ..conversion.marker import modes_in
+from ..experts import Experts
+from ..linear import Linear
+from . import schemes
+from .routing import ONE_EXPERT
+from .stored import join, split
+
+
+class Export:
+    """`tensors` come a few at a time, so that the model is never held twice. `config` is known after the last."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.modes = model, modes_in(model)
+        self._namer = copy.copy(model)
+        self._namer._weight_conversions = None  # The family's usual names, whatever the model was loaded from.
+
+    def _of_layer(self, name: str, layer: Linear | Experts) -> dict[str, Tensor]:
+        """Its weights, under the keys of the model's dense twin."""
+        raise NotImplementedError
+
+    def _renamed(self, key: str, tensor: Tensor) -> dict[str, Tensor]:
+        return {key: tensor}
+
+    def config(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        state, ties = self.model.state_dict(), self.model.all_tied_weights_keys
+        siblings: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)  # which a checkpoint may fuse
+        for key, tensor in state.items():
+            source = state.get(ties.get(key))
+            if source is None or source.data_ptr() != tensor.data_ptr():
+                siblings[".".join(key.split(".")[:-2])][key] = tensor
+        for some in siblings.values():
+            owners = {key: key.rpartition(".")[0] for key in some}
+            part = {key: tensor for key, tensor in some.items() if owners[key] not in self.modes}
+            for name in dict.fromkeys(owner for owner in owners.values() if owner in self.modes):
+                layer = self.model.get_submodule(name)
+                biases = {re.sub("_bias$", "_proj_bias", key): bias.detach() for key, bias in layer.named_parameters()}
+                part |= {f"{name}.{key}": x for key, x in (self._of_layer(name, layer) | biases).items()}
+            for key, tensor in revert_weight_conversion(self._namer, part).items():
+                yield from self._renamed(key, tensor).items()
+
+    def _require_whole_groups(self, name: str, *depths: int) -> None:
+        if any(depth % 32 for depth in depths):
+            raise ValueError(f"{name} has {depths} input features, but the format needs multiples of 32; use skip")
+
+
+class GptOss(Export):
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        for name, module in model.named_modules():
+            if name.endswith(".experts") and name not in self.modes:
+                raise ValueError(f"gpt-oss's format holds all experts in MXFP4, but {name} is dense")
+        if any(isinstance(module, Linear) for module in model.modules()):
+            warnings.warn("gpt-oss's format has only experts in MXFP4: linear layers are saved dense", stacklevel=2)
+        if set(self.modes.values()) != {16}:
+            warnings.warn("gpt-oss's format cannot record activation_bits: it opens with 16", stacklevel=2)
+
+    def _of_layer(self, name: str, layer: Linear | Experts) -> dict[str, Tensor]:
+        if isinstance(layer, Linear):
+            return {"weight": layer.to_dense(layer._dense_type)}
+        self._require_whole_groups(name, layer.hidden_size, layer.intermediate_size)
+        tensors = {}
+        for projection, (codes, scales) in zip(("gate_up_proj", "down_proj"), layer.to_quantized(), strict=True):
+            tensors |= {f"{projection}_blocks": codes.unflatten(-1, (-1, 16)), f"{projection}_scales": scales}
+        return tensors
+
+    def config(self) -> dict[str, Any]:
+        dense = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+        return {"quant_method": "mxfp4", "modules_to_not_convert": dense}
+
+
+class CompressedTensors(Export):
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        with torch.device("meta"):
+            twin = type(model)(copy.deepcopy(model.config))
+        self._targets: dict[int | None, set[str]] = collections.defaultdict(set)
+        for name, bits in self.modes.items():
+            self._targets[bits] |= {name, *self._stored_names(name, twin.get_submodule(name))}
+        # transformers matches the model's names, and vLLM the checkpoint's.
+        self._dense = {name for name, at in model.named_modules() if isinstance(at, nn.Linear)} - self.modes.keys()
+
+    def _stored_names(self, name: str, dense: Any) -> set[str]:
+        """The targets that name the layer in the checkpoint. It is refused if the readers would not open it."""
+        family, layer = self.model.config.model_type, self.model.get_submodule(name)
+        if isinstance(layer, Linear):
+            self._require_whole_groups(name, layer.in_features)
+            if not isinstance(dense, nn.Linear):
+                raise ValueError(
+                    f"compressed-tensors cannot hold {family}'s {type(dense).__name__} layers, such as {name}; "
+                    "use save_pretrained"
+                )
+        else:
+            self._require_whole_groups(name, layer.hidden_size, layer.intermediate_size)
+        keys = revert_weight_conversion(self._namer, {f"{name}.{key}": x for key, x in dense.state_dict().items()})
+        if isinstance(layer, Experts) and not all(map(ONE_EXPERT.fullmatch, keys)):
+            raise ValueError(
+                f"transformers cannot read {family}'s experts from compressed-tensors, and would leave them random; "
+                "use save_pretrained, or keep them dense with skip='experts'"
+            )
+        return set(map(_target, keys))
+
+    def _of_layer(self, name: str, layer: Linear | Experts) -> dict[str, Tensor]:
+        if isinstance(layer, Linear):
+            return {"weight": join(*layer.to_quantized())}
+        gate_up, down = layer.to_quantized()
+        return {"gate_up_proj": join(*gate_up), "down_proj": join(*down)}
+
+    def _renamed(self, key: str, tensor: Tensor) -> dict[str, Tensor]:
+        if tensor.dim() != 2 or not key.endswith(".weight"):
+            return {key: tensor}
+        if tensor.dtype != torch.uint8:
+            self._dense.add(_target(key))
+            return {key: tensor}
+        return dict(zip((f"{key}_packed", f"{key}_scale"), split(tensor), strict=True))
+
+    def config(self) -> dict[str, Any]:
+        return schemes.compressed_tensors_config(self._targets, self._dense)
+
+
+def _target(key: str) -> str:
+    """compressed-tensors' name for the layer of `key`. One pattern stands for all of a layer's experts."""
+    expert = ONE_EXPERT.fullmatch(key)
+    return rf"re:{re.escape(expert['owner'])}\.\d+\..*" if expert else key.rpartition(".")[0]
+
+
+def export_of(model: Any) -> Export:
+    has_experts = any(isinstance(module, Experts) for module in model.modules())
+    return (GptOss if model.config.model_type == "gpt_oss" and has_experts else CompressedTensors)(model)

@@ -1,0 +1,86 @@
+"""Which of a model's tensors each weight of a checkpoint becomes."""
+
+import collections
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.quantizers.base import SequentialLlama4TextExperts
+
+from ..conversion.dense_experts import holds_experts
+from .stored import Stack, Stored
+
+ONE_EXPERT = re.compile(r"(?P<owner>.*\bexperts)\.(?P<index>\d+)\.(?P<part>\w+\.(?:weight|bias))")
+# These only say how to round activations or the cache of keys and values, or repeat a shape.
+_HARMLESS = re.compile(r"([._](input|output|activation)|\.(q|k|v|kv|prob|prob_output))_(scale|zero_point)$|_shape$")
+_FUSED = {
+    "gate_up_proj": (["gate_up_proj.weight"], ["gate_proj.weight", "up_proj.weight"]),
+    "gate_up_proj_bias": (["gate_up_proj.bias"], ["gate_proj.bias", "up_proj.bias"]),
+    "down_proj": (["down_proj.weight"],),
+    "down_proj_bias": (["down_proj.bias"],),
+}
+
+
+class Router:
+    """transformers' own renaming of keys, for `model` as it stands."""
+
+    def __init__(self, model: Any, key_mapping: dict[str, str] | None) -> None:
+        steps = get_model_conversion_mapping(model, key_mapping)
+        self._steps = [[step for step in steps if isinstance(step, kind)] for kind in (WeightRenaming, WeightConverter)]
+        self._prefix, self.wanted = model.base_model_prefix, model.state_dict()
+        self._modules = {f"{name}.": module for name, module in model.named_modules(remove_duplicate=False)}
+
+    def _among(self, key: str, wanted: dict[str, Any]) -> str | None:
+        for steps in (self._steps, ([], [])):
+            if (renamed := rename_source_key(key, *steps, self._prefix, wanted)[0]) in wanted:
+                return renamed
+        return None
+
+    def target(self, key: str) -> str | None:
+        return self._among(key, self.wanted)
+
+    def owner(self, stem: str) -> str:
+        """The model's name for the module that a checkpoint calls `stem`, or ""."""
+        return (self._among(f"{stem}.", self._modules) or "").removesuffix(".")
+
+
+def _experts_one_by_one(weights: dict[str, Stored]) -> dict[str, dict[str, int]]:
+    """For each layer's key, the number of experts that have each part. A gap would shift the later ones."""
+    found: dict[str, dict[str, set[int]]] = collections.defaultdict(lambda: collections.defaultdict(set))
+    for match in filter(None, map(ONE_EXPERT.fullmatch, weights)):
+        found[match["owner"]][match["part"]].add(int(match["index"]))
+    counts = {owner: 1 + max(map(max, parts.values())) for owner, parts in found.items()}
+    for owner, parts in found.items():
+        for part, indices in parts.items():
+            if lacking := set(range(counts[owner])) - indices:
+                raise ValueError(f"the checkpoint lacks tensors: {owner}.{min(lacking)}.{part}")
+    return {owner: dict.fromkeys(parts, counts[owner]) for owner, parts in found.items()}
+
+
+def gather_experts(model: Any, weights: dict[str, Stored], router: Router) -> None:
+    """Where transformers has no rule for experts that are stored one by one, stack them, or split the model's."""
+    for owner, parts in _experts_one_by_one(weights).items():
+        target = router.target(f"{owner}.down_proj")
+        if target is None or router.target(f"{owner}.0.{next(iter(parts))}"):
+            continue
+        module = model.get_submodule(name := target.rpartition(".")[0])
+        if type(module).__name__ == "Llama4TextExperts":  # They weight their inputs, so `Experts` cannot serve them.
+            with torch.device("meta"):
+                model.set_submodule(name, SequentialLlama4TextExperts(model.config.get_text_config()))
+        elif holds_experts(module):
+            for fused, spellings in _FUSED.items():
+                if names := next((names for names in spellings if parts.keys() >= set(names)), None):
+                    experts = range(parts[names[0]])
+                    stack = Stack([[weights.pop(f"{owner}.{index}.{part}") for part in names] for index in experts])
+                    weights[f"{owner}.{fused}"] = stack
+    router.wanted = model.state_dict()
+
+
+def is_harmless(key: str, stored: Stored) -> bool:
+    """Whether a tensor that the model has no place for leaves the weights' values as they are."""
+    if key.endswith("_zero_point") and isinstance(stored, Tensor) and not stored.float().any():
+        return True
+    return bool(_HARMLESS.search(key))
