@@ -5,6 +5,7 @@ Needs a GPU of 48 GB for the bf16 baseline, and 14 GB of temporary disk.
 
 import argparse
 import gc
+import inspect
 import tempfile
 import time
 from collections.abc import Callable
@@ -27,13 +28,14 @@ BF16_EXPERTS = ("grouped_mm", "batched_mm")  # transformers' two that a graph ca
 
 def decode_step(model: Any, batch: int) -> Callable[[], None]:
     """One greedy token for each sequence, after a prompt. Each call feeds on the one before."""
-    cache = StaticCache(model.config, max_cache_len=CACHE_TOKENS)
+    argument = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # by version
+    cache = {argument: StaticCache(model.config, max_cache_len=CACHE_TOKENS)}
     prompt = torch.randint(0, model.config.vocab_size, (batch, PROMPT_TOKENS), device=model.device)
     for piece in prompt.split(max(32 // batch, 1), 1):  # batched_mm copies an expert for every token.
-        tokens = model(piece, cache=cache, logits_to_keep=1).logits.argmax(2)
+        tokens = model(piece, **cache, logits_to_keep=1).logits.argmax(2)
 
     def step() -> None:
-        tokens.copy_(model(tokens, cache=cache).logits.argmax(2))
+        tokens.copy_(model(tokens, **cache).logits.argmax(2))
 
     return step
 

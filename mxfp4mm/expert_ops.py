@@ -70,7 +70,9 @@ def _run_backward(biases: bool, gradient: Tensor, *arguments: Any) -> tuple[Tens
     return tuple(backward.gradients(mixture, gradient, x, ids, weights, up, down, biases))
 
 
-experts = torch.library.custom_op("mxfp4mm::experts", run, mutates_args=(), schema=f"({_TENSORS}, {_SETTINGS}) -> Tensor")
+experts = torch.library.custom_op(
+    "mxfp4mm::experts", run, mutates_args=(), schema=f"({_TENSORS}, {_SETTINGS}) -> Tensor"
+)
 _gradients = torch.library.custom_op(
     "mxfp4mm::experts_backward",
     _run_backward,

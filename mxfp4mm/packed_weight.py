@@ -25,7 +25,7 @@ class PackedWeight(Tensor):
         )
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         leaves = torch.utils._pytree.tree_leaves((args, kwargs))
         weight = next(leaf for leaf in leaves if isinstance(leaf, cls))
         if func is not torch.ops.aten.detach.default:
@@ -36,5 +36,5 @@ class PackedWeight(Tensor):
     data: Any = property(lambda self: self, _refuse)
     data_ptr = untyped_storage = _refuse
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return f"PackedWeight({list(self.shape)}, dtype={self.dtype}, device={self.device})"

@@ -40,7 +40,9 @@ class Scheme:
 
     def _read_marker(self, config: Spec) -> None:
         if not isinstance(config.get("format"), int) or not isinstance(config.get("activation_bits"), dict):
-            raise UnsupportedScheme("config.json's quantization_config names mxfp4mm, but lacks format or activation_bits")
+            raise UnsupportedScheme(
+                "config.json's quantization_config names mxfp4mm, but lacks format or activation_bits"
+            )
         if config["format"] > marker.FORMAT:
             raise UnsupportedScheme(f"the checkpoint has format {config['format']}, which needs a newer mxfp4mm")
         self._recorded = config["activation_bits"]
@@ -51,7 +53,9 @@ class Scheme:
             return None
         if isinstance(weights, dict) and schemes.is_fp8(weights):
             size = weights.get("group_size")
-            self.fp8_blocks += filter(None, [weights.get("block_structure"), weights.get("block_size"), size and (1, size)])
+            self.fp8_blocks += filter(
+                None, [weights.get("block_structure"), weights.get("block_size"), size and (1, size)]
+            )
             return None
         unrounded = bits_of(layer, self._chosen or 16)  # which raises for weights of another kind
         try:
@@ -68,7 +72,10 @@ class Scheme:
             raise UnsupportedScheme("no group of the checkpoint's compressed-tensors config has MXFP4 weights")
         self._otherwise = next((bits for group, bits in mxfp4 if "Linear" in group["targets"]), mxfp4[0][1])
         for group, bits in mxfp4:
-            if (stored := group.get("format") or config.get("format")) not in (schemes.COMPRESSED_FORMAT, "mixed-precision"):
+            if (stored := group.get("format") or config.get("format")) not in (
+                schemes.COMPRESSED_FORMAT,
+                "mixed-precision",
+            ):
                 raise UnsupportedScheme(f"the weights are stored as {stored!r}, not as packed MXFP4")
             for target in group["targets"]:  # A name comes before a pattern.
                 if target.startswith("re:"):
@@ -82,8 +89,8 @@ class Scheme:
 
     def _read_quark(self, config: Spec) -> None:
         by_name, by_type = (config.get(key) or {} for key in ("layer_quant_config", "layer_type_quant_config"))
-        layers = [*by_name.items(), *(("*", layer) for layer in (*by_type.values(), config.get("global_quant_config")))]
-        layers = [(pattern, layer) for pattern, layer in layers if layer]
+        named = [*by_name.items(), *(("*", layer) for layer in (*by_type.values(), config.get("global_quant_config")))]
+        layers = [(pattern, layer) for pattern, layer in named if layer]
         for pattern, layer in layers:
             if bits := self._bits(layer, sole(layer.get("weight")), schemes.quark_bits):
                 self._by_name.append((lambda name, pattern=pattern: fnmatchcase(name, pattern), bits))  # type: ignore[misc]

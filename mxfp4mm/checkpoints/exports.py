@@ -15,7 +15,7 @@ from ..conversion.marker import modes_in
 from ..experts import Experts
 from ..linear import Linear
 from . import schemes
-from .routing import ONE_EXPERT
+from .routing import ONE_EXPERT, Router
 from .stored import join, split
 
 
@@ -62,7 +62,7 @@ class Export:
 class GptOss(Export):
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        for name, module in model.named_modules():
+        for name, _ in model.named_modules():
             if name.endswith(".experts") and name not in self.modes:
                 raise ValueError(f"gpt-oss's format holds all experts in MXFP4, but {name} is dense")
         if any(isinstance(module, Linear) for module in model.modules()):
@@ -74,7 +74,7 @@ class GptOss(Export):
         if isinstance(layer, Linear):
             return {"weight": layer.to_dense(layer._dense_type)}
         self._require_whole_groups(name, layer.hidden_size, layer.intermediate_size)
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for projection, (codes, scales) in zip(("gate_up_proj", "down_proj"), layer.to_quantized(), strict=True):
             tensors |= {f"{projection}_blocks": codes.unflatten(-1, (-1, 16)), f"{projection}_scales": scales}
         return tensors
@@ -92,8 +92,22 @@ class CompressedTensors(Export):
         self._targets: dict[int | None, set[str]] = collections.defaultdict(set)
         for name, bits in self.modes.items():
             self._targets[bits] |= {name, *self._stored_names(name, twin.get_submodule(name))}
+        self._require_readable(twin)
         # transformers matches the model's names, and vLLM the checkpoint's.
         self._dense = {name for name, at in model.named_modules() if isinstance(at, nn.Linear)} - self.modes.keys()
+
+    def _require_readable(self, twin: Any) -> None:
+        """In this format, transformers can rearrange the weights of quantised experts, and no others."""
+        experts = tuple(f"{name}." for name, module in self.model.named_modules() if isinstance(module, Experts))
+        others = {key: tensor for key, tensor in twin.state_dict().items() if not key.startswith(experts)}
+        router = Router(twin, None)
+        for key in revert_weight_conversion(self._namer, others):
+            if key.endswith(".weight") and router.rearranges(key):
+                cure = "quantise all the experts, or " if ONE_EXPERT.fullmatch(key) else ""
+                raise ValueError(
+                    f"transformers cannot read {twin.config.model_type}'s {key} from compressed-tensors; "
+                    f"{cure}use save_pretrained"
+                )
 
     def _stored_names(self, name: str, dense: Any) -> set[str]:
         """The targets that name the layer in the checkpoint. It is refused if the readers would not open it."""

@@ -20,7 +20,7 @@ class Recipe:
     def __init__(self, dense: Any, kind: str, activation_bits: int) -> None:
         self.is_experts = kind == "experts"
         self.transposed = kind == "conv1d" or (self.is_experts and dense.is_transposed)
-        self.options = (dense_experts.gate_options(dense) if self.is_experts else {}) | {
+        self.options: dict[str, Any] = (dense_experts.gate_options(dense) if self.is_experts else {}) | {
             "activation_bits": activation_bits
         }
         self.weights = {name: getattr(dense, name).detach() for name in self.weight_names(kind)}

@@ -11,9 +11,9 @@ import transformers
 from ..conversion import marker
 from ..conversion.replace import warn_if_mostly_dense
 from . import files
+from .declared import Scheme
 from .plan import Plan
 from .quantizer import Mxfp4mmConfig
-from .declared import Scheme
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _OURS_TO_SET = {"config", "quantization_config", "ignore_mismatched_sizes", "output_loading_info", "state_dict"}

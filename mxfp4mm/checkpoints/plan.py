@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from ..conversion.replace import errors_named, kinds_in, matches, skip_patterns
 from . import routing, stored
+from .declared import Scheme
 from .layers import Recipe
 from .schemes import UnsupportedScheme
-from .declared import Scheme
 
 _OUR_SCALES = re.compile(r"(.*)\.(gate_up_)?scales")
 

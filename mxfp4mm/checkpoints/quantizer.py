@@ -13,8 +13,8 @@ from ..conversion.replace import errors_named
 from ..experts import Experts
 from ..linear import Linear
 from . import files
-from .plan import Plan
 from .declared import Scheme
+from .plan import Plan
 
 
 @register_quantization_config(marker.METHOD)

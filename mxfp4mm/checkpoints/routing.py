@@ -34,13 +34,17 @@ class Router:
         self._modules = {f"{name}.": module for name, module in model.named_modules(remove_duplicate=False)}
 
     def _among(self, key: str, wanted: dict[str, Any]) -> str | None:
-        for steps in (self._steps, ([], [])):
+        for steps in (self._steps, [[], []]):
             if (renamed := rename_source_key(key, *steps, self._prefix, wanted)[0]) in wanted:
                 return renamed
         return None
 
     def target(self, key: str) -> str | None:
         return self._among(key, self.wanted)
+
+    def rearranges(self, key: str) -> bool:
+        """Whether transformers stacks, joins or splits this tensor as it loads it."""
+        return rename_source_key(key, *self._steps)[1] is not None
 
     def owner(self, stem: str) -> str:
         """The model's name for the module that a checkpoint calls `stem`, or ""."""

@@ -20,7 +20,7 @@ def require_replaceable(folder: Path, overwrite: bool) -> None:
     if folder.exists() and not overwrite and any(folder.iterdir()):
         raise FileExistsError(f"{folder} holds files; name another folder, or ask to overwrite it")
     if os.path.ismount(folder) or Path.cwd().is_relative_to(folder):
-        raise OSError(f"{folder} is a mount point or holds the working folder, so it cannot be replaced; name a new one")
+        raise OSError(f"{folder} is a mount point or holds the working folder, and cannot be replaced; name a new one")
 
 
 def _sync(path: Path) -> None:

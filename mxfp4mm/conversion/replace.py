@@ -129,7 +129,9 @@ def convert(
     patterns, kinds = skip_patterns(model, skip), kinds_in(model)
     wanted = {"linear": not experts_only, "conv1d": conv1d and not experts_only, "experts": experts or experts_only}
     places = {name: model.get_submodule(name) for name, kind in kinds.items() if wanted[kind]}
-    if not places and not any(isinstance(module, Experts if experts_only else Linear | Experts) for module in model.modules()):
+    if not places and not any(
+        isinstance(module, Experts if experts_only else Linear | Experts) for module in model.modules()
+    ):
         if experts_only:
             raise ValueError("experts_only: model holds none of transformers' modules of experts")
         raise ValueError(f"model holds no torch.nn.Linear that can be replaced{_options_for(kinds.values())}")

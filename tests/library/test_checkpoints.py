@@ -16,7 +16,7 @@ from mxfp4mm.conversion.marker import modes_in
 
 from ..support import makers
 from ..support.makers import editing
-from ..support.models import assert_near, logits, small, transformers, with_rounded
+from ..support.models import assert_near, logits, small, with_rounded
 
 
 def _assert_comes_back(model, folder):

@@ -47,12 +47,26 @@ def test_experts_with_another_gate_are_refused():
     assert not modes_in(model)
 
 
-def test_a_parent_that_reads_its_layers_weight_is_told_of_skip():
+def test_a_parent_that_asks_its_layers_weight_for_its_type_runs():
     config = transformers.T5Config(vocab_size=128, d_model=64, d_ff=64, num_layers=1, num_heads=2, d_kv=32)
     dense = transformers.T5EncoderModel(config).bfloat16().eval()
-    with pytest.raises(AttributeError, match="skip="):
-        mxfp4mm.convert(copy.deepcopy(dense))(TOKENS)
-    assert mxfp4mm.convert(dense, skip="wo")(TOKENS).last_hidden_state.isfinite().all()
+    model = mxfp4mm.convert(copy.deepcopy(dense), activation_bits=16)
+    ours, theirs = (each(TOKENS).last_hidden_state for each in (model, with_rounded(dense, modes_in(model))))
+    assert (ours - theirs).norm() <= 0.02 * theirs.norm()
+
+
+def test_deepseek_v32_runs():
+    model = mxfp4mm.convert(small("deepseek_v32"), skip="lm_head", activation_bits=16, experts=True)
+    assert_near(model, logits(with_rounded(small("deepseek_v32"), modes_in(model))))
+
+
+def test_experts_only_needs_no_list_of_the_other_layers():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        model = mxfp4mm.convert(small("mixtral"), experts_only=True)
+    assert modes_in(model) == {f"model.layers.{layer}.mlp.experts": 16 for layer in range(2)}
+    with pytest.raises(ValueError, match=r"experts_only: .* holds none"):
+        mxfp4mm.convert(small("llama"), experts_only=True)
 
 
 def test_the_manuals_recipe_for_a_state_dict(tmp_path, monkeypatch):

@@ -69,7 +69,9 @@ def compressed_tensors(folder, scheme="MXFP4A16", dtype=None, attention=None, **
         if hasattr(layer, "weight_scale"):
             _calibrate(layer)
     expected = logits(model)
-    compressor = ModelCompressor.from_pretrained_model(model, quantization_format=None if attention else "mxfp4-pack-quantized")
+    compressor = ModelCompressor.from_pretrained_model(
+        model, quantization_format=None if attention else "mxfp4-pack-quantized"
+    )
     compressor.compress_model(model)
     model.save_pretrained(folder, **saving)
     compressor.update_config(folder)
@@ -79,4 +81,8 @@ def compressed_tensors(folder, scheme="MXFP4A16", dtype=None, attention=None, **
 def quark(folder, bits):
     """Quark is a large install, so `data/make_quark.py` wrote these. The logits are those with 16 bits."""
     shutil.copytree(DATA / f"quark_a{bits}", folder, dirs_exist_ok=True)
-    return safetensors.torch.load_file(DATA / "quark.logits")["logits"].float()
+    return quark_logits("quark")
+
+
+def quark_logits(name):
+    return safetensors.torch.load_file(DATA / f"{name}.logits")["logits"].float()
