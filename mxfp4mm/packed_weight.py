@@ -36,5 +36,5 @@ class PackedWeight(Tensor):
     data: Any = property(lambda self: self, _refuse)
     data_ptr = untyped_storage = _refuse
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"PackedWeight({list(self.shape)}, dtype={self.dtype}, device={self.device})"

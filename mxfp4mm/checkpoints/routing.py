@@ -34,7 +34,8 @@ class Router:
         self._modules = {f"{name}.": module for name, module in model.named_modules(remove_duplicate=False)}
 
     def _among(self, key: str, wanted: dict[str, Any]) -> str | None:
-        for steps in (self._steps, [[], []]):
+        as_it_is: list[list] = [[], []]
+        for steps in (self._steps, as_it_is):
             if (renamed := rename_source_key(key, *steps, self._prefix, wanted)[0]) in wanted:
                 return renamed
         return None

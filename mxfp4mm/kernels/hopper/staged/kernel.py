@@ -21,7 +21,17 @@ from ..common.decoder import (
 from ..common.overlap import await_earlier_launches, let_next_launch_start
 from ..common.ptx import SYNC_ANY, block_barrier, hopper, ptx, thread_number, warp_number
 from ..common.store import add_splits, store_parts
-from .rings import Place, Source, Weights, await_slabs, copy_slabs, copy_weights, init_slab_barriers, read_weights
+from .rings import (
+    Place,
+    Source,
+    Weights,
+    await_slabs,
+    copy_slabs,
+    copy_weights,
+    init_slab_barriers,
+    prefetch_weights,
+    read_weights,
+)
 from .slabs import to_slabs
 
 # Gluon renamed this after Triton 3.6.
@@ -249,10 +259,6 @@ def staged_kernel(
     `partials` and `arrivals` are touched only where blocks share K, and `token_scales` with 8 bits.
     """
     let_next_launch_start()
-    if T.fused:
-        await_earlier_launches()
-    else:  # B is read before this kernel's own wait, so no older copy of it may linger in L1.
-        ptx("fence.acquire.gpu;", ())
     tile = this_tile(m, T.block_m, T.block_n)
     slab_shape: tl.constexpr = [T.shared_bytes // (64 * T.block_m), T.block_m, 32]
     memory = gl.allocate_shared_memory(wide_type(T.bits, T.fp16), slab_shape, gl.NVMMASharedLayout(64, 16))
@@ -271,9 +277,20 @@ def staged_kernel(
         first_step,
     )
 
+    a_slabs = a + (tile.first_row.to(gl.int64) // T.block_m * T.splits * T.steps + first_step) * T.a_stage_bytes
+    tokens = Activations(a_slabs, token_scales + tile.first_row)
+    if not T.fused:
+        for step in gl.static_range(min(T.stages, T.steps)):
+            prefetch_weights(source, step, place, T)
+        init_slab_barriers(place, T)
+        block_barrier()
+    await_earlier_launches()
+
     loaded = ()  # type: tuple
     for step in gl.static_range(T.steps if T.fused else 0):
         loaded += (_load_pairs(a, tile, first_step + step, T),)
+    if not T.fused:
+        _start_slabs(tokens, place, T)
     if not T.fused or m > 0:  # Always so. The branch keeps A's loads ahead of the flood of B.
         _start_weights(source, place, T)
     mma: tl.constexpr = _mma_layout(gl.num_warps(), T.block_m, 16)
@@ -288,13 +305,6 @@ def staged_kernel(
             _slab_of(memory, step, memory.dtype, slabs.shape[0]).store(slabs)
         hopper.fence_async_shared()
         block_barrier()
-    a += (tile.first_row.to(gl.int64) // T.block_m * T.splits * T.steps + first_step) * T.a_stage_bytes
-    tokens = Activations(a, token_scales + tile.first_row)
-    if not T.fused:
-        init_slab_barriers(place, T)
-        block_barrier()
-        await_earlier_launches()
-        _start_slabs(tokens, place, T)
 
     sums, misfit = _cheap_sums(memory, tokens, source, place, T)
     if ptx(SYNC_ANY, (misfit.to(gl.int32),)) != 0:

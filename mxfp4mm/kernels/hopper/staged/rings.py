@@ -73,6 +73,13 @@ _COPY_WEIGHTS = tl.constexpr("""{
     @wanted cp.async.ca.shared.global [$5], [$8], 4, scale_size;
     cp.async.commit_group;
 }""")
+_PREFETCH_WEIGHTS = tl.constexpr("""{
+    .reg .pred wanted;
+    setp.ne.b32 wanted, $1, 0;
+    @wanted prefetch.global.L2 [$2];
+    @wanted prefetch.global.L2 [$3];
+    @wanted prefetch.global.L2 [$4];
+}""")
 _COPY_SLABS = tl.constexpr("""{
     .reg .pred leader;
     elect.sync _|leader, -1;
@@ -83,20 +90,31 @@ _COPY_SLABS = tl.constexpr("""{
 
 
 @gluon_jit
+def _own_share(source: Source, step: tl.tensor, place: Place, T: tl.constexpr) -> tl.tuple:
+    """Of a step of B, this thread has one group of two rows: its size, its two addresses, and that of its scales."""
+    chunk = (source.first_step + step) * T.parts
+    size = 16 if T.whole else gl.where(source.groups_left > 4 * chunk, 16, 0)
+    codes = source.codes + chunk * 1024
+    return gl.cast(size, gl.int32), codes, codes + 8 * T.k, source.scales + ((chunk + place.part) >> 1) * 256
+
+
+@gluon_jit
+def prefetch_weights(source: Source, step: tl.tensor, place: Place, T: tl.constexpr) -> None:
+    ptx(_PREFETCH_WEIGHTS, _own_share(source, step, place, T))
+
+
+@gluon_jit
 def copy_weights(source: Source, step: tl.tensor, stage: tl.tensor, place: Place, T: tl.constexpr) -> None:
-    """Start copying this thread's share of a step of B: one group of two rows, and their scales."""
-    codes, scales, groups_left, first_step = source
-    shared, thread, part = place.shared, place.thread, place.part
+    """Start copying this thread's share of a step of B."""
+    shared, thread = place.shared, place.thread
     THREADS: tl.constexpr = T.b_stage_bytes // THREAD_WEIGHT_BYTES
     ring = shared + T.b_ring + stage * T.b_stage_bytes
     slot = ring + (thread ^ (thread >> 2 & 6)) * 16  # Swizzled, so that the reads miss each other.
-    chunk = (first_step + step) * T.parts
-    size = 16 if T.whole else gl.where(groups_left > 4 * chunk, 16, 0)
-    codes += chunk * 1024
+    size, top, low, scales = _own_share(source, step, place, T)
     operands = (
-        gl.cast(step < T.steps, gl.int32), gl.cast(size, gl.int32),
+        gl.cast(step < T.steps, gl.int32), size,
         slot, slot + 16 * THREADS, ring + 32 * THREADS + 4 * thread,
-        codes, codes + 8 * T.k, scales + ((chunk + part) >> 1) * 256,
+        top, low, scales,
     )  # fmt: skip
     ptx(_COPY_WEIGHTS, operands)
 

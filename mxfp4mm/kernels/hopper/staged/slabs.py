@@ -104,7 +104,6 @@ def slab_kernel(
     P: tl.constexpr,
 ) -> None:
     """Of `P`, only the mode counts. Where K is split, the blocks also clear the `counters` words of `arrivals`."""
-    # In this order, because the multiply reads B at once, and the launch before ours may be writing it.
     await_earlier_launches()
     let_next_launch_start()
     first_row, sizes = gl.program_id(0) * (1 if P.bits == 8 else 8), _Sizes(k, chunks, block_m)
