@@ -1,4 +1,4 @@
-"""A fast MXFP4 matrix multiply for small-batch inference. The names below are the public interface."""
+"""Fast MXFP4 linear layers and experts. The names below are the public interface."""
 
 from . import _checkout  # noqa: F401
 from .checkpoints import from_pretrained, save
