@@ -87,7 +87,8 @@ def _place(
     first = 0
     while first < programs:
         for step in tl.static_range(AT_ONCE):
-            theirs = tl.load(counters + (first + step) * BINS + bins, first + step < programs, 0, volatile=True)
+            offsets = (first + step) * BINS + bins  # Triton 3.9's interpreter cannot broadcast a scalar mask.
+            theirs = tl.load(counters + offsets, offsets < programs * BINS, 0, volatile=True)
             counts += theirs
             ahead += tl.where(first + step < tl.program_id(0), theirs, 0)
         first += AT_ONCE
