@@ -67,6 +67,7 @@ def test_an_excluded_layer_in_fp8_gets_its_values(tmp_path, block, declared):
 
 
 def test_deepseek_v4_as_it_ships(tmp_path):
+    pytest.importorskip("transformers", "5.20", "an older transformers cannot run its own DeepSeek-V4 in bf16")
     small("deepseek_v4").save_pretrained(tmp_path / "dense")
     with editing(tmp_path / "dense") as (_, dense):
         shipped = {}

@@ -45,6 +45,8 @@ def _main(module, rank, folder):
     # These two ask for vLLM's build for CPUs, which its layers and loaders do without.
     mock.patch.object(type(platforms.current_platform), "check_and_update_config").start()
     mock.patch("torch.accelerator.empty_cache").start()
+    # vLLM would start a new Python to look at each model's class.
+    mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect()).start()
     plugins.load_general_plugins()
     with config.set_current_vllm_config(config.VllmConfig()), torch.no_grad():
         distributed.init_distributed_environment(2, rank, f"file://{folder}/rendezvous", rank, "gloo")
