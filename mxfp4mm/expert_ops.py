@@ -78,7 +78,7 @@ _gradients = torch.library.custom_op(
     _run_backward,
     mutates_args=(),
     schema=f"(bool biases, Tensor gradient, {_TENSORS}, {_SETTINGS}) -> (Tensor, Tensor, Tensor, Tensor)",
-    tags=torch.Tag.cudagraph_unsafe,  # It reads the experts' counts on the host.
+    tags=(torch.Tag.cudagraph_unsafe,),  # It reads the experts' counts on the host.
 )
 
 

@@ -30,6 +30,12 @@ def _rounded(x, bits, dtype):
     return x + (rounded - x.detach())
 
 
+def _sums(x, weight, bias):
+    """With the values that a bf16 layer gives, since a sum that rounds across a clamp has another slope."""
+    sums = x @ weight.T + bias
+    return sums + (((x.bfloat16().double() @ weight.T).bfloat16() + bias.bfloat16()).double() - sums).detach()
+
+
 def _gradients(function, *leaves):
     output = function(*leaves)
     pull = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(output)
@@ -78,7 +84,7 @@ def _check_experts(device, formula, dtype=torch.float16, bits=16, wrap=lambda la
         out = torch.zeros_like(x)
         for expert in range(5):
             token, place = torch.where(ids == expert)
-            gated = formula(_rounded(x, bits, dtype)[token] @ _values(up[expert]).T + up_bias[expert])
+            gated = formula(_sums(_rounded(x, bits, dtype)[token], _values(up[expert]), up_bias[expert]))
             rows = _rounded(gated, bits, dtype) @ _values(down[expert]).T + down_bias[expert] if len(token) else x[:0]
             out = out.index_add(0, token, weights[token, place, None] * rows)
         return out
@@ -90,7 +96,7 @@ def _check_experts(device, formula, dtype=torch.float16, bits=16, wrap=lambda la
         *layer.parameters(),
     )
     exact = _gradients(exactly, *_leaves(x, weights, *biases, dtype=torch.float64))
-    _assert_near(ours, exact, 0.03 if bits == 16 else 0.06)  # A sum that rounds across a clamp changes its slope.
+    _assert_near(ours, exact, 0.03 if bits == 16 else 0.06)
     assert ours[1][0, 0] == ours[1][1, 1] == 0
 
 
