@@ -30,9 +30,11 @@ def _rounded(x, bits, dtype):
     return x + (rounded - x.detach())
 
 
-def _sums(x, weight, bias):
-    """With the values that a bf16 layer gives, since a sum that rounds across a clamp has another slope."""
+def _sums(x, weight, bias, device):
+    """A GPU's backward pass has them in bf16, and a sum that rounds across a clamp has another slope."""
     sums = x @ weight.T + bias
+    if device == "cpu":
+        return sums
     return sums + (((x.bfloat16().double() @ weight.T).bfloat16() + bias.bfloat16()).double() - sums).detach()
 
 
@@ -84,7 +86,7 @@ def _check_experts(device, formula, dtype=torch.float16, bits=16, wrap=lambda la
         out = torch.zeros_like(x)
         for expert in range(5):
             token, place = torch.where(ids == expert)
-            gated = formula(_sums(_rounded(x, bits, dtype)[token], _values(up[expert]), up_bias[expert]))
+            gated = formula(_sums(_rounded(x, bits, dtype)[token], _values(up[expert]), up_bias[expert], device))
             rows = _rounded(gated, bits, dtype) @ _values(down[expert]).T + down_bias[expert] if len(token) else x[:0]
             out = out.index_add(0, token, weights[token, place, None] * rows)
         return out
