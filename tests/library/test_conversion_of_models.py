@@ -30,10 +30,12 @@ def test_a_mostly_dense_result_names_the_option_that_takes_the_rest(kind, option
 
 @pytest.mark.parametrize("kind", ["gpt_oss", "qwen3_moe"])
 def test_experts_match_transformers_own_on_its_routing(kind):
+    if kind == "qwen3_moe":
+        pytest.importorskip("transformers", "5.18", 'an older transformers has no mark for "none"')
     dense = with_rounded(small(kind), ["model.layers.0.mlp.experts"]).model.layers[0].mlp
     ours = mxfp4mm.convert(copy.deepcopy(dense), activation_bits=16, experts=True).experts
     x = 8 * torch.randn((4, 64), generator=torch.Generator().manual_seed(0)).bfloat16()  # large enough to be clamped
-    ids = torch.tensor([[0, 1], [2, 2], [3, 0], [1, 3]])
+    ids = torch.tensor([[0, 1], [2, 2], [3, 0], [1, 3 if kind == "gpt_oss" else 4]])  # 4 is its mark for "none".
     weights = torch.tensor([[0.5, 0.5], [1, 2], [0, -1], [1, 1]])
     dense.experts.config._experts_implementation = "eager"
     expected = dense.experts.float()(x.float(), ids, weights)
