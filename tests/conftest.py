@@ -21,6 +21,7 @@ def pytest_addoption(parser):
         "--runner-triton", choices=["only", "without"], help="which of the two passes of ./run test this is"
     )
     parser.addoption("--sanitize", action="store_true", help="run compute-sanitizer, and nothing else")
+    parser.addoption("--every-form", action="store_true", help="check all forms of the kernels for spills; slow")
 
 
 def pytest_collection_modifyitems(config, items):

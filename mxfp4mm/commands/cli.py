@@ -15,7 +15,7 @@ from .. import __version__
 from ..harness import baselines, machine, server
 from ..harness.cases import EXAMPLE, RANKED, TESTED, Case, InputError, parse_shape, read_cases
 from ..kernels.problem import ACTIVATION_BITS
-from . import bench, bench_server, check, child, export, inspect, quantize, tune
+from . import bench, bench_server, check, child, export, fit, inspect, quantize, sweep, tune
 
 
 def _positive(text: str) -> int:
@@ -63,6 +63,16 @@ def _parser() -> argparse.ArgumentParser:
 
     tuning = add("tune", "search the configs on this GPU, and print table rows", RANKED + TESTED)
     tuning.add_argument("--seconds", type=_positive, default=300, help="the budget for all shapes (default: 300)")
+
+    sweeping = add("sweep", "time the likeliest configs on this Hopper GPU, and save the timings", RANKED + TESTED)
+    sweeping.add_argument("--save", type=Path, required=True, metavar="FILE", help="a new CSV file")
+    sweeping.add_argument("--activation-bits", type=int, choices=ACTIVATION_BITS, default=16, help="default: 16")
+    sweeping.add_argument("--configs", type=_positive, default=40, help="for each shape (default: 40)")
+
+    summary = "fit the costs behind the choice of Hopper's tiles to saved timings, and print them; needs no GPU"
+    fitting = commands.add_parser("fit", help=summary, description=summary)
+    fitting.add_argument("files", nargs="+", type=Path, metavar="FILE", help="from sweep")
+    fitting.add_argument("--check", action="store_true", help="only tell how well the present costs choose")
 
     inspecting = add("inspect", "show what the gfx950 kernel compiles to; needs no GPU", RANKED + TESTED)
     inspecting.add_argument("--asm", action="store_true", help="print the code")
@@ -142,25 +152,29 @@ def _command(options: argparse.Namespace, cases: list[Case]) -> Callable[[], int
         )
     if options.command == "tune":
         return partial(tune.run, cases, options.seconds)
+    if options.command == "sweep":
+        return partial(sweep.run, cases, options.activation_bits, options.configs, options.save)
     return partial(inspect.run, cases, options.asm)
 
 
 def _run(options: argparse.Namespace) -> int:
     if options.command == "export":
         return export.run(options.file)
+    if options.command == "fit":
+        return fit.run(options.files, options.check)
     if options.command == "quantize":
         choices = options.skip, options.activation_bits, options.experts_only, options.overwrite
         return quantize.run(options.model, options.folder, *choices)
     cases = _cases(options)
     if options.command == "bench":
         _require_one_view(options)
-    if options.command in ("bench", "tune"):
+    if options.command in ("bench", "tune", "sweep"):
         machine.require_gpu(options.command)
     if options.command != "inspect":
         machine.require_memory(cases)
 
     command, interpreting = _command(options, cases), triton.knobs.runtime.interpret
-    if options.command in ("tune", "inspect") and not interpreting:
+    if options.command in ("tune", "sweep", "inspect") and not interpreting:
         return command()
     interpret = options.command == "check" and (interpreting or not machine.has_gpu())
     return child.run(partial(_status, options.command, command), interpret)

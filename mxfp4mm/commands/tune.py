@@ -33,8 +33,7 @@ def candidates(target: GPUTarget, shape: Shape) -> tuple[str, list[Config]]:
     m, n, k = shape
     found: list[Config]
     if target == offline.HOPPER:
-        ranked = sorted(hopper.hopper_candidates(*shape), key=lambda c: hopper.hopper_estimate(c, *shape))
-        table, found = "HOPPER_TABLE", [hopper.choose_hopper(*shape), *ranked]
+        table, found = "HOPPER_TABLE", [hopper.choose_hopper(*shape), *hopper.hopper_candidates(*shape)]
     elif target == offline.GFX950:
         table, found = "GFX950_TABLE", [*submission.gfx950_candidates(*shape), submission.native_gfx950(*shape)]
         if Aiter.serves(*shape):
@@ -110,7 +109,7 @@ def run(cases: Sequence[Case], seconds: int) -> int:
         for index, case in enumerate(cases):
             table, configs = candidates(target, case.shape)
             if index == 0:
-                file = "mxfp4mm/kernels/hopper/heuristics/alone.py" if target == offline.HOPPER else "submission.py"
+                file = "mxfp4mm/kernels/hopper/heuristics/chooser.py" if target == offline.HOPPER else "submission.py"
                 print(f"# Rows for {table} in {file}, from: {machine.headline()}")
             now = time.monotonic()
             times = search(target, configs, case, now + (end - now) / (len(cases) - index), pool)

@@ -72,22 +72,22 @@ def copies_of(layer: nn.Module, total_bytes: float = WEIGHT_BYTES) -> list[nn.Mo
 
 
 @functools.lru_cache(maxsize=len(NAMES) + 1)
-def _layers(name: str, n: int, k: int, mode: Mode, total_bytes: float) -> list:
+def layers(name: str, n: int, k: int, mode: Mode, total_bytes: float = WEIGHT_BYTES) -> list:
     return copies_of(_layer(name, random_weights(n, k, mode), mode), total_bytes)
 
 
 def calls(name: str, a: Tensor, n: int, mode: Mode, total_bytes: float = WEIGHT_BYTES) -> list[Callable[[], Tensor]]:
     """A call for each copy of the layer."""
-    layers = _layers(name, n, a.shape[1], mode, total_bytes)
+    copies = layers(name, n, a.shape[1], mode, total_bytes)
     if name == "floor":
-        return [baselines.floor_call(a[:1], layer.codes, layer.scales) for layer in layers]
-    options = {"tuning_config": baselines.humming_tuning(layers[0], len(a))} if name == "humming" else {}
-    return [partial(layer, a, **options) for layer in layers]
+        return [baselines.floor_call(a[:1], layer.codes, layer.scales) for layer in copies]
+    options = {"tuning_config": baselines.humming_tuning(copies[0], len(a))} if name == "humming" else {}
+    return [partial(layer, a, **options) for layer in copies]
 
 
 def _call_once(mode: Mode, name: str, case: Case) -> None:
     calls(name, random_activations(case, mode), case.n, mode, 0)[0]()
-    _layers.cache_clear()
+    layers.cache_clear()
 
 
 def compile_ahead(names: Sequence[str], cases: Sequence[Case], mode: Mode) -> None:

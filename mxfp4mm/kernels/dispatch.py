@@ -71,9 +71,9 @@ def plan_for(device: torch.device, problem: Problem) -> Plan:
 
 
 def warming_rows(most: int) -> list[int]:
-    """Sizes of M that compile all that those up to `most` need. Kernels change only between the ends of an octave."""
-    octaves = [1 << power for power in range(most.bit_length())]
-    return sorted({min(rows, most) for top in octaves for rows in (top, top + 1)})
+    """Sizes of M that compile all that those up to `most` need. An octave's kernels are those of its two ends."""
+    tops = [1 << power for power in range((most - 1).bit_length() + 1)]
+    return sorted({rows for top in tops for rows in (top // 2 + 1, top)})
 
 
 def multiply(a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, bits: int, width: int | None) -> Tensor:

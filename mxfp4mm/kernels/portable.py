@@ -144,7 +144,7 @@ def _multiply_kernel(
     SCALED_DOT: tl.constexpr,
 ) -> None:
     """A program holds one tile of C over one share of K, and writes it to out[split]."""
-    tile = this_tile(m, BLOCK_M, BLOCK_N)
+    tile = this_tile(m, P.width, BLOCK_M, BLOCK_N)
     a += tile.first_row.to(tl.int64) * P.k
     codes += first_weight_row(tile) * (P.k // (2 if SCALED_DOT else 8))
     scales += scale_offset(first_weight_row(tile), 0, P.k) // 4
@@ -153,8 +153,8 @@ def _multiply_kernel(
     operands = Operands(a, codes, scales, row, row < tile.rows, column[:, None], in_n)
     total = general_sums(operands, None, tile.split, P.k, BLOCK_K, SPLITS, SCALED_DOT)
     if bias is not None:
-        total += load_bias(bias, tile, column, True, P)[None, :]
-    store(out + tile.split.to(tl.int64) * m * P.width, total, tile, row, column[None, :], P)
+        total += load_bias(bias, tile, column, True)[None, :]
+    store(out + tile.split.to(tl.int64) * m * P.width, total, tile, row, column[None, :])
 
 
 @triton.jit(do_not_specialize=["m"])

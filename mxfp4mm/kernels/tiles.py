@@ -13,8 +13,8 @@ class Tile(NamedTuple):
     first_row: tl.tensor
     rows: tl.tensor  # those of A from `first_row` on, which may be more than the tile holds
     first_column: tl.tensor
+    width: tl.tensor  # of C
     split: tl.tensor
-    number: tl.tensor  # among the tiles of C
 
 
 def grid_for(problem: Problem, block_m: int, block_n: int, splits: int = 1) -> tuple[int, int, int]:
@@ -22,14 +22,9 @@ def grid_for(problem: Problem, block_m: int, block_n: int, splits: int = 1) -> t
 
 
 @triton.jit
-def tile_at(m: tl.tensor, row_tile: tl.tensor, column_tile: tl.tensor, block_m: tl.tensor, block_n: tl.tensor) -> Tile:
-    number = column_tile * tl.num_programs(0) + row_tile
-    return Tile(row_tile * block_m, m - row_tile * block_m, column_tile * block_n, tl.program_id(2), number)
-
-
-@triton.jit
-def this_tile(m: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> Tile:
-    return tile_at(m, tl.program_id(0), tl.program_id(1), BLOCK_M, BLOCK_N)
+def this_tile(m: tl.tensor, width: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> Tile:
+    first_row = tl.program_id(0) * BLOCK_M
+    return Tile(first_row, m - first_row, tl.program_id(1) * BLOCK_N, width, tl.program_id(2))
 
 
 @triton.jit

@@ -106,9 +106,10 @@ def _copy_late(source, target, BLOCK: tl.constexpr):
     "config",
     [
         HopperStaged(64, 64, 2, 1, 3, False),
-        HopperStaged(16, 64, 2, 1, 3, True),
+        HopperStaged(16, 64, 1, 2, 3),
         HopperDirect(16, 32, 8, 32, 2, True),
         HopperPersistent(64),
+        HopperPersistent(64, 2),
     ],
     ids=str,
 )
@@ -207,4 +208,4 @@ def test_scratch_is_at_most_the_partials_and_a(shape):
     if path.startswith("Aiter"):  # It pads C to 32 rows, and A's scales to 256.
         assert scratch <= m * k // 2 + (m + 255) * k // 32 + 2 * 31 * n
     else:
-        assert scratch <= 2 * max(m, 8) * 2 * k + (splits * 4 * m * n if splits > 1 else 0)
+        assert scratch <= 2 * max(m, 8) * 2 * k + (splits * 4 * (max(m, 8) + 1) * n if splits > 1 else 0)

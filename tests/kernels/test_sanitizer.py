@@ -23,8 +23,8 @@ RAGGED = [
     (HopperDirect(8, 16, 4, 8, 1, True), BF16, 16),
     (HopperStaged(16, 64, 2, 2, 3, False), FP16, 16),
     (HopperStaged(32, 128, 1, 1, 4, False), BF16, 8),
-    (HopperStaged(16, 64, 4, 3, 3, True), BF16, 4),
-    (HopperPersistent(16), BF16, 16),
+    (HopperStaged(16, 64, 4, 3, 3), BF16, 4),
+    (HopperPersistent(16, 5), BF16, 16),
     (General(16, 64, 128, 4, 2), BF16, 8),
 ]
 
@@ -40,8 +40,9 @@ def _work():
     for config, dtype, bits in RAGGED:
         a, bias = torch.randn(19, 1600, dtype=dtype).cuda(), torch.randn(301, dtype=dtype).cuda()
         config.plan(Problem(19, 320, 1600, 301, dtype, bits, dtype)).run(a, *weight, bias)
-    many_tiles = Problem(800, 320, 1600, 320, BF16, 16)  # Some blocks take two.
-    HopperPersistent(16).plan(many_tiles).run(torch.randn(800, 1600, dtype=BF16).cuda(), *weight)
+    many_tiles = Problem(800, 320, 1600, 320, BF16, 16)  # more than a wave
+    for config in (HopperPersistent(16, 2), HopperStaged(16, 128, 1, 3, 3, last_wave=True)):
+        config.plan(many_tiles).run(torch.randn(800, 1600, dtype=BF16).cuda(), *weight)
     for gate, bits in (("silu", 16), ("gpt_oss", 8)):
         dense = torch.randn(5, 144, 320), torch.randn(5, 320, 72), torch.randn(5, 144)
         experts = mxfp4mm.Experts.from_dense(*dense, gate=gate, activation_bits=bits).cuda()

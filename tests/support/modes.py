@@ -99,6 +99,7 @@ DENSE = [
     pytest.param(simulated, id="gfx950", marks=needs_runner_triton),
     _hopper("hopper-staged", HopperStaged(64, 128, 1, 1, 3, False)),
     _hopper("hopper-split", HopperStaged(8, 64, 2, 2, 2, False)),
-    _hopper("hopper-fused", HopperStaged(16, 64, 4, 3, 3, True), (4, 16)),
+    _hopper("hopper-parts", HopperStaged(16, 64, 4, 3, 3)),
     _hopper("hopper-persistent", HopperPersistent(48), (16,)),
+    _hopper("hopper-persistent-split", HopperPersistent(32, 3), (16,)),
 ]

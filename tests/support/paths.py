@@ -121,5 +121,5 @@ PATHS = [
     _hopper("hopper-direct", HopperDirect(16, 16, 8)),
     _hopper("hopper-staged", HopperStaged(64, 128, 1, 1, 3, False)),
     _hopper("hopper-split", HopperStaged(8, 64, 2, 2, 3, False)),
-    _hopper("hopper-fused", HopperStaged(16, 64, 4, 3, 3, True)),
+    _hopper("hopper-parts", HopperStaged(16, 64, 4, 3, 3, True)),
 ]

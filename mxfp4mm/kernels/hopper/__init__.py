@@ -3,9 +3,9 @@
 from .common.ptx import hopper as _gluon_for_hopper
 from .direct import HopperDirect, HopperDirectExperts
 from .grouped import HopperGrouped
-from .heuristics.alone import HOPPER_TABLE, HopperConfig, choose_hopper, hopper_candidates, hopper_estimate
+from .heuristics.candidates import HopperConfig, ServingConfig
+from .heuristics.chooser import HOPPER_TABLE, choose, choose_hopper, hopper_candidates, hopper_estimate, ranked
 from .heuristics.experts import choose_experts
-from .heuristics.serving import ServingConfig, choose
 from .persistent import HopperPersistent
 from .staged import HopperStaged
 
@@ -25,4 +25,5 @@ __all__ = [
     "choose_hopper",
     "hopper_candidates",
     "hopper_estimate",
+    "ranked",
 ]

@@ -109,14 +109,22 @@ def scaled_pairs(words: tl.tensor, factor: tl.tensor, U: tl.constexpr, dtype: tl
 
 
 @gluon_jit
-def decode_words(
+def wide_pairs(
     words: tl.tensor, byte: tl.tensor, U: tl.constexpr, SMALL: tl.constexpr, dtype: tl.constexpr
-) -> tl.tensor:
-    """Bytes U and U + 2 of each word, times the scale `byte`, as values along two new axes (h, p).
+) -> tl.tuple:
+    """Bytes U and U + 2 of each word, times the scale `byte`, as the pairs p.
 
     SMALL is cheaper, but needs scales up to `largest_small_scale`, and leaves out the `small_gain`.
     """
-    low, high = _scaled(_tiny_pairs(words, U, dtype), byte, SMALL, dtype)
+    return _scaled(_tiny_pairs(words, U, dtype), byte, SMALL, dtype)
+
+
+@gluon_jit
+def decode_words(
+    words: tl.tensor, byte: tl.tensor, U: tl.constexpr, SMALL: tl.constexpr, dtype: tl.constexpr
+) -> tl.tensor:
+    """`wide_pairs` as values, along two new axes (h, p)."""
+    low, high = wide_pairs(words, byte, U, SMALL, dtype)
     return gl.join(unpair(low, dtype), unpair(high, dtype))
 
 
@@ -188,12 +196,3 @@ def e4m3_table(rung: tl.tensor, CHECKED: tl.constexpr) -> tl.tuple:
 def look_up(words: tl.tensor, table: tl.tuple) -> tl.tuple:
     """Each word's values, as the two words h."""
     return gl.inline_asm_elementwise(_LOOK_UP, "=&r,=&r,r,r,r", [words, table[0], table[1]], (gl.int32,) * 2, True, 1)
-
-
-@gluon_jit
-def decode_to_e4m3(words: tl.tensor, rung: tl.tensor) -> tl.tensor:
-    """Each word's values, along three new axes: h, and the two bits of j."""
-    low, high = look_up(words, e4m3_table(rung, False)[0])
-    quads = gl.join(low, high)
-    values = gl.join(gl.join(quads, quads >> 16), gl.join(quads >> 8, quads >> 24))
-    return values.to(gl.int8).to(gl.float8e4nv, bitcast=True)

@@ -7,9 +7,6 @@ import torch
 import triton
 from torch import Tensor
 
-from ...base import Multiply
-from ...problem import Problem
-
 # The allocator that torch.compile's own code calls. It skips the dispatcher, but is not public.
 try:
     from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
@@ -37,16 +34,3 @@ def allocator(rows: int, columns: int, dtype: torch.dtype) -> Callable[[], Tenso
 
 def address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
-
-
-def in_one_launch(
-    start: Callable[..., None], problem: Problem, *rest: object, pass_a: Callable[[Tensor], object] = Tensor.data_ptr
-) -> Multiply:
-    new_out = allocator(problem.m, problem.width, problem.dtype)
-
-    def run(a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensor:
-        out = new_out()
-        start(pass_a(a), codes.data_ptr(), scales.data_ptr(), address(bias), out.data_ptr(), *rest)
-        return out
-
-    return run

@@ -1,6 +1,6 @@
-"""Sums held as a tuple of scalars, for warpgroup MMAs whose height is chosen as the kernel runs.
+"""Sums held as a tuple of scalars, for warpgroup MMAs in PTX.
 
-Gluon's own have a fixed power of two. Lane 4 r + c holds, for each eight rows of A, rows 2 c and 2 c + 1:
+Lane 4 r + c holds, for each eight rows of A, rows 2 c and 2 c + 1:
 first with its *top* row of B, which is row r of its warp's sixteen, and then with its *low* row, r + 8.
 """
 
@@ -13,11 +13,19 @@ from ...base import compile_time, gl, gluon_jit
 
 @compile_time
 def mma_text(
-    kind: str, rows: int, first_sum: int, first_weight: int, a: str, at: int, keep: str = "1", pitch: int = 1024
+    kind: str,
+    rows: int,
+    first_sum: int,
+    first_weight: int,
+    a: str,
+    at: int,
+    keep: str = "1",
+    pitch: int = 1024,
+    swizzle: int = 128,
 ) -> str:
     """One MMA on 32 bytes of each row of A, from `at` sixteen bytes past `a`, which is an address over 16.
 
-    Each eight rows of 128 bytes lie together, and the next eight `pitch` bytes on.
+    Each eight rows of `swizzle` bytes lie together, and the next eight `pitch` bytes on.
     """
 
     def operands(first: int, count: int) -> str:
@@ -25,7 +33,7 @@ def mma_text(
 
     depth, untransposed = (32, "") if kind == "e4m3" else (16, ", 0")
     return f"""add.s32 low, {a}, {at};
-        mov.b64 descriptor, {{low, {1 << 30 | pitch // 16}}}; // the 128-byte swizzle
+        mov.b64 descriptor, {{low, {128 // swizzle << 30 | pitch // 16}}};
         wgmma.mma_async.sync.aligned.m64n{rows}k{depth}.f32.{kind}.{kind}
             {operands(first_sum, rows // 2)}, {operands(first_weight, 4)}, descriptor, {keep}, 1, 1{untransposed};"""
 

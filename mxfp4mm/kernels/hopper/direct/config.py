@@ -1,13 +1,15 @@
 """The direct kernel's tiles, and its launch."""
 
 import dataclasses
+from collections.abc import Hashable
 
 import torch
+from torch import Tensor
 
 from ...base import Plan, cdiv, compile_launcher, is_power_of_two, require_config
 from ...problem import Problem, as_constants
 from ...tiles import grid_for
-from ..common.launch import in_one_launch
+from ..common.launch import address, allocator
 from .kernel import Sizes, direct_kernel
 from .sums import register_limit
 
@@ -22,6 +24,9 @@ class HopperDirect:
     prefetch_kib: int = 0  # of its weights that a block keeps on their way to L2
     blocks: int = 1  # that the registers must let share a multiprocessor
     overlap: bool = False  # with the launches before and after; that delays a call that comes alone
+
+    def kernel(self, problem: Problem) -> Hashable:
+        return self, problem.k
 
     def build(self, m: int, n: int, k: int) -> Plan:
         return self.plan(Problem(m, n, k, n))
@@ -39,16 +44,24 @@ class HopperDirect:
             activation_bits=(problem.activation_bits != 8, "4 or 16"),
         )
         ahead = cdiv(32 * self.prefetch_kib, self.block_n * self.warps)
+        layer, registers = problem.layer, register_limit(self.warps, self.blocks)
         sizes = as_constants(
-            Sizes(**vars(problem.layer), block_m=self.block_m, block_n=self.block_n, ahead=ahead, overlap=self.overlap)
+            Sizes(layer.k, layer.bits, layer.fp16, self.block_m, self.block_n, ahead, self.overlap, registers)
         )
         start = compile_launcher(
             direct_kernel,
             grid_for(problem, self.block_m, self.block_n),
-            (torch.int32, torch.int32, torch.uint8, problem.bias_type, problem.dtype, problem.m),
+            (torch.int32, torch.int32, torch.uint8, problem.bias_type, problem.dtype, problem.m, problem.width),
             (sizes,),
             num_warps=self.warps,
-            maxnreg=register_limit(self.warps, self.blocks),
+            maxnreg=registers,
             launch_pdl=self.overlap,
         )
-        return Plan(str(self), in_one_launch(start, problem, problem.m, sizes))
+        new_out, rest = allocator(problem.m, problem.width, problem.dtype), (problem.m, problem.width, sizes)
+
+        def run(a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensor:
+            out = new_out()
+            start(a.data_ptr(), codes.data_ptr(), scales.data_ptr(), address(bias), out.data_ptr(), *rest)
+            return out
+
+        return Plan(str(self), run)

@@ -19,6 +19,7 @@ from .sums import Operands, needs_general_decoder, own_indices, own_place, own_s
 @dataclasses.dataclass(frozen=True)
 class _Sizes(Projection):
     block_n: int
+    registers: int
     block_m: int = 8
     ahead: int = 0
 
@@ -111,7 +112,8 @@ class HopperDirectExperts:
     def launcher(self, mixture: Mixture, projection: Projection, block_m: int) -> Start:
         require_config(self, block_m=(block_m in (1, 8), "1 or 8"))
         in_wide_type = dataclasses.replace(projection, bits=16, fp16=projection.fp16 and projection.bits == 16)
-        sizes = _Sizes(**vars(in_wide_type), block_n=self.block_n)
+        registers = register_limit(self.warps, self.blocks)
+        sizes = _Sizes(**vars(in_wide_type), block_n=self.block_n, registers=registers)
         return precompiled(
             direct_experts_kernel,
             mixture.most_tiles(block_m) * cdiv(projection.columns, self.block_n),
@@ -119,5 +121,5 @@ class HopperDirectExperts:
             (),
             (as_constants(sizes),),
             num_warps=self.warps,
-            maxnreg=register_limit(self.warps, self.blocks),
+            maxnreg=registers,
         )

@@ -5,7 +5,6 @@ import dataclasses
 import triton.language as tl
 
 from ...base import code_offset, gl, gluon_jit, scale_offset
-from ...problem import Layer
 from ...tiles import first_weight_row, this_tile
 from ..common.overlap import await_earlier_launches, let_next_launch_start, prefetch
 from ..common.ptx import ptx, warp_number
@@ -14,11 +13,15 @@ from .sums import Operands, needs_general_decoder, own_indices, own_place, own_s
 
 
 @dataclasses.dataclass(frozen=True)
-class Sizes(Layer):
+class Sizes:
+    k: int
+    bits: int
+    fp16: bool
     block_m: int
     block_n: int
     ahead: int  # steps of B that are on their way to L2
     overlap: bool
+    registers: int
 
 
 @gluon_jit(do_not_specialize=["m"])
@@ -29,6 +32,7 @@ def direct_kernel(
     bias: tl.tensor,
     out: tl.tensor,
     m: tl.tensor,
+    width: tl.tensor,
     D: tl.constexpr,
 ) -> None:
     """A block holds a tile of C; its warps take turns along K, two groups each.
@@ -38,7 +42,7 @@ def direct_kernel(
     """
     WARPS: tl.constexpr = gl.num_warps()
     K: tl.constexpr = D.k
-    tile = this_tile(m, D.block_m, D.block_n)
+    tile = this_tile(m, width, D.block_m, D.block_n)
     weight_row = first_weight_row(tile)
     codes += weight_row * (K // 8)
     if D.ahead > 0:
@@ -47,7 +51,7 @@ def direct_kernel(
         prefetch(scales + scale_offset(weight_row & -32, 0, K), SCALE_BYTES, warp == WARPS - 1)
         prefetch_steps(codes, 0, min(D.ahead, (K + 64 * WARPS - 1) // (64 * WARPS)), warp, D)
         if bias is not None:
-            ptx("prefetch.global.L2 [$1];", (bias + gl.minimum(tile.first_column, D.width - 1),))
+            ptx("prefetch.global.L2 [$1];", (bias + gl.minimum(tile.first_column, width - 1),))
 
     r, quarter = own_place()
     row, word = own_indices(D.block_n // 8, 2)
@@ -64,6 +68,6 @@ def direct_kernel(
         let_next_launch_start()
     # The cheaper arithmetic is tried first. A block that met a large value writes its tile again.
     parts, large = sum_direct(source, codes, bias, tile, steps, D, True)
-    store_parts(out, parts, tile, D)
+    store_parts(out, parts, tile)
     if needs_general_decoder(large, D):
-        store_parts(out, sum_direct(source, codes, bias, tile, steps, D, False)[0], tile, D)
+        store_parts(out, sum_direct(source, codes, bias, tile, steps, D, False)[0], tile)

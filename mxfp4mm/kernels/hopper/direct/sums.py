@@ -153,12 +153,12 @@ def sum_direct(
     warp = warp_number() if D.ahead > 0 else 0
     GAIN: tl.constexpr = 2.0 ** small_gain(wide_type(D.bits, D.fp16)) if SMALL else 1.0
     if bias is not None:
-        total += load_bias(bias, tile, axis_index(D.block_n, 1, 3, mma), thread_number() < 32, D) * (1 / GAIN)
+        total += load_bias(bias, tile, axis_index(D.block_n, 1, 3, mma), thread_number() < 32) * (1 / GAIN)
     SHARED_STEPS: tl.constexpr = D.k // (64 * gl.num_warps())  # Only some warps have a step after these.
     STEPS: tl.constexpr = (D.k + 64 * gl.num_warps() - 1) // (64 * gl.num_warps())
     ROLLING: tl.constexpr = SMALL and D.ahead > 0 and D.ahead < STEPS
-    AHEAD: tl.constexpr = 2
     HELD: tl.constexpr = source.a.numel + source.codes.numel + source.scales.numel  # registers for a step
+    AHEAD: tl.constexpr = 2 if 30 + 3 * HELD + D.block_m * D.block_n // 32 <= D.registers else 1
     # Inside a loop ptxas waits for all loads at once. So a short K is unrolled, if the registers allow.
     if SMALL and STEPS > 1 and STEPS <= 8 and HELD * gl.num_warps() <= 448:
         queued = ()  # type: tuple
@@ -167,7 +167,8 @@ def sum_direct(
                 queued += (_load_direct(source, step if step < STEPS - 1 else steps - 1, D.k),)
             if ROLLING and step + D.ahead < STEPS:
                 prefetch_steps(codes, step + D.ahead, 1, warp, D)
-            if step >= AHEAD and (step - AHEAD < SHARED_STEPS or steps == STEPS):
+            # Every tile has rows. Where registers are short, that branch keeps ptxas from loading further ahead.
+            if step >= AHEAD and (step - AHEAD < SHARED_STEPS or steps == STEPS) and (AHEAD == 2 or tile.rows > -step):
                 total, large = _multiply_direct(queued[step - AHEAD], total, large, D, SMALL)
     elif steps > 0:
         loaded = _load_direct(source, 0, D.k)

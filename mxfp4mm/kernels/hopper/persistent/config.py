@@ -1,26 +1,32 @@
 """The persistent kernel's tiles, and its launch."""
 
 import dataclasses
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
 
 from ...base import Plan, compile_launcher, gl, require_config
 from ...problem import Problem
-from ...tiles import grid_for
-from ..common.launch import in_one_launch, multiprocessors
+from ..common.launch import address, allocator, multiprocessors
+from ..common.shares import Work, divide
 from .kernel import persistent_kernel
 from .layout import ALL_BYTES, BLOCK_N, BOX_ROWS, TALLEST
+from .partials import ADDED_ROWS, add_partials_kernel
 
 
 @dataclasses.dataclass(frozen=True)
 class HopperPersistent:
-    """Tall tiles in one launch, with A read where it lies. A tile with fewer rows does less work."""
+    """Tall tiles, with A read where it lies. A tile with fewer rows does less work."""
 
     block_m: int
+    splits: int = 1  # of K, for the tiles of the last wave; a second launch adds them
 
-    def tiles(self, problem: Problem) -> tuple[int, int]:
-        return grid_for(problem, self.block_m, BLOCK_N.value)[:2]
+    def work(self, problem: Problem) -> Work:
+        return divide(problem, self.block_m, BLOCK_N.value, 128, self.splits, True)
+
+    def kernel(self, problem: Problem) -> Hashable:
+        return HopperPersistent
 
     def plan(self, problem: Problem) -> Plan:
         from triton.experimental.gluon.nvidia.hopper import TensorDescriptor  # Not every vendor's Triton has it.
@@ -28,26 +34,37 @@ class HopperPersistent:
         require_config(
             self,
             block_m=(self.block_m in range(16, TALLEST.value + 1, 16), f"a multiple of 16 up to {TALLEST.value}"),
+            splits=(self.splits in range(1, 17), "from 1 to 16"),
             activation_bits=(problem.activation_bits == 16, "16"),
         )
-        (m, n, k), (row_tiles, column_tiles) = problem.shape, self.tiles(problem)
-        sizes = (m, n, k, problem.width, self.block_m, row_tiles, column_tiles)
+        (m, _, k), work = problem.shape, self.work(problem)
         boxes = ([m, k], [k, 1], [BOX_ROWS.value, 64], gl.NVMMASharedLayout(128, 16))
         example = TensorDescriptor(torch.empty(0, dtype=problem.dtype, device="meta"), *boxes)
         start = compile_launcher(
             persistent_kernel,
-            (min(row_tiles * column_tiles, multiprocessors()), 1, 1),
-            (example, torch.uint8, torch.uint8, problem.bias_type, problem.dtype, *sizes),
-            (),
+            (min(work.shares, multiprocessors()), 1, 1),
+            (example, torch.uint8, torch.uint8, problem.bias_type, problem.dtype, torch.float32),
+            work,
             ALL_BYTES.value,
             num_warps=16,
             maxnreg=128,  # The warps' shares, which they then trade, must add up to all registers.
             launch_pdl=True,
         )
+        grid = work.split_tiles, self.block_m // ADDED_ROWS.value, 1
+        start_adding = compile_launcher(
+            add_partials_kernel, grid, (torch.float32, problem.dtype), work, launch_pdl=True
+        )
+        new_out = allocator(m, problem.width, problem.dtype)
+        new_partials = allocator(work.shares - work.whole_tiles, self.block_m * BLOCK_N.value, torch.float32)
 
-        def describe(a: Tensor) -> object:
+        def run(a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensor:
             if a.is_cuda:  # A descriptor needs CUDA's context, which a new thread lacks. The device stays the same.
                 torch.cuda.set_device(a.get_device())
-            return TensorDescriptor(a, *boxes)
+            out, partials = new_out(), new_partials() if work.split_tiles else None
+            inputs = TensorDescriptor(a, *boxes), codes.data_ptr(), scales.data_ptr(), address(bias)
+            start(*inputs, out.data_ptr(), address(partials) or 0, *work)
+            if partials is not None:
+                start_adding(partials.data_ptr(), out.data_ptr(), *work)
+            return out
 
-        return Plan(str(self), in_one_launch(start, problem, *sizes, pass_a=describe))
+        return Plan(str(self), run)

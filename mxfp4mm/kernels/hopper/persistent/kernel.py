@@ -7,6 +7,7 @@ from ...epilogue import store
 from ..common.barriers import await_signals, signal
 from ..common.overlap import await_earlier_launches, let_next_launch_start
 from ..common.ptx import READ_FOUR_WORDS, block_barrier, hopper, ptx, thread_number, warp_number
+from ..common.shares import UNSPECIALISED, Work
 from .layout import (
     ALL_BYTES,
     BLOCK_N,
@@ -18,8 +19,7 @@ from .layout import (
     SUMS_AT,
     WRITTEN,
     WRITTEN_THREADS,
-    Sizes,
-    numbered_tile,
+    own_share,
 )
 from .load import LOADS_ARRIVALS, load_tiles
 from .multiply import multiply_tiles
@@ -33,31 +33,32 @@ def _read_eight(addresses: tl.tensor, out: tl.tensor) -> tl.tensor:
 
 
 @gluon_jit
-def _write_tiles(out: tl.tensor, shared: tl.tensor, sizes: Sizes) -> None:
+def _write_tiles(out: tl.tensor, shared: tl.tensor, work: Work) -> None:
     """Sixteen threads hold a row of the tile, eight columns each."""
     layout: tl.constexpr = row_major_layout([32, BLOCK_N], 8, gl.num_warps())
     column, own = axis_index(BLOCK_N, 1, 2, layout), gl.zeros([32, BLOCK_N], gl.int32, layout)
     row, piece = thread_number() >> 4 & 7, thread_number() & 15
     at = own + (shared + SUMS_AT + row * 256 + (piece ^ row) * 16)
     await_earlier_launches()
-    for number in range(gl.program_id(0), sizes.row_tiles * sizes.column_tiles, gl.num_programs(0)):
-        tile = numbered_tile(number, sizes)
+    for number in range(gl.program_id(0), work.whole_tiles, gl.num_programs(0)):
+        tile = own_share(number, work).tile
         for warpgroup in gl.static_range(2):
             signal(WRITTEN + warpgroup, WRITTEN_THREADS)
         await_signals(SUMMED, SUMMED_THREADS)
         for first in range(0, tile.rows, 16):
             top, low = _read_eight(at + 256 * first, out), _read_eight(at + 256 * (first + 8), out)
-            store(out, top, tile, own + (first + row), column, sizes)
-            store(out, low, tile, own + (first + 8 + row), column, sizes)
+            store(out, top, tile, own + (first + row), column)
+            store(out, low, tile, own + (first + 8 + row), column)
 
 
-@gluon_jit(do_not_specialize=["m", "n", "k", "block_m", "row_tiles", "column_tiles"])
+@gluon_jit(do_not_specialize=UNSPECIALISED)
 def persistent_kernel(
     a: "hopper.tma.tensor_descriptor",
     codes: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    partials: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
@@ -65,14 +66,19 @@ def persistent_kernel(
     block_m: tl.tensor,
     row_tiles: tl.tensor,
     column_tiles: tl.tensor,
+    whole_tiles: tl.tensor,
+    split_tiles: tl.tensor,
+    shares: tl.tensor,
+    steps: tl.tensor,
+    split_steps: tl.tensor,
 ) -> None:
-    """A block holds a tile of C at a time, and its warps meet only at barriers.
+    """A block holds a share at a time, and its warps meet only at barriers.
 
     Warps 0 to 7 multiply, 8 to 11 write the tile before to C meanwhile, and 12 to 15 load ahead.
     The sizes are arguments, so one compiled kernel serves all layers and all M.
     """
     let_next_launch_start()
-    sizes = Sizes(m, n, k, width, block_m, row_tiles, column_tiles)
+    work = Work(m, n, k, width, block_m, row_tiles, column_tiles, whole_tiles, split_tiles, shares, steps, split_steps)
     memory = gl.allocate_shared_memory(gl.int64, [ALL_BYTES // 8, 1], hopper.mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         hopper.mbarrier.init(memory.index((stage * STAGE_BYTES + LOADED_AT) // 8), LOADS_ARRIVALS)
@@ -81,10 +87,10 @@ def persistent_kernel(
     shared, warp = ptx("mov.u32 $0, global_smem;", ()), warp_number()
     if warp < 8:
         ptx("setmaxnreg.inc.sync.aligned.u32 216;", ())
-        multiply_tiles(bias, shared, sizes, out.dtype.element_ty == gl.float16)
+        multiply_tiles(bias, partials, shared, work, out.dtype.element_ty == gl.float16)
     else:
         ptx("setmaxnreg.dec.sync.aligned.u32 40;", ())
         if warp < 12:
-            _write_tiles(out, shared, sizes)
+            _write_tiles(out, shared, work)
         else:
-            load_tiles(codes, scales, shared, sizes)
+            load_tiles(codes, scales, shared, work)

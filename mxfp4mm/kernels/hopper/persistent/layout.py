@@ -1,17 +1,16 @@
-"""What a block's warps agree on: the order of its tiles, its shared memory, and its barriers.
+"""What a block's warps agree on: its shares, its shared memory, and its barriers.
 
 Shared memory holds a ring of stages, then one tile of C. A stage holds a *step*, 64 values of K:
 the codes as [strip][group][row][16 bytes], the scales as they lie in memory, the barrier that
 counts its loads, and the rows of A with the 128-byte swizzle. A block's *turn* counts its steps.
 """
 
-from typing import NamedTuple
-
 import triton.language as tl
 
 from ...base import gl, gluon_jit
-from ...tiles import Tile, tile_at
+from ...tiles import Tile
 from ..common.ptx import first_lanes
+from ..common.shares import Share, Work, share_at
 
 TALLEST, BLOCK_N, BOX_ROWS = tl.constexpr(256), tl.constexpr(128), tl.constexpr(64)
 STAGES = tl.constexpr(4)
@@ -25,24 +24,10 @@ SUMMED, SUMMED_THREADS = tl.constexpr(1), tl.constexpr(384)  # the multipliers a
 WRITTEN, WRITTEN_THREADS = tl.constexpr(2), tl.constexpr(256)  # one for each warpgroup of multipliers, with the writers
 USED, USED_THREADS = tl.constexpr(4), tl.constexpr(288)  # one for each stage: the multipliers and its loader
 
-_BAND = tl.constexpr(4)
-
-
-class Sizes(NamedTuple):
-    m: tl.tensor
-    n: tl.tensor
-    k: tl.tensor
-    width: tl.tensor
-    block_m: tl.tensor
-    row_tiles: tl.tensor
-    column_tiles: tl.tensor
-
 
 @gluon_jit
-def numbered_tile(number: tl.tensor, sizes: Sizes) -> Tile:
-    """Tiles go along bands of a few row tiles, so that those which run together share much in L2."""
-    first = number // (_BAND * sizes.column_tiles) * _BAND
-    within, band = number - first * sizes.column_tiles, gl.minimum(sizes.row_tiles - first, _BAND)
-    tile = tile_at(sizes.m, first + within % band, within // band, sizes.block_m, BLOCK_N)
-    rows = first_lanes(gl.minimum(tile.rows, sizes.block_m))
-    return Tile(tile.first_row, rows, tile.first_column, tile.split, number)
+def own_share(number: tl.tensor, work: Work) -> Share:
+    """`work` counts steps in twos, so that a split starts where a word of scales does."""
+    tile, first_two, twos = share_at(number, work, BLOCK_N)
+    tile = Tile(tile.first_row, first_lanes(tile.rows), tile.first_column, tile.width, tile.split)
+    return Share(tile, 2 * first_two, gl.minimum(2 * twos, (work.k >> 6) - 2 * first_two))

@@ -9,6 +9,7 @@ from ...tiles import Tile, first_weight_row
 from ..common.barriers import await_signals
 from ..common.overlap import await_earlier_launches
 from ..common.ptx import ptx, thread_number, warp_number
+from ..common.shares import Work
 from .layout import (
     BOX_ROWS,
     LOADED_AT,
@@ -19,8 +20,7 @@ from .layout import (
     TALLEST,
     USED,
     USED_THREADS,
-    Sizes,
-    numbered_tile,
+    own_share,
 )
 
 LOADS_ARRIVALS = tl.constexpr(33)  # each lane's copies, and the announcement of A's bytes
@@ -63,19 +63,19 @@ class _Source(NamedTuple):
 
 
 @gluon_jit
-def _source(codes: tl.tensor, scales: tl.tensor, tile: Tile, sizes: Sizes) -> _Source:
+def _source(codes: tl.tensor, scales: tl.tensor, tile: Tile, work: Work) -> _Source:
     """A tile that reaches past N reads its first half twice."""
     lane, row = thread_number() & 31, first_weight_row(tile)
-    half = gl.where(tile.first_column + 64 < sizes.n, 64, 0)
-    codes += (row + lane // 8 * 16) * (sizes.k // 2) + lane % 8 * 16
-    scales += scale_offset(row + (lane // 8 * 32 & (half | 32)), 0, sizes.k) + lane % 8 * 16
-    return _Source(codes, codes + half * (sizes.k // 2), scales)
+    half = gl.where(tile.first_column + 64 < work.n, 64, 0)
+    codes += (row + lane // 8 * 16) * (work.k // 2) + lane % 8 * 16
+    scales += scale_offset(row + (lane // 8 * 32 & (half | 32)), 0, work.k) + lane % 8 * 16
+    return _Source(codes, codes + half * (work.k // 2), scales)
 
 
 @gluon_jit
-def _prefetch(source: _Source, step: tl.tensor, sizes: Sizes) -> None:
+def _prefetch(source: _Source, step: tl.tensor, work: Work) -> None:
     """Ask L2 for a step of B. Four lanes spread over a strip's four lines."""
-    at = 512 * gl.minimum(step, sizes.k // 64 - 1) + thread_number() % 4 * (128 - 16)
+    at = 512 * gl.minimum(step, work.k // 64 - 1) + thread_number() % 4 * (128 - 16)
     addresses = source.first_codes + at, source.last_codes + at, source.scales
     ptx("prefetch.global.L2 [$1]; prefetch.global.L2 [$2]; prefetch.global.L2 [$3];", addresses)
 
@@ -94,18 +94,20 @@ def _load_step(stage: tl.tensor, source: _Source, step: tl.tensor, tile: Tile) -
 
 
 @gluon_jit
-def load_tiles(codes: tl.tensor, scales: tl.tensor, shared: tl.tensor, sizes: Sizes) -> None:
+def load_tiles(codes: tl.tensor, scales: tl.tensor, shared: tl.tensor, work: Work) -> None:
     ours = warp_number() & (STAGES - 1)
     step = ours
     ptx(_FETCH_MAP, ())
-    _prefetch(_source(codes, scales, numbered_tile(gl.program_id(0), sizes), sizes), step, sizes)
+    first = own_share(gl.program_id(0), work)
+    _prefetch(_source(codes, scales, first.tile, work), first.first_step + step, work)
     await_earlier_launches()
-    for number in range(gl.program_id(0), sizes.row_tiles * sizes.column_tiles, gl.num_programs(0)):
-        tile = numbered_tile(number, sizes)
-        source = _source(codes, scales, tile, sizes)
-        while step < sizes.k // 64:
+    for number in range(gl.program_id(0), work.shares, gl.num_programs(0)):
+        tile, first_step, steps = own_share(number, work)
+        source, end = _source(codes, scales, tile, work), first_step + steps
+        step += first_step
+        while step < end:
             await_signals(USED + ours, USED_THREADS)
             _load_step(shared + ours * STAGE_BYTES, source, step, tile)
             step += STAGES
-        step -= sizes.k // 64
+        step -= end
     await_signals(USED + ours, USED_THREADS)  # No barrier is left half met.

@@ -12,6 +12,7 @@ from ..common.barriers import await_phase, await_signals, signal
 from ..common.decoder import LARGEST_PLAIN_SCALE, decode_in_order, wide_type
 from ..common.overlap import await_earlier_launches
 from ..common.ptx import WARP_ANY, ptx, read_four_words, thread_number, to_pair, warp_number
+from ..common.shares import Work
 from ..common.sums import finish_mmas, zero_sums
 from .layout import (
     LOADED_AT,
@@ -27,10 +28,10 @@ from .layout import (
     USED_THREADS,
     WRITTEN,
     WRITTEN_THREADS,
-    Sizes,
-    numbered_tile,
+    own_share,
 )
 from .mma import start_step
+from .partials import write_partials
 
 
 @gluon_jit
@@ -70,7 +71,6 @@ def _hand_over(sums: tl.tuple, biases: tl.tuple, tile: Tile, shared: tl.tensor, 
     """Narrow the sums, and leave them for the writers the right way round."""
     lane, warp = thread_number() & 31, warp_number()
     await_signals(WRITTEN + warp // 4, WRITTEN_THREADS)
-    sums = finish_mmas(sums)
     at = shared + SUMS_AT + (lane // 16 * 8 + lane % 8) * 256 + ((2 * warp + lane // 8 % 2) ^ lane % 8) * 16
     for row in gl.static_range(0, TALLEST, 16):
         if row < tile.rows:
@@ -85,22 +85,26 @@ def _hand_over(sums: tl.tuple, biases: tl.tuple, tile: Tile, shared: tl.tensor, 
 
 
 @gluon_jit
-def multiply_tiles(bias: tl.tensor, shared: tl.tensor, sizes: Sizes, FP16: tl.constexpr) -> None:
-    lane, warp, steps, turn = thread_number() & 31, warp_number(), sizes.k // 64, 0
+def multiply_tiles(bias: tl.tensor, partials: tl.tensor, shared: tl.tensor, work: Work, FP16: tl.constexpr) -> None:
+    lane, warp, turn = thread_number() & 31, warp_number(), 0
     own = warp * 512 + lane // 4 * 16, SCALES_AT + warp // 2 * 128 + lane // 4 * 4 + warp % 2, lane % 4
     for stage in gl.static_range(STAGES - 1):  # Each turn frees the stage before its own, the first turn too.
         signal(USED + stage, USED_THREADS)
     await_earlier_launches()
-    for number in range(gl.program_id(0), sizes.row_tiles * sizes.column_tiles, gl.num_programs(0)):
-        tile = numbered_tile(number, sizes)
+    for number in range(gl.program_id(0), work.shares, gl.num_programs(0)):
+        tile, first_step, steps = own_share(number, work)
         sums, biases = zero_sums(TALLEST), ()  # type: tuple, tuple
         for row in gl.static_range(0, 0 if bias is None else 16, 8):
-            biases += (load_bias(bias, tile, 16 * warp + row + lane // 4, True, sizes),)
+            biases += (load_bias(bias, tile, 16 * warp + row + lane // 4, True),)
         for step in range(0, steps - 1, 2):  # In twos, because MMAs in flight hold on to their weights' registers.
             for i in gl.static_range(2):
-                sums = _step(sums, turn + step + i, step, tile, shared, own, FP16)
+                sums = _step(sums, turn + step + i, first_step + step, tile, shared, own, FP16)
         if steps % 2 == 1:
-            sums = _step(sums, turn + steps - 1, steps - 1, tile, shared, own, FP16)
-        _hand_over(sums, biases, tile, shared, FP16)
+            sums = _step(sums, turn + steps - 1, first_step + steps - 1, tile, shared, own, FP16)
+        sums = finish_mmas(sums)
+        if number < work.whole_tiles:
+            _hand_over(sums, biases, tile, shared, FP16)
+        else:
+            write_partials(partials, sums, biases, number - work.whole_tiles, tile, work)
         turn += steps
     signal(USED + (turn - 1 & (STAGES - 1)), USED_THREADS)

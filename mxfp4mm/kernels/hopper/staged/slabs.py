@@ -11,8 +11,12 @@ import triton.language as tl
 
 from ...base import axis_index, gl, gluon_jit, row_major_layout
 from ...rounding import magnitude_bits, token_scale, widen
+from ..common.decoder import wide_type
 from ..common.overlap import await_earlier_launches, let_next_launch_start
+from ..common.ptx import hopper, unpair
 from ..common.rounding import activations, before_rounding
+
+HELD_PIECES = tl.constexpr(5)
 
 
 class _Sizes(NamedTuple):
@@ -22,22 +26,17 @@ class _Sizes(NamedTuple):
 
 
 @gluon_jit
-def to_slabs(pairs: tl.tensor, P: tl.constexpr) -> tl.tensor:
+def _to_slabs(pairs: tl.tensor, P: tl.constexpr) -> tl.tensor:
     """A's chunks `pairs` [C, R, 64] as 16-bit slabs [4 C, R, 32]."""
     values = activations(before_rounding(pairs, P), P).reshape(2 * pairs.shape[0], pairs.shape[1], 2, 32)
     return values.permute(0, 2, 1, 3).reshape(4 * pairs.shape[0], pairs.shape[1], 32)
 
 
 @gluon_jit
-def _through_shared_memory(values: tl.tensor, layout: tl.constexpr) -> tl.tensor:
-    """`values` in `layout`, whose stores fill whole sectors.
-
-    Spare room invites the driver to set up much shared memory, which the multiply needs to start beside us.
-    """
-    shape: tl.constexpr = [3, values.shape[0], values.shape[1], values.shape[2]]
-    room = gl.allocate_shared_memory(values.dtype, shape, gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0]))
-    room.index(0).store(values)
-    return room.index(0).load(layout)
+def _invite_shared_memory() -> None:
+    """Spare room invites the driver to set up much shared memory, which the multiply needs to start beside us."""
+    room = gl.allocate_shared_memory(gl.int64, [384 * gl.num_warps(), 1], hopper.mbarrier.MBarrierLayout())
+    hopper.mbarrier.init(room.index(0), 1)  # or Gluon drops it
 
 
 @gluon_jit
@@ -49,7 +48,10 @@ def _write_wide_rows(a: tl.tensor, slabs: tl.tensor, rows: tl.tensor, sizes: _Si
     pairs = gl.load(a + (row * row_pairs + pair), (row < rows) & (pair < row_pairs), 0)
 
     out_layout: tl.constexpr = row_major_layout([8, 32, 8], 8, gl.num_warps())
-    values = _through_shared_memory(to_slabs(pairs, P).reshape(8, 32, 8), out_layout)
+    values = _to_slabs(pairs, P).reshape(8, 32, 8)
+    values = gl.allocate_shared_memory(
+        values.dtype, values.shape, gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0]), values
+    ).load(out_layout)
     slab = gl.program_id(1) * 8 + axis_index(8, 0, 3, out_layout)
     piece = axis_index(32, 1, 3, out_layout)
     offsets = slab * sizes.block_m * 32 + (piece ^ piece // 8) * 8 + axis_index(8, 2, 3, out_layout)
@@ -57,26 +59,62 @@ def _write_wide_rows(a: tl.tensor, slabs: tl.tensor, rows: tl.tensor, sizes: _Si
 
 
 @gluon_jit
-def _write_e4m3_row(a: tl.tensor, slabs: tl.tensor, row: tl.tensor, exists: tl.tensor, sizes: _Sizes) -> tl.tensor:
-    """A block holds a row of A, and returns its scale. A thread holds word w of a chunk's four groups."""
-    CHUNKS: tl.constexpr = 8 * gl.num_warps()
-    layout: tl.constexpr = gl.BlockedLayout([1, 4, 1, 8], [8, 1, 4, 1], [gl.num_warps(), 1, 1, 1], [3, 1, 2, 0])
-    k = axis_index(CHUNKS, 0, 4, layout) * 128 + axis_index(4, 1, 4, layout) * 32
-    k += axis_index(4, 2, 4, layout) * 8 + axis_index(8, 3, 4, layout)
-    held = gl.load(a + k, exists & (k < sizes.k), 0)
-    largest = magnitude_bits(held)
-    for first in range(128 * CHUNKS, sizes.k, 128 * CHUNKS):
-        largest = gl.maximum(largest, magnitude_bits(gl.load(a + first + k, exists & (k < sizes.k - first), 0)))
-    scale, inverse = token_scale(gl.max(largest))
+def _load_piece(a: tl.tensor, first: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """The pairs of each thread's piece of a row, from piece `first` on, as [thread, group, pair]."""
+    THREADS: tl.constexpr = 32 * gl.num_warps()
+    layout: tl.constexpr = gl.BlockedLayout([1, 4, 2], [32, 1, 1], [gl.num_warps(), 1, 1], [2, 1, 0])
+    piece = first + axis_index(THREADS, 0, 3, layout)
+    group = (piece >> 3) * 4 + axis_index(4, 1, 3, layout)
+    return gl.load(a + (group * 16 + (piece & 7) * 2 + axis_index(2, 2, 3, layout)), group < k >> 5, 0)
 
-    out_layout: tl.constexpr = row_major_layout([2 * CHUNKS, 4, 16], 16, gl.num_warps())
-    slab, piece = axis_index(2 * CHUNKS, 0, 3, out_layout), axis_index(4, 1, 3, out_layout) ^ (row >> 1 & 3)
-    offsets = (slab * sizes.block_m + row) * 64 + piece * 16 + axis_index(16, 2, 3, out_layout)
-    for first in range(0, sizes.chunks, CHUNKS):
-        values = (widen(held) * inverse).to(gl.float8e4nv).reshape(CHUNKS, 4, 4, 2, 4).permute(0, 2, 3, 1, 4)
-        values = _through_shared_memory(values.reshape(2 * CHUNKS, 4, 16), out_layout)
-        gl.store(slabs + first * 128 * sizes.block_m + offsets, values, slab < 2 * (sizes.chunks - first))
-        held = gl.load(a + (first + CHUNKS) * 128 + k, exists & (k < sizes.k - (first + CHUNKS) * 128), 0)
+
+@gluon_jit
+def _store_piece(
+    slabs: tl.tensor,
+    pairs: tl.tensor,
+    inverse: tl.tensor,
+    first: tl.tensor,
+    row: tl.tensor,
+    sizes: _Sizes,
+    dtype: tl.constexpr,
+) -> None:
+    values = (widen(unpair(pairs, dtype)) * inverse).to(gl.float8e4nv).reshape(pairs.shape[0], 16)
+    layout: tl.constexpr = values.type.layout
+    piece = first + axis_index(pairs.shape[0], 0, 2, layout)
+    at = ((piece >> 2) * sizes.block_m + row) * 64 + ((piece ^ row >> 1) & 3) * 16
+    gl.store(slabs + at + axis_index(16, 1, 2, layout), values, piece < 8 * sizes.chunks)
+
+
+@gluon_jit
+def _larger(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """Of pairs of magnitudes, in either type. NaN is on top."""
+    return gl.inline_asm_elementwise("max.u16x2 $0, $1, $2;", "=r,r,r", [x, y], gl.int32, True, 1)
+
+
+@gluon_jit
+def _write_e4m3_row(
+    a: tl.tensor, slabs: tl.tensor, row: tl.tensor, exists: tl.tensor, sizes: _Sizes, dtype: tl.constexpr
+) -> tl.tensor:
+    """A block holds a row of A, and returns its scale. A thread holds *pieces*: what makes 16 bytes of a slab.
+
+    Those beyond HELD_PIECES are read twice.
+    """
+    THREADS: tl.constexpr = 32 * gl.num_warps()
+    k, held = gl.where(exists, sizes.k, 0), ()  # type: tl.tensor, tuple
+    for i in gl.static_range(HELD_PIECES):
+        held += (_load_piece(a, THREADS * i, k),)
+    largest = gl.zeros_like(held[0])
+    for i in gl.static_range(HELD_PIECES):
+        largest = _larger(largest, held[i] & 0x7FFF7FFF)
+    for first in range(THREADS * HELD_PIECES, 8 * sizes.chunks, THREADS):
+        largest = _larger(largest, _load_piece(a, first, k) & 0x7FFF7FFF)
+    largest = gl.reduce(largest.reshape(THREADS, 8), 1, _larger)
+    scale, inverse = token_scale(gl.max(gl.max(magnitude_bits(unpair(largest, dtype)), 1), 0))
+    for i in gl.static_range(HELD_PIECES):
+        if THREADS * i < 8 * sizes.chunks:
+            _store_piece(slabs, held[i], inverse, THREADS * i, row, sizes, dtype)
+    for first in range(THREADS * HELD_PIECES, 8 * sizes.chunks, THREADS):
+        _store_piece(slabs, _load_piece(a, first, k), inverse, first, row, sizes, dtype)
     return scale
 
 
@@ -90,7 +128,7 @@ def _clear(arrivals: tl.tensor, counters: tl.tensor) -> None:
         gl.store(arrivals + counter, 0, counter < counters)
 
 
-@gluon_jit(do_not_specialize=["m", "chunks", "block_m", "counters"])
+@gluon_jit(do_not_specialize=["m", "chunks", "block_m", "counters", "early"])
 def slab_kernel(
     a: tl.tensor,
     slabs: tl.tensor,
@@ -101,20 +139,23 @@ def slab_kernel(
     chunks: tl.tensor,
     block_m: tl.tensor,
     counters: tl.tensor,
+    early: tl.tensor,
     P: tl.constexpr,
 ) -> None:
-    """Of `P`, only the mode counts. Where K is split, the blocks also clear the `counters` words of `arrivals`."""
+    """Of `P`, only the mode counts. The blocks also clear the `counters` words of `arrivals`."""
+    if early != 0:
+        let_next_launch_start()
     await_earlier_launches()
     let_next_launch_start()
     first_row, sizes = gl.program_id(0) * (1 if P.bits == 8 else 8), _Sizes(k, chunks, block_m)
     row_in_tile = first_row & (block_m - 1)
     rows = m - (first_row - row_in_tile)
     slabs += (first_row - row_in_tile).to(gl.int64) * chunks * 128
+    a += first_row.to(gl.int64) * (k // 64 * 32)
     if P.bits == 8:
-        scale = _write_e4m3_row(a + first_row.to(gl.int64) * k, slabs, row_in_tile, row_in_tile < rows, sizes)
+        scale = _write_e4m3_row(a, slabs, row_in_tile, row_in_tile < rows, sizes, wide_type(16, P.fp16))
         gl.store(token_scales + first_row, scale)
     else:
-        a += first_row.to(gl.int64) * (k // 64 * 32)
         _write_wide_rows(a, slabs + row_in_tile * 32, rows - row_in_tile, sizes, P)
-    if arrivals is not None:
-        _clear(arrivals, counters)
+    _clear(arrivals, counters)
+    _invite_shared_memory()

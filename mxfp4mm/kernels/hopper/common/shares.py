@@ -1,0 +1,73 @@
+"""How the staged and the persistent kernel divide a multiply among blocks.
+
+A *share* is a tile of C over all of K, or over one split of it. The whole tiles come first. Splitting only the
+tiles of the last wave fills the card to the end, for few partials. Those lie as [split][split tile][a tile's values].
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ...base import cdiv
+from ...problem import Problem
+from ...tiles import Tile
+from .launch import multiprocessors
+
+_BAND = tl.constexpr(4)
+
+
+class Work(NamedTuple):
+    """Integers on the host, and a kernel's arguments."""
+
+    m: Any
+    n: Any
+    k: Any
+    width: Any
+    block_m: Any
+    row_tiles: Any
+    column_tiles: Any
+    whole_tiles: Any
+    split_tiles: Any
+    shares: Any
+    steps: Any  # along all of K
+    split_steps: Any  # of each split but the last
+
+
+UNSPECIALISED = [name for name in Work._fields if name != "width"]  # An aligned width allows wide stores.
+
+
+def divide(problem: Problem, block_m: int, block_n: int, step: int, splits: int, last_wave: bool) -> Work:
+    """K goes in steps of `step` values. There are fewer `splits` than asked for if some would be empty."""
+    row_tiles, column_tiles, steps = cdiv(problem.m, block_m), cdiv(problem.n, block_n), cdiv(problem.k, step)
+    tiles, split_steps = row_tiles * column_tiles, cdiv(steps, splits)
+    splits = cdiv(steps, split_steps)
+    split_tiles = 0 if splits == 1 else tiles % multiprocessors() if last_wave else tiles
+    counts = row_tiles, column_tiles, tiles - split_tiles, split_tiles, tiles + (splits - 1) * split_tiles
+    return Work(*problem.shape, problem.width, block_m, *counts, steps, split_steps)
+
+
+class Share(NamedTuple):
+    tile: Tile
+    first_step: tl.tensor
+    steps: tl.tensor
+
+
+@triton.jit
+def share_at(number: tl.tensor, work: Work, BLOCK_N: tl.constexpr) -> Share:
+    """Tiles go along bands of a few row tiles, so that those which run together share much in L2."""
+    split = _quotient(tl.maximum(number - work.whole_tiles, 0), tl.maximum(work.split_tiles, 1))
+    first_step = split * work.split_steps
+    steps = tl.where(number < work.whole_tiles, work.steps, tl.minimum(work.split_steps, work.steps - first_step))
+    number -= split * work.split_tiles
+    first = _quotient(number, _BAND * work.column_tiles) * _BAND
+    within, band = number - first * work.column_tiles, tl.minimum(work.row_tiles - first, _BAND)
+    column = _quotient(within, band)
+    first_row = (first + within - column * band) * work.block_m
+    rows = tl.minimum(work.m - first_row, work.block_m)
+    return Share(Tile(first_row, rows, column * BLOCK_N, work.width, split), first_step, steps)
+
+
+@triton.jit
+def _quotient(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return (x.to(tl.uint32) // y.to(tl.uint32)).to(tl.int32)

@@ -1,0 +1,75 @@
+"""Which kernel and tiles serve a multiply: the candidate with the least estimate.
+
+The costs for 8 and 16 bits are those of a model's layers, whose launches follow each other closely.
+Those for 4 bits are of a call that comes alone, with cold caches, as on the leaderboard.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Iterator
+from typing import cast
+
+from ...base import Shape, power_of_two
+from ...problem import Problem
+from ..common.launch import multiprocessors
+from ..direct import HopperDirect
+from ..staged import HopperStaged
+from .candidates import HopperConfig, ServingConfig, candidates
+from .estimate import estimate
+
+# `mxfp4mm tune` prints rows for this; these are from an H100.
+HOPPER_TABLE: dict[Shape, HopperConfig] = {
+    (4, 2880, 512): HopperDirect(block_m=8, block_n=16, warps=8),
+    (16, 2112, 7168): HopperDirect(block_m=16, block_n=16, warps=16),
+    (32, 4096, 512): HopperDirect(block_m=16, block_n=32, warps=8),
+    (32, 2880, 512): HopperDirect(block_m=16, block_n=32, warps=8),
+    (64, 7168, 2048): HopperStaged(block_m=64, block_n=64, parts=2, splits=1, stages=3),
+    (256, 3072, 1536): HopperStaged(block_m=128, block_n=64, parts=1, splits=1, stages=3),
+    (8, 2112, 7168): HopperDirect(block_m=8, block_n=16, warps=16),
+    (16, 3072, 1536): HopperDirect(block_m=16, block_n=32, warps=8),
+    (64, 3072, 1536): HopperStaged(block_m=32, block_n=64, parts=2, splits=1, stages=3),
+    (256, 2880, 512): HopperStaged(block_m=128, block_n=64, parts=1, splits=1, stages=4),
+}
+
+
+def ranked(problem: Problem) -> list[ServingConfig]:
+    """The candidates, the likeliest first."""
+    return sorted(candidates(problem), key=lambda config: estimate(config, problem))
+
+
+@functools.lru_cache(maxsize=4096)
+def _best(problem: Problem, card_size: int, kernels: frozenset[Hashable] | None = None) -> ServingConfig:
+    """`card_size` only keeps apart what is remembered for different GPUs."""
+    allowed = (config for config in candidates(problem) if kernels is None or config.kernel(problem) in kernels)
+    return min(allowed, key=lambda config: estimate(config, problem))
+
+
+def _choose(problem: Problem) -> ServingConfig:
+    """So that a server compiles few kernels, each M gets one of those that serve the ends of its octave."""
+    top, card_size = power_of_two(problem.m, 8, 1 << 31), multiprocessors()
+    like = Problem(top, problem.n, problem.k, problem.n, activation_bits=problem.activation_bits)
+    if top <= 128 or problem.activation_bits == 4:
+        return _best(like, card_size)
+    ends = like, like._replace(m=top // 2 + 16)
+    kernels = frozenset(_best(end, card_size).kernel(end) for end in ends)
+    return _best(like._replace(m=problem.m + -problem.m % 16), card_size, kernels)
+
+
+def choose(problem: Problem) -> ServingConfig:
+    config = choose_hopper(*problem.shape) if problem.activation_bits == 4 else _choose(problem)
+    return dataclasses.replace(config, overlap=True) if isinstance(config, HopperDirect) else config
+
+
+def choose_hopper(m: int, n: int, k: int) -> HopperConfig:
+    """For the submission, as are the two functions below."""
+    return HOPPER_TABLE.get((m, n, k)) or cast(HopperConfig, _choose(Problem(m, n, k, n)))
+
+
+def hopper_candidates(m: int, n: int, k: int) -> Iterator[HopperConfig]:
+    """The configs worth timing for a shape, the likeliest first."""
+    return iter(cast(list[HopperConfig], ranked(Problem(m, n, k, n))))
+
+
+def hopper_estimate(config: HopperConfig, m: int, n: int, k: int) -> float:
+    """A rough time in microseconds."""
+    return estimate(config, Problem(m, n, k, n))

@@ -1,0 +1,59 @@
+"""The division of a multiply into whole tiles and splits of K."""
+
+import pytest
+import torch
+
+import mxfp4mm
+from mxfp4mm.harness import expected
+from mxfp4mm.kernels.hopper import HopperPersistent, HopperStaged
+from mxfp4mm.kernels.problem import Problem
+
+from ..support.paths import needs_hopper
+
+
+@pytest.mark.parametrize(
+    ("config", "shape", "whole_tiles", "shares"),
+    [
+        (HopperPersistent(256, 2), (2048, 5120, 17408), 264, 376),
+        (HopperPersistent(256, 2), (256, 132 * 128, 4096), 132, 132),
+        (HopperPersistent(256, 8), (256, 128, 320), 0, 3),
+        (HopperStaged(16, 64, 1, 8, 3, last_wave=True), (16, 34816, 5120), 528, 656),
+        (HopperStaged(16, 64, 1, 8, 3), (16, 34816, 5120), 0, 4352),
+        (HopperStaged(16, 64, 4, 3, 3), (16, 64, 512), 1, 1),
+    ],
+    ids=str,
+)
+def test_only_the_last_wave_is_split_and_no_split_is_empty(config, shape, whole_tiles, shares, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # An H100's size then stands in.
+    work = config.work(Problem(*shape, shape[1], activation_bits=16))
+    assert (work.whole_tiles, work.shares) == (whole_tiles, shares)
+
+
+@pytest.mark.gpu
+@needs_hopper
+@pytest.mark.parametrize(("k", "width"), [(448, 4160), (1344, 4153), (2880, 4104)])
+@pytest.mark.parametrize(
+    ("config", "m", "bits"),
+    [
+        (HopperPersistent(208, 2), 1000, 16),
+        (HopperPersistent(256, 7), 1290, 16),
+        (HopperStaged(256, 128, 1, 2, 4, last_wave=True), 1290, 8),
+        (HopperStaged(64, 64, 1, 6, 3, last_wave=True), 130, 16),
+        (HopperStaged(8, 64, 2, 3, 4, last_wave=True), 17, 8),
+    ],
+    ids=str,
+)
+def test_whole_and_split_tiles_together_give_the_same_right_bits_each_time(config, m, bits, k, width):
+    n, draw = 4160, {"device": "cuda", "generator": torch.Generator("cuda").manual_seed(m)}
+    a, bias = (torch.randn(shape, dtype=torch.bfloat16, **draw) for shape in ((m, k), (width,)))
+    codes = torch.randint(0, 256, (n, k // 2), dtype=torch.uint8, **draw)
+    scales = torch.randint(118, 123, (n, k // 32), dtype=torch.uint8, **draw)
+    scales[::293, -1] = 135  # Some shares turn to the general decoder.
+    problem, weight = Problem(m, n, k, width, a.dtype, bits, bias.dtype), mxfp4mm.pack(codes, scales)
+    assert config.work(problem).whole_tiles > 0
+    assert config.work(problem).split_tiles > 0
+    run = config.plan(problem).run
+    run(-a, *weight, bias)  # Stale partials would then be wrong.
+    outputs = [run(a, *weight, bias) for _ in range(20)]
+    assert not expected.fault(outputs[0], a, codes[:width], scales[:width], bias, bits)
+    assert all(torch.equal(output, outputs[0]) for output in outputs)

@@ -1,0 +1,65 @@
+"""What the chooser can return keeps its values in registers. `--every-form` widens the sample to all forms."""
+
+import dataclasses
+import itertools
+
+import pytest
+import torch
+
+from mxfp4mm.harness import offline, resources
+from mxfp4mm.kernels.hopper import HopperDirect, HopperPersistent, HopperStaged
+from mxfp4mm.kernels.hopper.heuristics.candidates import candidates
+from mxfp4mm.kernels.problem import Problem
+
+pytestmark = pytest.mark.runner_triton
+
+TYPES = (torch.float16, torch.bfloat16)
+STEPS = (8, 4.5, 34, 3, 6.5, 20.5)  # of a direct kernel, which unrolls up to eight
+
+
+def _forms(config, bits):
+    """Problems that compile to different code. The wide N lets blocks share a multiprocessor, on fewer registers."""
+    direct = isinstance(config, HopperDirect)
+    for is_plain, dtype, steps in itertools.product((False, True), TYPES, STEPS if direct else [0]):
+        n, k = 32768 + 64 * (not is_plain), int(64 * config.warps * steps) if direct else 4096
+        yield Problem(config.block_m, n, k, n - 9 * (not is_plain), dtype, bits, None if is_plain else dtype)
+
+
+def _variants():
+    """Each distinct kernel, with its bits."""
+    found = {}
+    for bits, power, k in itertools.product((16, 8, 4), range(3, 11), (512, 4096)):
+        for config in candidates(Problem(2**power, 4096, k, 4096, activation_bits=bits)):
+            if isinstance(config, HopperStaged):
+                found[dataclasses.replace(config, splits=1, last_wave=False), bits] = None
+            else:
+                found[HopperPersistent(256) if isinstance(config, HopperPersistent) else config, bits] = None
+    return list(found)
+
+
+def _sample():
+    """Every tile once, taking turns through its variants and their forms."""
+    by_tile = {}
+    for config, bits in _variants():
+        tile = (
+            (config.block_m, config.block_n, config.parts)
+            if isinstance(config, HopperStaged)
+            else (bits, dataclasses.replace(config, prefetch_kib=0) if isinstance(config, HopperDirect) else None)
+        )
+        by_tile.setdefault(tile, []).append((config, bits))
+    for turn, variants in enumerate(by_tile.values()):
+        config, bits = variants[turn % len(variants)]
+        forms = list(_forms(config, bits))
+        yield config, forms[5 * turn % len(forms)]
+
+
+def pytest_generate_tests(metafunc):
+    everything = ((config, problem) for config, bits in _variants() for problem in _forms(config, bits))
+    cases = list(everything if metafunc.config.getoption("--every-form") else _sample())
+    metafunc.parametrize(("config", "problem"), cases, ids=[f"{config}-{tuple(problem)}" for config, problem in cases])
+
+
+def test_no_spills_and_mmas_stay_in_flight(config, problem):
+    launches = offline.compile_problem(offline.HOPPER, config, problem)
+    assert not any(map(resources.spills, launches))
+    assert not any(map(resources.waits_for_each_mma, launches))
