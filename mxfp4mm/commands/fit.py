@@ -15,6 +15,8 @@ from ..harness.saved_timings import Timed
 from ..kernels.hopper.heuristics.estimate import COSTS, Costs, Counts, counts, estimate, microseconds
 from ..kernels.problem import Problem
 
+_RESTRAINT = 0.05  # on a variant's own costs, so that the shared ones explain what they can
+
 
 def _by_problem(timings: Sequence[Timed]) -> dict[Problem, list[Timed]]:
     races: dict[Problem, list[Timed]] = {}
@@ -23,13 +25,18 @@ def _by_problem(timings: Sequence[Timed]) -> dict[Problem, list[Timed]]:
     return races
 
 
+def _pick(race: Sequence[Timed], costs: Mapping[str, Costs]) -> Timed:
+    return min(race, key=lambda timed: estimate(timed.config, timed.problem, costs))
+
+
+def _fastest(race: Sequence[Timed]) -> Timed:
+    return min(race, key=lambda timed: timed.microseconds)
+
+
 def losses(timings: Sequence[Timed], costs: Mapping[str, Costs] = COSTS) -> dict[Problem, float]:
     """For each problem, the time of the config with the least estimate over that of the fastest."""
-    return {
-        problem: min(race, key=lambda timed: estimate(timed.config, timed.problem, costs)).microseconds
-        / min(timed.microseconds for timed in race)
-        for problem, race in _by_problem(timings).items()
-    }
+    races = _by_problem(timings)
+    return {problem: _pick(race, costs).microseconds / _fastest(race).microseconds for problem, race in races.items()}
 
 
 def _fit_kernel(rows: Sequence[tuple[Counts, float, float]]) -> Costs:
@@ -42,15 +49,18 @@ def _fit_kernel(rows: Sequence[tuple[Counts, float, float]]) -> Costs:
         for group in zip(*counted, strict=True)
     ]
     # In these units every cost lies between 0 and about 1.
-    units = {name: 1 / max((count / times).max(), 1e-9) for group in groups for name, count in group.items()}
+    units = {name: 1 / (count / times).max() for group in groups for name, count in group.items() if count.any()}
+
+    is_particular = np.array([":" in name for name in units])
 
     def costs(shares: np.ndarray) -> dict[str, float]:
         return {name: unit * share for (name, unit), share in zip(units.items(), shares, strict=True)}
 
     def errors(shares: np.ndarray) -> np.ndarray:
-        return np.log(microseconds(Counts(*groups), costs(shares)) / times) * weights
+        misses = np.log(microseconds(Counts(*groups), costs(shares)) / times) * weights
+        return np.concatenate([misses, _RESTRAINT * shares * is_particular])
 
-    found = least_squares(errors, np.full(len(units), 0.3), bounds=(0, 2), loss="soft_l1", f_scale=0.03)
+    found = least_squares(errors, np.full(len(units), 0.3), bounds=(0, 2), loss="soft_l1", f_scale=0.05)
     return {name: float(f"{cost:.4g}") for name, cost in costs(found.x.round(6)).items()}
 
 
@@ -58,11 +68,11 @@ def fit(timings: Sequence[Timed]) -> dict[str, Costs]:
     """Configs near the fastest matter most. Costs that the timings do not touch stay as they are."""
     rows: dict[str, list] = {}
     for race in _by_problem(timings).values():
-        fastest = min(timed.microseconds for timed in race)
+        fastest = _fastest(race).microseconds
         for problem, config, time in race:
             name, counted = counts(config, problem)
-            rows.setdefault(name, []).append((counted, time, (fastest / time) ** 2))
-    return COSTS | {name: {**COSTS.get(name, {}), **_fit_kernel(rows[name])} for name in sorted(rows)}
+            rows.setdefault(name, []).append((counted, time, fastest / time))
+    return COSTS | {name: _fit_kernel(rows[name]) for name in sorted(rows)}
 
 
 def _report(title: str, timings: Sequence[Timed], costs: Mapping[str, Costs]) -> str:

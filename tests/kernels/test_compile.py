@@ -30,7 +30,7 @@ CONFIGS = [
     *((offline.GFX950, shape, submission.native_gfx950(*shape)) for shape in OTHER_SHAPES),
     *((offline.GFX950, shape, submission.choose_portable(*shape, scaled_dot=True)) for shape in OTHER_SHAPES),
     (offline.HOPPER, OTHER_SHAPES[0], submission.choose_portable(*OTHER_SHAPES[0])),
-    (offline.HOPPER, (16, 320, 2880), HopperStaged(16, 128, 2, 3, 3, True)),
+    (offline.HOPPER, (16, 320, 2880), HopperStaged(16, 128, 2, 3, 3, fused=True)),
     (offline.HOPPER, (300, 320, 2880), HopperStaged(256, 128, 1, 2, 3, False)),
 ]
 
@@ -86,7 +86,8 @@ def test_one_persistent_kernel_serves_all_prefills_with_its_mmas_in_flight():
     shapes = [(1000, 4096, 4096), (4096, 28672, 4096), (2048, 2880, 2880)]
     problems = [Problem(m, n, k, n, torch.float16, 16, torch.float16) for m, n, k in shapes]
     launches = [offline.compile_problem(offline.HOPPER, hopper.choose(problem), problem) for problem in problems]
-    assert [[launch.name for launch in call] for call in launches] == [["persistent_kernel"]] * 3
+    assert [call[0].name for call in launches] == ["persistent_kernel"] * 3
+    assert max(map(len, launches)) == 2  # The second adds the partials of a split.
     assert len({call[0].metadata.hash for call in launches}) == 1
     assert not resources.spills(launches[0][0])
     assert not resources.waits_for_each_mma(launches[0][0])

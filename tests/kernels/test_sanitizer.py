@@ -20,6 +20,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.sanitize]
 BF16, FP16 = torch.bfloat16, torch.float16
 RAGGED = [
     (HopperDirect(16, 32, 8, 32, 2, True), FP16, 4),
+    (HopperDirect(8, 40, 4, 8, 1, True), BF16, 16),
+    (HopperDirect(16, 48, 2, 8, 1, True), BF16, 16),
     (HopperDirect(8, 16, 4, 8, 1, True), BF16, 16),
     (HopperStaged(16, 64, 2, 2, 3, False), FP16, 16),
     (HopperStaged(32, 128, 1, 1, 4, False), BF16, 8),

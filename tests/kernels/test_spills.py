@@ -8,7 +8,7 @@ import torch
 
 from mxfp4mm.harness import offline, resources
 from mxfp4mm.kernels.hopper import HopperDirect, HopperPersistent, HopperStaged
-from mxfp4mm.kernels.hopper.heuristics.candidates import candidates
+from mxfp4mm.kernels.hopper.heuristics.candidates import candidates, fits_registers
 from mxfp4mm.kernels.problem import Problem
 
 pytestmark = pytest.mark.runner_triton
@@ -22,14 +22,16 @@ def _forms(config, bits):
     direct = isinstance(config, HopperDirect)
     for is_plain, dtype, steps in itertools.product((False, True), TYPES, STEPS if direct else [0]):
         n, k = 32768 + 64 * (not is_plain), int(64 * config.warps * steps) if direct else 4096
-        yield Problem(config.block_m, n, k, n - 9 * (not is_plain), dtype, bits, None if is_plain else dtype)
+        problem = Problem(config.block_m, n, k, n - 9 * (not is_plain), dtype, bits, None if is_plain else dtype)
+        if fits_registers(config, problem):
+            yield problem
 
 
 def _variants():
     """Each distinct kernel, with its bits."""
     found = {}
     for bits, power, k in itertools.product((16, 8, 4), range(3, 11), (512, 4096)):
-        for config in candidates(Problem(2**power, 4096, k, 4096, activation_bits=bits)):
+        for config in candidates(Problem(2**power, 2048, k, 2048, activation_bits=bits)):
             if isinstance(config, HopperStaged):
                 found[dataclasses.replace(config, splits=1, last_wave=False), bits] = None
             else:

@@ -119,7 +119,7 @@ def test_check_ends_quietly_and_leaves_no_process(how, status):
         (["check", "1000000,1000000,1000000"], "is too large"),
         (["check", "--cases", "missing.txt"], "cannot read missing.txt"),
         (["bench", "--bias"], "need --server"),
-        (["bench", "--server", "--experts", "1", "--cases", str(ROOT / "benchmarks/large.txt")], "shapes of its own"),
+        (["bench", "--server", "--experts", "1", "--cases", str(ROOT / "benchmarks/models.txt")], "shapes of its own"),
         (["inspect", "0,64,64"], "nothing to inspect"),
         (["export", "missing/submission.py"], "not a folder"),
         *([] if HAS_GPU else [(["bench"], "needs a GPU"), (["tune"], "needs a GPU")]),

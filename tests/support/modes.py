@@ -9,7 +9,7 @@ from torch import nn
 
 from mxfp4mm import ops, submission
 from mxfp4mm.kernels import dispatch, hopper
-from mxfp4mm.kernels.hopper import HopperDirectExperts, HopperGrouped, HopperPersistent, HopperStaged
+from mxfp4mm.kernels.hopper import HopperDirect, HopperDirectExperts, HopperGrouped, HopperPersistent, HopperStaged
 from mxfp4mm.kernels.moe.plan import Config
 
 from .paths import dispatching, interpreter, needs_hopper, needs_runner_triton, to_gpu
@@ -97,6 +97,7 @@ EXPERTS = [
 DENSE = [
     *ANY_LAYER,
     pytest.param(simulated, id="gfx950", marks=needs_runner_triton),
+    _hopper("hopper-two-runs", HopperDirect(16, 40, 4, 16), (4, 16)),
     _hopper("hopper-staged", HopperStaged(64, 128, 1, 1, 3, False)),
     _hopper("hopper-split", HopperStaged(8, 64, 2, 2, 2, False)),
     _hopper("hopper-parts", HopperStaged(16, 64, 4, 3, 3)),

@@ -119,6 +119,7 @@ PATHS = [
         functools.partial(on_gpu, architecture_of=lambda _: "other"), id="gpu-portable", marks=pytest.mark.gpu
     ),
     _hopper("hopper-direct", HopperDirect(16, 16, 8)),
+    _hopper("hopper-two-runs", HopperDirect(8, 48, 8)),
     _hopper("hopper-staged", HopperStaged(64, 128, 1, 1, 3, False)),
     _hopper("hopper-split", HopperStaged(8, 64, 2, 2, 3, False)),
     _hopper("hopper-parts", HopperStaged(16, 64, 4, 3, 3, True)),

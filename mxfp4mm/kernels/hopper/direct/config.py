@@ -19,7 +19,7 @@ class HopperDirect:
     """One launch with the shortest start, for little work. Every block reads, and rounds, its rows of A."""
 
     block_m: int
-    block_n: int
+    block_n: int  # 40 and 48 spread some widths more evenly over the card than a power of two does
     warps: int  # warps that share K
     prefetch_kib: int = 0  # of its weights that a block keeps on their way to L2
     blocks: int = 1  # that the registers must let share a multiprocessor
@@ -37,16 +37,19 @@ class HopperDirect:
             self,
             block_m=(is_power_of_two(self.block_m, 8), "a power of two from 8"),
             block_n=(
-                is_power_of_two(self.block_n, 16) and n % self.block_n == 0,
-                f"a power of two from 16 that divides N={n}",
+                self.block_n in (40, 48) or (is_power_of_two(self.block_n, 16) and n % self.block_n == 0),
+                f"40, 48, or a power of two from 16 that divides N={n}",
             ),
             warps=(self.warps in (1, 2, 4, 8, 16, 32), "a power of two up to 32"),
             activation_bits=(problem.activation_bits != 8, "4 or 16"),
         )
+        first_run = 1 << self.block_n.bit_length() - 1
         ahead = cdiv(32 * self.prefetch_kib, self.block_n * self.warps)
         layer, registers = problem.layer, register_limit(self.warps, self.blocks)
         sizes = as_constants(
-            Sizes(layer.k, layer.bits, layer.fp16, self.block_m, self.block_n, ahead, self.overlap, registers)
+            Sizes(
+                layer.k, layer.bits, layer.fp16, self.block_m, self.block_n, first_run, ahead, self.overlap, registers
+            )
         )
         start = compile_launcher(
             direct_kernel,

@@ -46,11 +46,14 @@ _ROUND_SMALL_PAIR = tl.constexpr("""{
 
 
 class Operands(NamedTuple):
-    """A thread's share of a step: the addresses of its pairs, words and scale bytes, or those themselves."""
+    """A thread's share of a step: the addresses of its pairs, words and scale bytes, or those themselves.
+
+    A tile has one or two *runs* of columns, each a power of two wide.
+    """
 
     a: tl.tensor
-    codes: tl.tensor
-    scales: tl.tensor
+    codes: tl.tuple  # for each run
+    scales: tl.tuple
 
 
 @gluon_jit
@@ -82,37 +85,70 @@ def _load_direct(source: Operands, step: tl.tensor, K: tl.constexpr) -> Operands
     a, codes, scales = source
     WARPS: tl.constexpr = gl.num_warps()
     pairs = _load_in_order(a + step * (32 * WARPS), "ld.relaxed.cta.global.v4.b32 {$0, $1, $2, $3}, [$4];", 4)
-    words = _load_in_order(codes + step * (128 * WARPS), _LOAD_ONCE, 2)
-    scales += scale_offset(0, step * (2 * WARPS), K)
-    scale_bytes = _load_in_order(scales, "ld.relaxed.cta.global.u8 $0, [$1];", 1)
+    words, scale_bytes, scales_at = (), (), scale_offset(0, step * (2 * WARPS), K)  # type: tuple, tuple, tl.tensor
+    for run in gl.static_range(len(codes)):
+        words += (_load_in_order(codes[run] + step * (128 * WARPS), _LOAD_ONCE, 2),)
+        scale_bytes += (_load_in_order(scales[run] + scales_at, "ld.relaxed.cta.global.u8 $0, [$1];", 1),)
     return Operands(pairs, words, scale_bytes)
 
 
 @gluon_jit
-def prefetch_steps(codes: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, warp: tl.tensor, D: tl.constexpr) -> None:
-    """The warps share out the tile's strips, for COUNT steps from `first`. `codes` is the tile's first word."""
-    STRIPS: tl.constexpr = D.block_n // 16
+def prefetch_steps(
+    strips: tl.tuple, source: Operands, first: tl.tensor, COUNT: tl.constexpr, warp: tl.tensor, K: tl.constexpr
+) -> None:
+    """The warps share out each run's strips, whose first words are `strips`, for COUNT steps from `first`."""
+    for run in gl.static_range(len(strips)):
+        _prefetch_run(
+            strips[run], (source.codes[run].shape[1] + 1) // 2, first, COUNT, warp ^ run * (gl.num_warps() - 1), K
+        )
+
+
+@gluon_jit
+def _prefetch_run(
+    codes: tl.tensor, STRIPS: tl.constexpr, first: tl.tensor, COUNT: tl.constexpr, warp: tl.tensor, K: tl.constexpr
+) -> None:
     WORDS: tl.constexpr = 128 * gl.num_warps()  # of a strip, in a step
     for turn in gl.static_range(0, COUNT * STRIPS, gl.num_warps()):
         piece = (turn + warp).to(gl.uint32)
         word = (first + (piece // STRIPS).to(gl.int32)) * WORDS
-        wanted = (piece < COUNT * STRIPS) & (word < 2 * D.k)
-        prefetch(codes + (piece % STRIPS * (2 * D.k) + word), 4 * gl.minimum(WORDS, 2 * D.k - word), wanted)
+        wanted = (piece < COUNT * STRIPS) & (word < 2 * K)
+        prefetch(codes + (piece % STRIPS * (2 * K) + word), 4 * gl.minimum(WORDS, 2 * K - word), wanted)
+
+
+@gluon_jit
+def _multiply_run(
+    words: tl.tensor, scale_bytes: tl.tensor, halves: tl.tuple, total: tl.tensor, D: tl.constexpr, SMALL: tl.constexpr
+) -> tl.tensor:
+    """A run of eight columns leaves half of each MMA empty."""
+    words = _of_all_threads(words)
+    byte = gl.convert_layout(_of_all_threads(scale_bytes), words.type.layout, True)
+    mma: tl.constexpr = total.type.layout
+    for u in gl.static_range(2):
+        weights = decode_words(words, byte, u, SMALL, wide_type(D.bits, D.fp16)).permute(0, 1, 3, 5, 2, 4)
+        if words.shape[1] == 8:
+            weights = gl.join(weights, gl.zeros_like(weights)).permute(0, 6, 1, 2, 3, 4, 5)
+        weights = weights.reshape(gl.num_warps(), total.shape[1], 32)
+        total = hopper.mma_v2(
+            gl.convert_layout(weights, gl.DotOperandLayout(0, mma, 2), True),
+            gl.convert_layout(halves[u], gl.DotOperandLayout(1, mma, 2), assert_trivial=True),
+            total,
+        )
+    return total
 
 
 @gluon_jit
 def _multiply_direct(
-    loaded: Operands, total: tl.tensor, large: tl.tensor, D: tl.constexpr, SMALL: tl.constexpr
+    loaded: Operands, totals: tl.tuple, large: tl.tensor, D: tl.constexpr, SMALL: tl.constexpr
 ) -> tl.tuple:
-    """Add a step to `total`.
+    """Add a step to each run's total.
 
     SMALL needs small scales in B, and a rounded A below 2^122. If not, `large` passes `largest_small_scale`.
     """
     pairs, words, scale_bytes = loaded
     WARPS: tl.constexpr = gl.num_warps()
     pairs = before_rounding(pairs, D)
-    if SMALL:
-        large = gl.maximum(large, gl.max(scale_bytes))
+    for run in gl.static_range(len(words) if SMALL else 0):
+        large = gl.maximum(large, gl.max(scale_bytes[run]))
     if SMALL and D.bits == 4:
         largest = gl.expand_dims(gl.reduce(pairs, 4, pair_larger_magnitude), 4)
         least = gl.inline_asm_elementwise(_LEAST_BINADE, "=r,r", [largest], gl.int32, True, 1)
@@ -122,51 +158,51 @@ def _multiply_direct(
         large = gl.maximum(large, (gl.max(least) >> 24) + (largest_small_scale(gl.bfloat16) - 122))
     else:
         values = activations(_of_all_threads(pairs).reshape(WARPS, D.block_m, 32), D)
-    halves = gl.split(values.permute(0, 3, 2, 1))
-    words = _of_all_threads(words)
-    byte = gl.convert_layout(_of_all_threads(scale_bytes), words.type.layout, True)
-    mma: tl.constexpr = total.type.layout
-    for u in gl.static_range(2):
-        weights = decode_words(words, byte, u, SMALL, wide_type(D.bits, D.fp16)).permute(0, 1, 3, 5, 2, 4)
-        total = hopper.mma_v2(
-            gl.convert_layout(weights.reshape(WARPS, D.block_n, 32), gl.DotOperandLayout(0, mma, 2), True),
-            gl.convert_layout(halves[u], gl.DotOperandLayout(1, mma, 2), assert_trivial=True),
-            total,
-        )
-    return total, large
+    halves, added = gl.split(values.permute(0, 3, 2, 1)), ()  # type: tl.tuple, tuple
+    for run in gl.static_range(len(words)):
+        added += (_multiply_run(words[run], scale_bytes[run], halves, totals[run], D, SMALL),)
+    return added, large
+
+
+@gluon_jit
+def _first_total(bias: tl.tensor, tile: Tile, COLUMNS: tl.constexpr, GAIN: tl.constexpr, D: tl.constexpr) -> tl.tensor:
+    mma: tl.constexpr = gl.NVMMADistributedLayout([2, 0], [gl.num_warps(), 1, 1], [1, 16, 8])
+    total = gl.zeros([gl.num_warps(), max(COLUMNS, 16), D.block_m], gl.float32, mma)
+    if bias is not None:
+        total += load_bias(bias, tile, axis_index(max(COLUMNS, 16), 1, 3, mma), thread_number() < 32) * (1 / GAIN)
+    return total
 
 
 @gluon_jit
 def sum_direct(
     source: Operands,
-    codes: tl.tensor,
+    strips: tl.tuple,
     bias: tl.tensor,
-    tile: Tile,
+    tiles: tl.tuple,
     steps: tl.tensor,
     D: tl.constexpr,
     SMALL: tl.constexpr,
 ) -> tl.tuple:
-    """Every warp's sum over its `steps`, as [warp, BLOCK_M, BLOCK_N]. Loads run ahead of the arithmetic."""
-    mma: tl.constexpr = gl.NVMMADistributedLayout([2, 0], [gl.num_warps(), 1, 1], [1, 16, 8])
-    total = gl.zeros([gl.num_warps(), D.block_n, D.block_m], gl.float32, mma)
-    large = gl.to_tensor(0)
-    warp = warp_number() if D.ahead > 0 else 0
+    """For each run, every warp's sum over its `steps`, as [warp, row, column]. Loads run ahead of the arithmetic."""
     GAIN: tl.constexpr = 2.0 ** small_gain(wide_type(D.bits, D.fp16)) if SMALL else 1.0
-    if bias is not None:
-        total += load_bias(bias, tile, axis_index(D.block_n, 1, 3, mma), thread_number() < 32) * (1 / GAIN)
+    total = ()  # type: tuple
+    for run in gl.static_range(len(tiles)):
+        total += (_first_total(bias, tiles[run], 8 * source.codes[run].shape[1], GAIN, D),)
+    large, tile = gl.to_tensor(0), tiles[0]
+    warp = warp_number() if D.ahead > 0 else 0
     SHARED_STEPS: tl.constexpr = D.k // (64 * gl.num_warps())  # Only some warps have a step after these.
     STEPS: tl.constexpr = (D.k + 64 * gl.num_warps() - 1) // (64 * gl.num_warps())
     ROLLING: tl.constexpr = SMALL and D.ahead > 0 and D.ahead < STEPS
-    HELD: tl.constexpr = source.a.numel + source.codes.numel + source.scales.numel  # registers for a step
+    HELD: tl.constexpr = D.block_m + 3 * D.block_n // 8  # registers for a step
     AHEAD: tl.constexpr = 2 if 30 + 3 * HELD + D.block_m * D.block_n // 32 <= D.registers else 1
     # Inside a loop ptxas waits for all loads at once. So a short K is unrolled, if the registers allow.
-    if SMALL and STEPS > 1 and STEPS <= 8 and HELD * gl.num_warps() <= 448:
+    if SMALL and STEPS > 1 and D.unrolled >= STEPS and (AHEAD == 2 or D.block_n < 64):
         queued = ()  # type: tuple
         for step in gl.static_range(STEPS + AHEAD):
             if step < STEPS:
                 queued += (_load_direct(source, step if step < STEPS - 1 else steps - 1, D.k),)
             if ROLLING and step + D.ahead < STEPS:
-                prefetch_steps(codes, step + D.ahead, 1, warp, D)
+                prefetch_steps(strips, source, step + D.ahead, 1, warp, D.k)
             # Every tile has rows. Where registers are short, that branch keeps ptxas from loading further ahead.
             if step >= AHEAD and (step - AHEAD < SHARED_STEPS or steps == STEPS) and (AHEAD == 2 or tile.rows > -step):
                 total, large = _multiply_direct(queued[step - AHEAD], total, large, D, SMALL)
@@ -175,11 +211,17 @@ def sum_direct(
         for step in range(1, steps):
             following = _load_direct(source, step, D.k)
             if ROLLING:
-                prefetch_steps(codes, step - 1 + D.ahead, 1, warp, D)
+                prefetch_steps(strips, source, step - 1 + D.ahead, 1, warp, D.k)
             total, large = _multiply_direct(loaded, total, large, D, SMALL)
             loaded = following
         total, large = _multiply_direct(loaded, total, large, D, SMALL)
-    return total.permute(0, 2, 1) * GAIN, large
+    parts = ()  # type: tuple
+    for run in gl.static_range(len(tiles)):
+        part = total[run].permute(0, 2, 1) * GAIN
+        if source.codes[run].shape[1] == 1:
+            part = gl.split(part.reshape(gl.num_warps(), D.block_m, 2, 8).permute(0, 1, 3, 2))[0]
+        parts += (part,)
+    return parts, large
 
 
 def register_limit(warps: int, blocks: int) -> int:

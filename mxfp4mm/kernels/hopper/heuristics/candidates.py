@@ -1,9 +1,11 @@
-"""The configs that the chooser considers. Each compiles without spills, whatever the sizes and types."""
+"""The configs that the chooser considers. Each was the fastest on some shape, and none spills."""
 
 import itertools
 from collections.abc import Iterator
 
-from ...base import cdiv, power_of_two
+import torch
+
+from ...base import cdiv, is_power_of_two, power_of_two
 from ...problem import Problem
 from ..common.launch import SHARED_BYTES, multiprocessors
 from ..direct import HopperDirect
@@ -13,54 +15,78 @@ from ..staged import HopperStaged
 HopperConfig = HopperDirect | HopperStaged
 ServingConfig = HopperConfig | HopperPersistent
 
-# Rows and columns of a tile, and the warps and blocks of each variant.
-_DIRECT_TILES = {
+# By rows and columns: warps, KiB to prefetch, and blocks.
+_DIRECT: dict[int, dict[tuple[int, int], list[tuple[int, int, int]]]] = {
     16: {
-        (8, 16): ((8, 2), (8, 3), (16, 1), (16, 2)),
-        (8, 32): ((2, 8), (4, 4), (4, 5), (8, 2), (16, 1)),
-        (8, 64): ((4, 3), (16, 1)),
-        (16, 16): ((8, 2), (16, 1)),
-        (16, 32): ((2, 8), (4, 4), (8, 2), (16, 1)),
-        (16, 64): ((4, 3),),
-        (32, 32): ((4, 2), (8, 1)),
+        (8, 16): [(8, 0, 3), (8, 32, 2), (16, 0, 1), (16, 32, 2)],
+        (8, 32): [(2, 8, 8), (4, 0, 4), (8, 32, 2)],
+        (8, 40): [(16, 0, 1)],
+        (8, 48): [(4, 0, 4), (8, 32, 2), (16, 0, 1)],
+        (8, 64): [(4, 0, 3), (16, 0, 1)],
+        (16, 16): [(8, 0, 2), (8, 32, 2), (16, 0, 1)],
+        (16, 32): [(4, 16, 4), (8, 32, 2), (16, 0, 1)],
+        (16, 40): [(16, 0, 1)],
+        (16, 48): [(2, 10, 6), (8, 64, 1)],
+        (32, 32): [(4, 32, 2), (8, 0, 1)],
+        (32, 40): [(8, 64, 1)],
     },
     8: {},
     4: {
-        (8, 16): ((8, 1), (16, 1)),
-        (8, 32): ((8, 1), (16, 1)),
-        (8, 64): ((8, 1),),
-        (16, 16): ((8, 1), (16, 1)),
-        (16, 32): ((8, 1),),
-        (16, 64): ((8, 1),),
-        (32, 32): ((8, 1),),
+        (8, 16): [(16, 0, 1)],
+        (8, 32): [(8, 0, 1), (16, 0, 1)],
+        (16, 16): [(16, 0, 1)],
+        (16, 32): [(8, 0, 1)],
+        (16, 48): [(8, 0, 1)],
+        (32, 32): [(8, 0, 1)],
     },
 }
-_PREFETCH_KIB = 64  # for each multiprocessor
-_STAGED_SHAPES = ((64, 1), (64, 2), (128, 1))  # columns and parts
+# By rows: columns, parts and stages.
+_STAGED = {
+    8: [(64, 1, 4), (64, 2, 4)],
+    16: [(64, 1, 3), (64, 1, 4), (64, 2, 4)],
+    32: [(64, 1, 3), (64, 2, 3), (64, 2, 4)],
+    64: [(64, 1, 3), (64, 1, 4), (64, 2, 3), (64, 2, 4), (128, 1, 4)],
+    128: [(64, 1, 3), (64, 1, 4), (64, 2, 3), (64, 2, 4), (128, 1, 4)],
+    256: [(128, 1, 3), (128, 1, 4)],
+}
 _SPLITS = range(1, 9)
+_MOST_STAGED_OUTPUTS = 3e6  # With more, the persistent kernel has enough tall tiles to be faster.
+
+
+def fits_registers(config: ServingConfig, problem: Problem) -> bool:
+    """One tile has none to spare for a bias, or for fp16's decoder."""
+    is_full = isinstance(config, HopperDirect) and (config.block_m, config.block_n) == (16, 40)
+    return not is_full or (problem.dtype, problem.bias_type) == (torch.bfloat16, None)
 
 
 def _direct(problem: Problem) -> Iterator[HopperDirect]:
-    tallest, served = power_of_two(problem.m, 8, 256), problem.activation_bits == 16
-    for (block_m, block_n), variants in _DIRECT_TILES[problem.activation_bits].items():
-        for warps, blocks in variants:
-            if tallest // 4 <= block_m <= tallest and 64 * warps <= max(problem.k, 512):
-                for prefetch_kib in (0, _PREFETCH_KIB // blocks)[: 1 + served]:
-                    yield HopperDirect(block_m, block_n, warps, prefetch_kib, blocks, served)
+    tallest = power_of_two(problem.m, 8, 256)
+    for (block_m, block_n), variants in _DIRECT[problem.activation_bits].items():
+        tiles = cdiv(problem.m, block_m) * cdiv(problem.n, block_n)
+        for warps, prefetch_kib, blocks in variants:
+            config = HopperDirect(block_m, block_n, warps, prefetch_kib, blocks, problem.activation_bits == 16)
+            if (
+                tallest // 4 <= block_m <= tallest
+                and 64 * warps <= max(problem.k, 512)
+                and (is_power_of_two(block_n, 16) or tiles <= blocks * multiprocessors())  # The others fill one wave.
+                and fits_registers(config, problem)
+            ):
+                yield config
 
 
 def _staged(problem: Problem) -> Iterator[HopperStaged]:
-    tallest = power_of_two(problem.m, 8, 1024)
-    heights = sorted({min(max(tallest // share, 8), 256) for share in (1, 2, 4)} | {min(tallest, 128)})
-    for block_m, (block_n, parts), stages in itertools.product(heights, _STAGED_SHAPES, (3, 4)):
-        if block_m == 256 and (block_n == 64 or problem.activation_bits == 16):  # The persistent kernel is faster.
-            continue
-        for splits, last_wave in itertools.product(_SPLITS, (False, True)):
+    if problem.activation_bits == 16 and problem.m > 128 and problem.m * problem.n > _MOST_STAGED_OUTPUTS:
+        return
+    tallest = power_of_two(problem.m, 8, 512)
+    for block_m, variants in _STAGED.items():
+        if not tallest // 4 <= block_m <= tallest or (block_m, problem.activation_bits) == (256, 16):
+            continue  # With such tiles the persistent kernel is faster.
+        for (block_n, parts, stages), splits, last_wave in itertools.product(variants, _SPLITS, (False, True)):
             config = HopperStaged(block_m, block_n, parts, splits, stages, last_wave=last_wave)
             work = config.work(problem)
             if (
                 cdiv(work.steps, work.split_steps) == splits
-                and work.shares - work.whole_tiles <= 4 * multiprocessors()
+                and work.shares - work.whole_tiles <= 5 * multiprocessors()
                 and (not last_wave or (work.whole_tiles and work.split_tiles))
                 and config.tiling_for(problem).shared_bytes <= SHARED_BYTES
             ):

@@ -47,7 +47,7 @@ def _best(problem: Problem, card_size: int, kernels: frozenset[Hashable] | None 
 def _choose(problem: Problem) -> ServingConfig:
     """So that a server compiles few kernels, each M gets one of those that serve the ends of its octave."""
     top, card_size = power_of_two(problem.m, 8, 1 << 31), multiprocessors()
-    like = Problem(top, problem.n, problem.k, problem.n, activation_bits=problem.activation_bits)
+    like = problem._replace(m=top, width=problem.n)
     if top <= 128 or problem.activation_bits == 4:
         return _best(like, card_size)
     ends = like, like._replace(m=top // 2 + 16)

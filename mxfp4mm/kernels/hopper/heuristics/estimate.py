@@ -30,40 +30,56 @@ class Counts(NamedTuple):
     latency: dict[str, Any]
 
 
+def _emptiness(blocks: int, together: int) -> float:
+    """The share of the card that the last of several waves leaves idle."""
+    slots = together * multiprocessors()
+    return -blocks % slots / slots if blocks > slots else 0
+
+
 def _direct(config: HopperDirect, problem: Problem) -> Counts:
     (m, n, k), warps = problem.shape, config.warps
     row_tiles = cdiv(m, config.block_m)
-    blocks, steps = row_tiles * n // config.block_n, cdiv(k, 64 * warps)
+    blocks, steps = row_tiles * cdiv(n, config.block_n), cdiv(k, 64 * warps)
     in_turn = cdiv(blocks, multiprocessors())
-    waves, warp_steps = cdiv(in_turn, config.blocks), in_turn * k / 64
-    is_ragged = in_turn > config.blocks and blocks % (config.blocks * multiprocessors()) in range(1, multiprocessors())
-    mode = "prefetching" if config.prefetch_kib else "plain"
+    looping_registers = 40 + 2 * config.block_m + (config.block_m + 24) * config.block_n // 32  # may be under the limit
+    room = max(config.blocks, 4 * (64 // cdiv(looping_registers, 8)) // warps if steps > 8 else 0)
+    waves, warp_steps = cdiv(in_turn, room), in_turn * k / 64
+    piled = (room > in_turn) * k / 64  # Where there is room, blocks that start early pile up.
+    variant = f"{config.block_m} x {config.block_n}, {warps} warps, {config.prefetch_kib} KiB"
     return Counts(
         {
-            f"{mode} launch": 1,
-            "warp": in_turn * warps,
+            "launch": 1,
+            f"{variant}: wave": waves,
             "added value": in_turn * warps * config.block_m * config.block_n,
-            "step of a ragged wave": steps * is_ragged,
-            "step of a crowded multiprocessor": steps * (config.blocks > in_turn),
+            "step of an empty wave": steps * _emptiness(blocks, room),
+            "column of an empty wave": steps * config.block_n * _emptiness(blocks, room),
+            "piled column": piled * config.block_n,
+            "column of a piled lone block": piled * config.block_n * (in_turn == 1) * blocks / multiprocessors(),
+            f"{variant}: piled step": piled,
+            f"{variant}: late step": waves * max(steps - 16, 0),
+            "piled row": piled * config.block_m,
         },
-        {f"{mode} weight": n * k},
+        {"weight": n * k, f"{variant}: weight": n * k},
         {"value of A": blocks * config.block_m * k, "weight read again": (row_tiles - 1) * n * k},
         {
-            f"{mode} warp's step": warp_steps,
+            f"{variant}: warp's step": warp_steps,
             "decoded column": warp_steps * config.block_n,
             "loaded row": warp_steps * config.block_m,
         },
-        {"wave": waves, f"{mode} step": waves * steps, "step of a column": waves * steps * config.block_n},
+        {"wave": waves, f"{variant}: step": waves * steps, "step of a column": waves * steps * config.block_n},
     )
 
 
 def _staged(config: HopperStaged, problem: Problem) -> Counts:
     (m, n, k), work, tiling = problem.shape, config.work(problem), config.tiling_for(problem)
     whole, split = (cdiv(count, multiprocessors()) for count in (work.whole_tiles, work.shares - work.whole_tiles))
-    together, tile = min(config.together(tiling), whole + split), config.block_m * config.block_n
-    steps = whole * work.steps + split * work.split_steps
-    waves = cdiv(whole + split, together)
-    steps_in_series = cdiv(whole, together) * work.steps + (waves - cdiv(whole, together)) * work.split_steps
+    most, tile = config.together(tiling), config.block_m * config.block_n
+    together, steps = min(most, whole + split), whole * work.steps + split * work.split_steps
+    whole_waves, waves = cdiv(whole, together), cdiv(whole + split, together)
+    last_steps = work.steps if waves == whole_waves else work.split_steps
+    in_series = whole_waves * work.steps + (waves - whole_waves) * work.split_steps
+    last_blocks = work.whole_tiles if waves == whole_waves else work.shares
+    variant = f"{config.block_m} x {config.block_n}, {config.parts} parts, {config.stages} stages"
     return Counts(
         {
             "launch": 1,
@@ -71,24 +87,23 @@ def _staged(config: HopperStaged, problem: Problem) -> Counts:
             "split launch": split > 0,
             "added value": (split > 0) * config.splits * tile,
             "partial": (work.shares - work.whole_tiles) * tile,
+            f"{variant}: block": (whole + split) / together,
             "block": (whole + split) / together,
             "stored value": (whole + split) * config.parts * tile / together,
             "shared multiprocessor": together > 1,
-            "stage": config.stages * (tiling.a_stage_bytes + tiling.b_stage_bytes) * together,
+            f"{variant}: split": (split > 0) * work.split_steps,
+            "step of an empty wave": last_steps * _emptiness(last_blocks, most) * (most > 1),
+            "step of a short, empty wave": last_steps * _emptiness(last_blocks, most) * (most > 3),
+            "piled step": (most > whole + split > 1) * (work.steps if whole else work.split_steps),
         },
-        {"weight": n * k, "product": m * n * k},
+        {"weight": n * k, f"{variant}: weight": n * k, "product": m * n * k},
         {"byte": work.row_tiles * work.column_tiles * work.steps * (tiling.a_stage_bytes + tiling.b_stage_bytes)},
         {
             "warp's step": steps * config.warps,
+            f"{variant}: block's step": steps,
             "multiplied row": steps * config.warps * config.block_m,
-            "row of a tall tile": steps * config.warps * max(config.block_m - 64, 0),
-            "block's step": steps,
         },
-        {
-            "step": steps_in_series,
-            "step of a row": steps_in_series * config.block_m,
-            "stall": steps_in_series / (config.stages - 2),
-        },
+        {"step": in_series, f"{variant}: step": in_series},
     )
 
 
@@ -121,8 +136,8 @@ def counts(config: ServingConfig, problem: Problem) -> tuple[str, Counts]:
 
 
 def microseconds(counted: Counts, costs: Costs) -> Any:
-    """The counts may be arrays too."""
-    serial, *at_once = (sum(costs[name] * count for name, count in group.items()) for group in counted)
+    """The counts may be arrays too. A variant that was never timed has only the costs that all share."""
+    serial, *at_once = (sum(costs.get(name, 0) * count for name, count in group.items()) for group in counted)
     return serial + sum(time**4 for time in at_once) ** (1 / 4)
 
 

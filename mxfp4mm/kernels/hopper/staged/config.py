@@ -14,8 +14,7 @@ from .kernel import staged_kernel
 from .rings import THREAD_WEIGHT_BYTES, Tiling
 from .slabs import HELD_PIECES, slab_kernel
 
-_EARLY_BYTES = 4e6  # of B, which are fetched while A is rounded
-_EARLY = 1
+_EARLY_BYTES = 2e6  # of B, which are fetched while A is rounded; more would delay A
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,9 +61,9 @@ class HopperStaged:
 
     def together(self, tiling: Tiling) -> int:
         """The blocks that can share a multiprocessor, if each takes only the registers that it needs."""
-        return max(
-            min(SHARED_BYTES // tiling.shared_bytes, 2048 // (self.warps * max(104 + self.block_m // 2, 128))), 1
-        )
+        is_slim = (tiling.bits, self.block_m, self.stages) == (16, 16, 3)
+        registers = 96 if is_slim else max(104 + self.block_m // 2, 128)
+        return max(min(SHARED_BYTES // tiling.shared_bytes, 2048 // (self.warps * registers)), 1)
 
     def build(self, m: int, n: int, k: int) -> Plan:
         return self.plan(Problem(m, n, k, n))
@@ -123,6 +122,6 @@ class HopperStaged:
             grid, warps = (rows // 8, cdiv(chunks, 2), 1), 4
             slab_type = problem.dtype if bits == 16 else torch.bfloat16
         mode = as_constants(dataclasses.replace(problem.layer, n=0, k=0, width=0))
-        sizes = (problem.m, problem.k, chunks, self.block_m, counters, _EARLY, mode)
+        sizes = (problem.m, problem.k, chunks, self.block_m, counters, mode)
         pointers = (torch.int32, slab_type, torch.float32, torch.int32)
         return compile_launcher(slab_kernel, grid, pointers, sizes, num_warps=warps, launch_pdl=True), sizes

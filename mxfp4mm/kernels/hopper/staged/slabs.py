@@ -128,7 +128,7 @@ def _clear(arrivals: tl.tensor, counters: tl.tensor) -> None:
         gl.store(arrivals + counter, 0, counter < counters)
 
 
-@gluon_jit(do_not_specialize=["m", "chunks", "block_m", "counters", "early"])
+@gluon_jit(do_not_specialize=["m", "chunks", "block_m", "counters"])
 def slab_kernel(
     a: tl.tensor,
     slabs: tl.tensor,
@@ -139,12 +139,9 @@ def slab_kernel(
     chunks: tl.tensor,
     block_m: tl.tensor,
     counters: tl.tensor,
-    early: tl.tensor,
     P: tl.constexpr,
 ) -> None:
     """Of `P`, only the mode counts. The blocks also clear the `counters` words of `arrivals`."""
-    if early != 0:
-        let_next_launch_start()
     await_earlier_launches()
     let_next_launch_start()
     first_row, sizes = gl.program_id(0) * (1 if P.bits == 8 else 8), _Sizes(k, chunks, block_m)

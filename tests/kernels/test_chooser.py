@@ -1,0 +1,96 @@
+"""The choice of Hopper's tiles, and the commands that fit it."""
+
+import json
+import statistics
+from pathlib import Path
+
+import pytest
+import torch
+
+from mxfp4mm.commands import cli, fit
+from mxfp4mm.harness import saved_timings
+from mxfp4mm.kernels import dispatch, hopper
+from mxfp4mm.kernels.hopper.heuristics.estimate import COSTS
+from mxfp4mm.kernels.problem import Problem
+
+from ..support.paths import needs_hopper
+
+TIMINGS = Path(__file__).parents[2] / "benchmarks" / "timings"
+HEAD = "m,n,k,bits,kernel,fields,microseconds\n"
+
+
+@pytest.fixture
+def _on_an_h100(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # Its size then stands in.
+
+
+@pytest.mark.usefixtures("_on_an_h100")
+def test_the_costs_are_what_the_saved_timings_give(capsys):
+    assert cli.main(["fit", str(TIMINGS / "h100.csv")]) == 0
+    costs, timings = json.loads(capsys.readouterr().out), saved_timings.read(TIMINGS / "h100.csv")
+    assert {name: set(of_kernel) for name, of_kernel in costs.items()} == {name: set(COSTS[name]) for name in COSTS}
+    for problem, config, _ in timings[::50]:
+        assert fit.estimate(config, problem, costs) == pytest.approx(fit.estimate(config, problem), rel=0.02)
+
+
+@pytest.mark.usefixtures("_on_an_h100")
+@pytest.mark.parametrize("file", ["h100-unseen.csv", "h200.csv"])
+def test_the_choice_is_good_on_timings_that_it_was_not_fitted_to(file):
+    assert statistics.geometric_mean(fit.losses(saved_timings.read(TIMINGS / file)).values()) < 1.03
+
+
+@pytest.mark.usefixtures("_on_an_h100")
+def test_fitting_follows_the_timings():
+    timings = [timed for timed in saved_timings.read(TIMINGS / "h100.csv") if timed.problem.activation_bits == 8]
+    costs = fit.fit([timed._replace(microseconds=2 * timed.microseconds) for timed in timings])
+    problem, config, _ = timings[0]
+    assert fit.estimate(config, problem, costs) == pytest.approx(2 * fit.estimate(config, problem), rel=0.02)
+    assert costs["direct, 16 bits"] == COSTS["direct, 16 bits"]
+
+
+def test_timings_survive_a_spreadsheet_and_being_joined(tmp_path):
+    timings = saved_timings.read(TIMINGS / "h100.csv")[::100]
+    (tmp_path / "saved.csv").write_text(saved_timings.as_csv(timings) * 2 + ",,,,,,\n", "utf-8-sig", newline="\r\n")
+    assert saved_timings.read(tmp_path / "saved.csv") == timings * 2
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (HEAD, "holds no timings"),
+        (HEAD.replace(",", ";"), "does not start with"),
+        (HEAD + "8,64,64,16,direct,8 16 8 0 2 1,nan", "line 2: nan is not a time"),
+        (HEAD + "8,64,64,16,direct,8 16 8 0 2 1", "line 2: .* 7 values"),
+        (HEAD + "8,64,64,16,direct,8 16,1.5", "line 2: .* 6 fields"),
+        (HEAD + "8,64,64,16,direct,8 0 8 0 2 1,1.5", "line 2: .* not a candidate"),
+        (HEAD + "8,64,64,8,direct,8 16 8 0 2 1,1.5", "line 2: .* not a candidate"),
+        (HEAD + "8,64,65,16,direct,8 16 8 0 2 1,1.5", "line 2: K must be"),
+    ],
+)
+def test_bad_timings_are_refused(tmp_path, text, cause):
+    (tmp_path / "bad.csv").write_text(text)
+    with pytest.raises(cli.InputError, match=cause):
+        saved_timings.read(tmp_path / "bad.csv")
+
+
+@pytest.mark.parametrize("bits", [4, 8, 16])
+@pytest.mark.parametrize(("n", "k"), [(5120, 17408), (2880, 2880), (64, 64)])
+def test_warming_compiles_every_kernel_that_serving_needs(n, k, bits):
+    def kernels(sizes):
+        problems = (Problem(m, n, k, n, activation_bits=bits) for m in sizes)
+        return {hopper.choose(problem).kernel(problem) for problem in problems}
+
+    warmed = kernels(dispatch.warming_rows(3000))
+    assert kernels([*range(1, 300), *range(300, 3001, 27)]) <= warmed
+    assert len(warmed) <= 12
+
+
+@pytest.mark.gpu
+@needs_hopper
+@pytest.mark.parametrize("bits", [4, 16])
+def test_a_sweep_saves_what_fit_reads_and_overwrites_nothing(tmp_path, capsys, bits):
+    file = tmp_path / "new.csv"
+    arguments = ["sweep", "16,2048,2048", "--configs", "2", "--activation-bits", str(bits), "--save", str(file)]
+    assert [cli.main(arguments), cli.main(arguments), cli.main(["fit", "--check", str(file)])] == [0, 2, 0]
+    assert len(saved_timings.read(file)) == 2
+    assert "exists" in capsys.readouterr().err
