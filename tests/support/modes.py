@@ -91,6 +91,7 @@ ANY_LAYER = [
 EXPERTS = [
     *ANY_LAYER,
     _hopper_experts("hopper-unsorted", 1, HopperDirectExperts(32, 2, 8)),
+    _hopper_experts("hopper-sorted", 8, HopperDirectExperts(32, 1, 16, 24)),
     _hopper_experts("hopper-short", 48, HopperGrouped(2, 2)),
     _hopper_experts("hopper-tall", 192, HopperGrouped(1, 1)),
 ]

@@ -12,27 +12,17 @@ from ...moe.problem import Mixture, Projection
 from ...moe.tiles import row_of_a, row_tile
 from ...problem import as_constants
 from ...rows import Form
-from ..common.overlap import await_earlier_launches, let_next_launch_start, prefetch
-from ..common.ptx import warp_number
-from .sums import (
-    Operands,
-    needs_general_decoder,
-    own_indices,
-    own_place,
-    own_steps,
-    prefetch_steps,
-    register_limit,
-    sum_direct,
-)
+from ..common.overlap import await_earlier_launches, let_next_launch_start
+from .sums import Operands, needs_general_decoder, own_indices, own_place, own_steps, register_limit, sum_direct
 
 
 @dataclasses.dataclass(frozen=True)
 class _Sizes(Projection):
     block_n: int
     registers: int
+    unrolled: int  # the most steps that go without a loop
     block_m: int = 8
     ahead: int = 0
-    unrolled: int = 8
 
 
 @gluon_jit
@@ -91,31 +81,19 @@ def direct_experts_kernel(
         return
 
     first_b_row = tile.expert.to(gl.uint32).to(gl.int64) * D.n
-    strips = (codes + (first_b_row + first_of_b) * (D.k // 8),)
     eighth, word = own_indices(D.block_n // 8, 2)
     rows = _b_rows(first_of_b.to(gl.uint32), r, eighth, D)
     words = codes + first_b_row * (D.k // 8) + (quarter // 2 * 64 + quarter % 2 * 2)
     words += (rows >> 4).to(gl.int64) * (2 * D.k) + ((rows & 15) * 4 + word)
     rows = _b_rows(first_of_b.to(gl.uint32), r, own_indices(D.block_n // 8, 1)[0], D)
-    scales_start = scales + scale_offset(first_b_row + first_of_b, 0, D.k)
     scales += scale_offset(first_b_row, 0, D.k) + scale_offset(0, quarter // 2, D.k)
     pairs = a + 8 * quarter + row_of_a(choice, tile, r.to(gl.int32), D) * (D.k // 2) + own_indices(1, 8)[1]
     source = Operands(pairs, (words,), (scales + scale_offset(rows.to(gl.int64), 0, D.k),))
 
-    if D.ahead > 0:
-        prefetch_steps(
-            strips,
-            source,
-            0,
-            min(D.ahead, (D.k + 64 * gl.num_warps() - 1) // (64 * gl.num_warps())),
-            warp_number(),
-            D.k,
-        )
-        prefetch(scales_start, (D.k + 255) // 256 * 256 * (D.block_n // 32), warp_number() == 0)
     ending = load_ending(bias, weights, choice, tile, row, column, D)
 
     steps = own_steps(D.k)
-    parts, large = sum_direct(source, strips, None, (tile,), steps, D, True)
+    parts, large = sum_direct(source, (codes,), None, (tile,), steps, D, True)
     if needs_general_decoder(large, D):
         parts = sum_direct(source, (codes,), None, (tile,), steps, D, False)[0]
     finish(out, _add_warps(parts[0], layout, D), ending, D)
@@ -128,8 +106,7 @@ class HopperDirectExperts:
     block_n: int  # 16, 32 or 64
     warps: int  # that share K
     blocks: int  # that the registers must let share a multiprocessor
-    unrolled: int = 8
-    ahead: int = 0
+    unrolled: int = 8  # the most steps that go without a loop
 
     def form(self, projection: Projection) -> Form | None:
         return Form.of(projection.k, projection.bits)
@@ -138,13 +115,7 @@ class HopperDirectExperts:
         require_config(self, block_m=(block_m in (1, 8), "1 or 8"))
         in_wide_type = dataclasses.replace(projection, bits=16, fp16=projection.fp16 and projection.bits == 16)
         registers = register_limit(self.warps, self.blocks)
-        sizes = _Sizes(
-            **vars(in_wide_type),
-            block_n=self.block_n,
-            registers=registers,
-            unrolled=self.unrolled,
-            ahead=self.ahead * (projection.gate is None or projection.interleaved),
-        )
+        sizes = _Sizes(**vars(in_wide_type), block_n=self.block_n, registers=registers, unrolled=self.unrolled)
         return precompiled(
             direct_experts_kernel,
             mixture.most_tiles(block_m) * cdiv(projection.columns, self.block_n),

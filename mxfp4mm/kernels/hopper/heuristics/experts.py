@@ -13,10 +13,13 @@ _DIRECT_BYTES = 830e6  # Below these, the grouped kernel's last items leave the 
 
 
 def _direct(projection: Projection, is_sorted: bool) -> HopperDirectExperts:
-    """Few blocks need more warps each. Many are better off where the warps' shares of K are even."""
+    """Few blocks need more warps each. Many are better off with the fewest warps whose loop can be unrolled."""
     if projection.k <= 1024:
         return HopperDirectExperts(32, 1, 16) if is_sorted and projection.k <= 512 else HopperDirectExperts(32, 2, 8)
-    return HopperDirectExperts(32, 4, 4) if is_sorted and projection.k % 512 else HopperDirectExperts(32, 8, 2)
+    if projection.fp16 and projection.bits == 16:  # Its decoder leaves no registers for a long unrolled loop.
+        return HopperDirectExperts(32, 4, 4) if is_sorted and projection.k % 512 else HopperDirectExperts(32, 8, 2)
+    warps = 8 if not is_sorted or projection.k > 4096 else 4 if projection.k > 3072 else 2
+    return HopperDirectExperts(32, warps, 16 // warps, 24)
 
 
 def choose_experts(mixture: Mixture) -> Config:
