@@ -40,6 +40,9 @@ _DIRECT: dict[int, dict[tuple[int, int], list[tuple[int, int, int]]]] = {
         (32, 32): [(8, 0, 1)],
     },
 }
+# The rows, columns and warps of those that leave no register to spare.
+_FULL = {(8, 64, 16), (16, 40, 16), (16, 48, 2)}
+_FULL_IF_LONG_UNROLLED = {(8, 48, 4), (8, 48, 8), (8, 48, 16), (8, 64, 4), (16, 32, 4)}
 # By rows: columns, parts and stages.
 _STAGED = {
     8: [(64, 1, 4), (64, 2, 4)],
@@ -54,9 +57,11 @@ _MOST_STAGED_OUTPUTS = 3e6  # With more, the persistent kernel has enough tall t
 
 
 def fits_registers(config: ServingConfig, problem: Problem) -> bool:
-    """One tile has none to spare for a bias, or for fp16's decoder."""
-    is_full = isinstance(config, HopperDirect) and (config.block_m, config.block_n) == (16, 40)
-    return not is_full or (problem.dtype, problem.bias_type) == (torch.bfloat16, None)
+    """A bias and fp16's decoder take a few more."""
+    if not isinstance(config, HopperDirect) or (problem.dtype, problem.bias_type) == (torch.bfloat16, None):
+        return True
+    tile, steps = (config.block_m, config.block_n, config.warps), cdiv(problem.k, 64 * config.warps)
+    return tile not in _FULL and not (tile in _FULL_IF_LONG_UNROLLED and 4 < steps <= 8)
 
 
 def _direct(problem: Problem) -> Iterator[HopperDirect]:

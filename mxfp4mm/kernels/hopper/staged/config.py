@@ -61,7 +61,7 @@ class HopperStaged:
 
     def together(self, tiling: Tiling) -> int:
         """The blocks that can share a multiprocessor, if each takes only the registers that it needs."""
-        is_slim = (tiling.bits, self.block_m, self.stages) == (16, 16, 3)
+        is_slim = (tiling.bits, tiling.fp16, self.block_m, self.stages) == (16, False, 16, 3)
         registers = 96 if is_slim else max(104 + self.block_m // 2, 128)
         return max(min(SHARED_BYTES // tiling.shared_bytes, 2048 // (self.warps * registers)), 1)
 
