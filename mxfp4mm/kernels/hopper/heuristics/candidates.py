@@ -42,7 +42,7 @@ _DIRECT: dict[int, dict[tuple[int, int], list[tuple[int, int, int]]]] = {
 }
 # The rows, columns and warps of those that leave no register to spare.
 _FULL = {(8, 64, 16), (16, 40, 16), (16, 48, 2)}
-_FULL_IF_LONG_UNROLLED = {(8, 48, 4), (8, 48, 8), (8, 48, 16), (8, 64, 4), (16, 32, 4)}
+_FULL_IF_LONG_UNROLLED = {(8, 40, 16), (8, 48, 4), (8, 48, 8), (8, 48, 16), (8, 64, 4), (16, 32, 4)}
 # By rows: columns, parts and stages.
 _STAGED = {
     8: [(64, 1, 4), (64, 2, 4)],
