@@ -14,7 +14,7 @@ from mxfp4mm.kernels.problem import Problem
 pytestmark = pytest.mark.runner_triton
 
 TYPES = (torch.float16, torch.bfloat16)
-STEPS = (8, 4.5, 34, 3, 7, 20.5)  # of a direct kernel, which unrolls up to eight
+STEPS = (8, 4.5, 34, 3, 6.5, 20.5, 7)  # of a direct kernel, which unrolls up to eight
 
 
 def _forms(config, bits):

@@ -9,6 +9,7 @@ from ...base import cdiv, is_power_of_two, power_of_two
 from ...problem import Problem
 from ..common.launch import SHARED_BYTES, multiprocessors
 from ..direct import HopperDirect
+from ..direct.kernel import Sizes
 from ..persistent import TALLEST, HopperPersistent
 from ..staged import HopperStaged
 
@@ -61,7 +62,7 @@ def fits_registers(config: ServingConfig, problem: Problem) -> bool:
     if not isinstance(config, HopperDirect) or (problem.dtype, problem.bias_type) == (torch.bfloat16, None):
         return True
     tile, steps = (config.block_m, config.block_n, config.warps), cdiv(problem.k, 64 * config.warps)
-    return tile not in _FULL and not (tile in _FULL_IF_LONG_UNROLLED and 4 < steps <= 8)
+    return tile not in _FULL and not (tile in _FULL_IF_LONG_UNROLLED and 4 < steps <= Sizes.unrolled)
 
 
 def _direct(problem: Problem) -> Iterator[HopperDirect]:
