@@ -57,6 +57,25 @@ def test_random_layers_give_the_right_bits_on_every_call(seed):
         _checked(up, down, routing, gate, 8 if seed % 2 else 16)
 
 
+@pytest.mark.parametrize("tokens", [8, 128, 1024])
+def test_the_down_multiply_never_reads_the_gated_rows_of_the_call_before(tokens):
+    """In a graph the launches overlap most, and every call's scratch is the same memory."""
+    (up, down), routings = _projections(32, 4096, 512), [_routing(tokens, 32, 2, 4096) for _ in range(4)]
+    layer = _checked(up, down, routings[0], rows=slice(8))
+    alone = [layer(*routing) for routing in routings]
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        together = [layer(*routing) for routing in routings]
+    for _ in range(200):
+        graph.replay()
+        assert all(map(torch.equal, together, alone))
+
+
+@pytest.mark.parametrize("experts", [257, 1024, 1025])
+@pytest.mark.parametrize("tokens", [512, 513])
+def test_either_side_of_the_limits_of_the_sort_in_shared_memory(experts, tokens):
+    _checked(*_projections(experts, 64, 64), _routing(tokens, experts, 4, 64))
+
+
 @pytest.mark.parametrize("tokens", [1, 64, 4096])
 def test_a_rank_that_holds_96_of_384_experts(tokens):
     x, ids, weights = _routing(tokens, 384, 6, 1024)

@@ -48,7 +48,7 @@ def _work():
     for gate, bits in (("silu", 16), ("gpt_oss", 8)):
         dense = torch.randn(5, 144, 320), torch.randn(5, 320, 72), torch.randn(5, 144)
         experts = mxfp4mm.Experts.from_dense(*dense, gate=gate, activation_bits=bits).cuda()
-        for tokens in (1, 9, 60, 600):  # unsorted, direct, short and tall
+        for tokens in (1, 9, 60, 1100):  # unsorted, direct, short, and tall with the long sort
             routing = torch.randn(tokens, 320, dtype=BF16), torch.randint(-1, 6, (tokens, 2)), torch.rand(tokens, 2)
             experts(*(tensor.cuda() for tensor in routing))
     torch.cuda.synchronize()

@@ -75,7 +75,7 @@ def _hopper(name, config, bits=(4, 8, 16)):
 
 def _hopper_experts(name, block_m, multiply):
     def run(function, *arguments):
-        config = Config(block_m, multiply, multiply, True)
+        config = Config(block_m, multiply, multiply, True, handed=3)
         with dispatching(), mock.patch.object(hopper, "choose_experts", return_value=config):
             return on_gpu(function, *arguments)
 
@@ -90,7 +90,7 @@ ANY_LAYER = [
 ]
 EXPERTS = [
     *ANY_LAYER,
-    _hopper_experts("hopper-unsorted", 1, HopperDirectExperts(32, 2, 8)),
+    _hopper_experts("hopper-unsorted", 1, HopperDirectExperts(32, 2, 8, prefetch_kib=8)),
     _hopper_experts("hopper-sorted", 8, HopperDirectExperts(32, 1, 16, 24)),
     _hopper_experts("hopper-short", 48, HopperGrouped(2, 2)),
     _hopper_experts("hopper-tall", 192, HopperGrouped(1, 1)),

@@ -31,7 +31,8 @@ def warming_tokens(device: torch.device, longest: Mixture) -> list[int]:
     architecture, shortest = _architecture(device), {}
     for tokens in range(longest.tokens, 0, -1):
         mixture = longest._replace(tokens=tokens)
-        shortest[choose(mixture, architecture), mixture.choices > sort.BLOCK.value] = tokens
+        config = choose(mixture, architecture)
+        shortest[config._replace(handed=0), sort.programs_for(mixture.choices, config.early) > 1] = tokens
     return sorted(shortest.values())
 
 

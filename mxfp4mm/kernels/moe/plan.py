@@ -23,7 +23,7 @@ class MultiplyConfig(Protocol):
     def form(self, projection: Projection) -> Form | None:
         """How it wants its rows of A."""
 
-    def launcher(self, mixture: Mixture, projection: Projection, block_m: int) -> Start:
+    def launcher(self, mixture: Mixture, projection: Projection, block_m: int, handed: int) -> Start:
         """It takes A, its scales, B's codes and scales, and the tensors of `Mixture.pointer_types`."""
 
 
@@ -32,6 +32,7 @@ class Config(NamedTuple):
     up: MultiplyConfig
     down: MultiplyConfig
     early: bool = False  # on Hopper
+    handed: int = 0  # row tiles that Hopper's down multiply may start before the up multiply has ended
 
 
 def _new_rows(like: Tensor, form: Form) -> Rows:
@@ -62,7 +63,7 @@ def _sorting(mixture: Mixture, config: Config) -> Callable[[Tensor, Tensor], tup
     if config.block_m == 1:
         rounded = _rounding(mixture, config, form, False)
         return lambda x, ids: (rounded(x), (ids, None, None))
-    programs = min(cdiv(mixture.choices, sort.BLOCK.value), sort.MOST_PROGRAMS)
+    programs = sort.programs_for(mixture.choices, config.early)
     tiles = mixture.most_tiles(config.block_m)
     words = (2 * programs * sort.bins_for(experts), HEADER.value + tiles * ENTRY.value, mixture.choices + 7 * experts)
     types, sizes = (mixture.id_type, *[torch.int32] * 3), (mixture.choices, programs, config.block_m, tiles)
@@ -99,9 +100,12 @@ def _combining(mixture: Mixture, early: bool) -> Start:
 def build(mixture: Mixture, config: Config) -> Run:
     up, down = mixture.up, mixture.down
     sort_choices, combine = _sorting(mixture, config), _combining(mixture, config.early)
-    start_up = config.up.launcher(mixture, up, config.block_m)
-    round_gated = _rounding(mixture, config, config.down.form(down), True)
-    start_down = config.down.launcher(mixture, down, config.block_m)
+    gated_form = config.down.form(down)
+    # The last tile is never handed over, so that the down multiply cannot end before the up.
+    handed = 0 if gated_form or config.block_m == 1 else min(config.handed, mixture.most_tiles(config.block_m) - 1)
+    start_up = config.up.launcher(mixture, up, config.block_m, handed)
+    round_gated = _rounding(mixture, config, gated_form, True)
+    start_down = config.down.launcher(mixture, down, config.block_m, handed)
     gated_shape, results_shape = (mixture.choices, up.out_width), (mixture.choices, down.out_width)
 
     def run(x: Tensor, ids: Tensor, weights: Tensor, up: Weights, down: Weights, out: Tensor) -> None:
@@ -109,11 +113,12 @@ def build(mixture: Mixture, config: Config) -> Run:
         rows, routes = sort_choices(x, ids)
         gated = x.new_empty(gated_shape)
         start_up(*rows, *up, None, *routes, gated)
-        del rows
-        rows = round_gated(gated, *routes[:2])
+        if not handed:  # or else the up multiply still reads them while the results are written
+            del rows
+        rounded = round_gated(gated, *routes[:2])
         del gated
         results = x.new_empty(results_shape)
-        start_down(*rows, *down, weights, *routes, results)
+        start_down(*rounded, *down, weights, *routes, results)
         combine(results, ids, out)
 
     return run

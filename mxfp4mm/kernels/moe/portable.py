@@ -63,7 +63,7 @@ class GeneralExperts:
     def form(self, projection: Projection) -> Form | None:
         return Form.of(projection.k, projection.bits, self.scaled_dot)
 
-    def launcher(self, mixture: Mixture, projection: Projection, block_m: int) -> Start:
+    def launcher(self, mixture: Mixture, projection: Projection, block_m: int, handed: int) -> Start:
         column_tiles = cdiv(projection.columns, self.block_n)
         start = _experts_kernel[(mixture.most_tiles(block_m) * column_tiles,)]
         tiles = (self.block_m, self.block_n, self.block_k, column_tiles)

@@ -7,12 +7,17 @@ one launch. The order within an expert varies from call to call, but a row's res
 import triton
 import triton.language as tl
 
+from ..base import cdiv
 from ..rows import write_rows
 from .launch import take_turn
-from .tiles import ENTRY, HEADER, expert_of
+from .sort_alone import MOST_CHOICES, MOST_EXPERTS, sort_alone
+from .tiles import BLOCK, ENTRY, HEADER, clear, entry_of, expert_of, height_of
 
-BLOCK = tl.constexpr(1024)  # choices that a program holds at a time
-MOST_PROGRAMS = 32
+_MOST_PROGRAMS = 32
+
+
+def programs_for(choices: int, on_hopper: bool) -> int:
+    return 1 if on_hopper and choices <= MOST_CHOICES.value else min(cdiv(choices, BLOCK.value), _MOST_PROGRAMS)
 
 
 @triton.constexpr_function
@@ -32,7 +37,7 @@ def _deal(
     """Each of this program's choices takes the next number of its expert's counter, and any `order` notes it there."""
     tl.debug_barrier()
     first = tl.program_id(0) * BLOCK
-    while first < choices:  # Triton 3.6 cannot interpret a `range` with a run-time end.
+    while first < choices:
         choice = first + tl.arange(0, BLOCK)
         expert = expert_of(ids, choice, choice < choices, EXPERTS)
         place = tl.atomic_add(counters + expert, 1, expert >= 0, "relaxed")
@@ -45,24 +50,19 @@ def _deal(
 def _write_table(
     table: tl.tensor, counts: tl.tensor, places: tl.tensor, block_m: tl.tensor, most_tiles: tl.tensor
 ) -> None:
-    """An expert's tiles are about equally tall, in steps of eight rows."""
     tiles = (counts + block_m - 1) // block_m
-    height = tl.minimum((counts + 8 * tiles - 1) // tl.maximum(8 * tiles, 1) * 8, block_m)
+    height = height_of(counts, tiles, block_m)
     entries = table + HEADER + (tl.cumsum(tiles, 0) - tiles) * ENTRY
     slots = tl.cumsum(counts, 0) - counts
     most, used = tl.max(tiles), tl.sum(tiles)
     tile = 0
     while tile < most:
-        tl.store(entries + tile * ENTRY, tl.minimum(counts - height * tile, height), tiles > tile)
-        tl.store(entries + tile * ENTRY + 1, tl.arange(0, counts.shape[0]), tiles > tile)
-        tl.store(entries + tile * ENTRY + 2, slots + height * tile, tiles > tile)
-        tl.store(entries + tile * ENTRY + 3, places + height * tile, tiles > tile)
+        done = height * tile
+        entry = entry_of(tl.minimum(counts - done, height), tl.arange(0, counts.shape[0]), slots + done, places + done)
+        for field in tl.static_range(ENTRY):
+            tl.store(entries + tile * ENTRY + field, entry[field], tiles > tile)
         tile += 1
-    first = used * ENTRY
-    while first < most_tiles * ENTRY:
-        word = first + tl.arange(0, BLOCK)
-        tl.store(table + HEADER + word, 0, word < most_tiles * ENTRY)
-        first += BLOCK
+    clear(table + HEADER, used * ENTRY, most_tiles * ENTRY, BLOCK)
     word = tl.arange(0, HEADER)
     tl.store(table + word, tl.where(word == 0, tl.sum(counts), 0))
 
@@ -120,16 +120,15 @@ def count_kernel(
 ) -> None:
     """The first `programs` count; one alone goes on to place. Any others meanwhile write `x` in the multiply's FORM."""
     take_turn(EARLY)
-    if tl.program_id(0) < programs:
+    IN_SHARED_MEMORY: tl.constexpr = EARLY and EXPERTS <= MOST_EXPERTS
+    if IN_SHARED_MEMORY and (programs == 1) & (tl.program_id(0) == 0):
+        sort_alone(ids, table, order, choices, block_m, most_tiles, EXPERTS)
+    elif tl.program_id(0) < programs:
         ours = counters + tl.program_id(0) * bins_for(EXPERTS)
         tl.store(ours + tl.arange(0, bins_for(EXPERTS)), 0)
-        first = tl.program_id(0) * BLOCK
-        while first < choices + 7 * EXPERTS:
-            place = first + tl.arange(0, BLOCK)
-            tl.store(order + place, 0, place < choices + 7 * EXPERTS)
-            first += programs * BLOCK
+        clear(order, tl.program_id(0) * BLOCK, choices + 7 * EXPERTS, programs * BLOCK)
         _deal(ids, ours, None, choices, programs, EXPERTS)
-        if programs == 1:
+        if not IN_SHARED_MEMORY and programs == 1:
             tl.debug_barrier()
             _place(ids, counters, table, order, choices, programs, block_m, most_tiles, EXPERTS, 1)
     elif rows is not None:

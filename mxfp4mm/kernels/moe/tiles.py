@@ -1,8 +1,8 @@
 """What a multiply works on: a row tile, its rows of A, and an expert's rows of B.
 
 The sort's *table* starts with HEADER words: the number of slots in use, and a counter of work for each multiply.
-ENTRY words follow for each row tile. The *order* holds the choices by expert, with zeros up to a multiple
-of eight after each expert's. So where no tile is taller, its number alone says where its choices lie.
+ENTRY words follow for each row tile: its `RowTile`, and its progress. The *order* holds the choices by expert, with
+zeros up to a multiple of eight after each expert's. So where no tile is taller, its number says where its choices lie.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-HEADER, ENTRY = tl.constexpr(4), tl.constexpr(4)
+HEADER, ENTRY, PROGRESS = tl.constexpr(4), tl.constexpr(5), tl.constexpr(4)
+BLOCK = tl.constexpr(1024)  # words that a program of the sort holds at a time
 
 
 class RowTile(NamedTuple):
@@ -25,6 +26,27 @@ def expert_of(ids: tl.tensor, choice: tl.tensor, wanted: tl.tensor, EXPERTS: tl.
     """-1 for an id that names no expert."""
     expert = tl.load(ids + choice, wanted, 0).to(tl.int64)
     return tl.where((expert >= 0) & (expert < EXPERTS) & wanted, expert, -1).to(tl.int32)
+
+
+@triton.jit
+def clear(words: tl.tensor, first: tl.tensor, end: tl.tensor, stride: tl.tensor) -> None:
+    """Zero a BLOCK at every `stride`."""
+    first = tl.cast(first, tl.int32)
+    while first < end:  # Triton 3.6 cannot interpret a `range` with a run-time end.
+        word = first + tl.arange(0, BLOCK)
+        tl.store(words + word, 0, word < end)
+        first += stride
+
+
+@triton.jit
+def height_of(count: tl.tensor, tiles: tl.tensor, block_m: tl.tensor) -> tl.tensor:
+    """An expert's tiles are about equally tall, in steps of eight rows."""
+    return tl.minimum((count + 8 * tiles - 1) // tl.maximum(8 * tiles, 1) * 8, block_m)
+
+
+@triton.jit
+def entry_of(rows: tl.tensor, expert: tl.tensor, first_slot: tl.tensor, first_place: tl.tensor) -> tl.tuple:
+    return rows, expert, first_slot, first_place, 1
 
 
 @triton.jit

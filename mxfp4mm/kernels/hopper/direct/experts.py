@@ -12,7 +12,9 @@ from ...moe.problem import Mixture, Projection
 from ...moe.tiles import row_of_a, row_tile
 from ...problem import as_constants
 from ...rows import Form
-from ..common.overlap import await_earlier_launches, let_next_launch_start
+from ..common.handover import await_tile, report_columns
+from ..common.overlap import await_earlier_launches, let_next_launch_start, prefetch
+from ..common.ptx import block_barrier, thread_number, warp_number
 from .sums import Operands, needs_general_decoder, own_indices, own_place, own_steps, register_limit, sum_direct
 
 
@@ -21,6 +23,7 @@ class _Sizes(Projection):
     block_n: int
     registers: int
     unrolled: int  # the most steps that go without a loop
+    prefetching: int  # the first blocks, which ask for their weights before they wait
     block_m: int = 8
     ahead: int = 0
 
@@ -46,6 +49,17 @@ def _add_warps(parts: tl.tensor, layout: tl.constexpr, D: tl.constexpr) -> tl.te
 
 
 @gluon_jit
+def _prefetch_weights(
+    codes: tl.tensor, scales: tl.tensor, chosen: tl.tensor, first_row: tl.tensor, D: tl.constexpr
+) -> None:
+    """Each of the first warps asks for a strip. The id is only a hint here, since it is read before the wait."""
+    expert, warp = gl.load(chosen, volatile=True).to(gl.int64), warp_number()
+    row, wanted = expert * D.n + first_row + 16 * warp, (expert >= 0) & (expert < D.experts) & (warp < D.block_n // 16)
+    prefetch(codes + row * (D.k // 8), 8 * D.k, wanted)
+    prefetch(scales + scale_offset(row & -32, 0, D.k), (D.k + 255) // 256 * 256, wanted)
+
+
+@gluon_jit(do_not_specialize=["handed"])
 def direct_experts_kernel(
     a: tl.tensor,
     a_scales: tl.tensor,
@@ -57,6 +71,7 @@ def direct_experts_kernel(
     table: tl.tensor,
     order: tl.tensor,
     out: tl.tensor,
+    handed: tl.tensor,
     D: tl.constexpr,
 ) -> None:
     """A block holds some columns of a row tile, and shares them among its threads as `direct_kernel` does."""
@@ -71,7 +86,12 @@ def direct_experts_kernel(
     summed: tl.constexpr = gl.SliceLayout(0, layout)
     row, column = axis_index(D.block_m, 0, 2, summed), first_column + axis_index(D.block_n, 1, 2, summed)
     r, quarter = own_place()
-    await_earlier_launches()
+    if D.prefetching > 0 and gl.program_id(0) < D.prefetching:
+        _prefetch_weights(codes, scales, ids + number, first_of_b, D)
+    if D.gate is None and table is not None:
+        await_tile(table, number, handed, D.k)
+    else:
+        await_earlier_launches()
     let_next_launch_start()
     # The choice is loaded beside the tile, and not after it: a block is too brief for two trips to memory.
     own_row = row if D.gate is None else r.to(gl.int32)
@@ -97,6 +117,9 @@ def direct_experts_kernel(
     if needs_general_decoder(large, D):
         parts = sum_direct(source, (codes,), None, (tile,), steps, D, False)[0]
     finish(out, _add_warps(parts[0], layout, D), ending, D)
+    if D.gate is not None and table is not None and number < handed:
+        block_barrier()
+        report_columns(table, number, D.block_n // 2, thread_number())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,20 +130,29 @@ class HopperDirectExperts:
     warps: int  # that share K
     blocks: int  # that the registers must let share a multiprocessor
     unrolled: int = 8  # the most steps that go without a loop
+    prefetch_kib: int = 0  # of its weights that an unsorted down multiply asks for while the up multiply ends
 
     def form(self, projection: Projection) -> Form | None:
         return Form.of(projection.k, projection.bits)
 
-    def launcher(self, mixture: Mixture, projection: Projection, block_m: int) -> Start:
+    def launcher(self, mixture: Mixture, projection: Projection, block_m: int, handed: int) -> Start:
         require_config(self, block_m=(block_m in (1, 8), "1 or 8"))
         in_wide_type = dataclasses.replace(projection, bits=16, fp16=projection.fp16 and projection.bits == 16)
         registers = register_limit(self.warps, self.blocks)
-        sizes = _Sizes(**vars(in_wide_type), block_n=self.block_n, registers=registers, unrolled=self.unrolled)
+        follows_up = block_m == 1 and projection.gate is None and projection.bits == 16
+        prefetching = 2048 * self.prefetch_kib // (self.block_n * projection.k) if follows_up else 0
+        sizes = _Sizes(
+            **vars(in_wide_type),
+            block_n=self.block_n,
+            registers=registers,
+            unrolled=self.unrolled,
+            prefetching=prefetching,
+        )
         return precompiled(
             direct_experts_kernel,
             mixture.most_tiles(block_m) * cdiv(projection.columns, self.block_n),
             (torch.int32, None, torch.int32, torch.uint8, *mixture.pointer_types(projection, block_m > 1)),
-            (),
+            (handed,),
             (as_constants(sizes),),
             num_warps=self.warps,
             maxnreg=registers,

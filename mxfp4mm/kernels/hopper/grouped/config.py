@@ -26,7 +26,7 @@ class HopperGrouped:
         reordered = projection.bits != 16 or projection.gate is not None
         return Form.of(projection.k, projection.bits, projection.bits == 8, reordered)
 
-    def launcher(self, mixture: Mixture, projection: Projection, block_m: int) -> Start:
+    def launcher(self, mixture: Mixture, projection: Projection, block_m: int, handed: int) -> Start:
         p, e4m3, room = projection, projection.bits == 8, ROOMS[self.blocks]
         require_config(self, block_m=(block_m in range(8, room.tallest + 1, 8), f"a multiple of 8 to {room.tallest}"))
         wide = p.bits == 16
@@ -40,7 +40,7 @@ class HopperGrouped:
             grouped_kernel,
             min(tiles * cdiv(slabs, span), self.blocks * multiprocessors()),
             (torch.uint8, torch.float32 if e4m3 else None, torch.uint8, torch.uint8, *mixture.pointer_types(p, True)),
-            Sizes(p.n, p.k, p.width, p.out_width, p.top_k, tiles, slabs, span, stages, stage_bytes),
+            Sizes(p.n, p.k, p.width, p.out_width, p.top_k, tiles, slabs, span, stages, stage_bytes, handed),
             (as_constants(mode),),
             shared_bytes=shared_bytes(room.ring_bytes, room.buffers),
             num_warps=16,

@@ -4,9 +4,10 @@ import triton.language as tl
 
 from ...base import compile_time, gl, gluon_jit
 from ...moe.epilogue import load_expert_bias
-from ..common.barriers import await_phase, init_barrier, signal
+from ..common.barriers import await_phase, await_signals, init_barrier, signal
+from ..common.handover import report_columns
 from ..common.overlap import await_earlier_launches, let_next_launch_start
-from ..common.ptx import block_barrier, hopper, ptx, thread_number, warp_number
+from ..common.ptx import block_barrier, first_lanes, hopper, ptx, thread_number, warp_number
 from ..common.sums import zero_sums
 from .layout import (
     FREE_AT,
@@ -14,13 +15,16 @@ from .layout import (
     LOADED_AT,
     LOADERS,
     MULTIPLIERS,
+    OWN,
     READY_AT,
     RING_AT,
     SCALES_AT,
     SLAB_BYTES,
+    TILE_AT,
     USED,
     USED_THREADS,
     WARPGROUPS,
+    Item,
     Ring,
     Sizes,
     advance,
@@ -52,8 +56,25 @@ def _scale_at(row: tl.tensor, slab: tl.tensor, sizes: Sizes, M: tl.constexpr) ->
 
 
 @gluon_jit
+def _hand_over(table: tl.tensor, item: Item, warpgroup: tl.tensor, sizes: Sizes) -> None:
+    """Report the gated columns of the slab that this warpgroup has just written."""
+    tile = first_lanes(ptx("ld.shared.b32 $0, [$1];", (item.at + TILE_AT,)))
+    if tile < sizes.handed:
+        await_signals(OWN + warpgroup, 128)
+        report_columns(table, tile, 32, thread_number() & 127)
+
+
+@gluon_jit
+def _take_turn(M: tl.constexpr) -> None:
+    """In the down multiply the scheduler waits for each item's rows, and the other warps wait for it."""
+    if M.gate is not None:
+        await_earlier_launches()
+    let_next_launch_start()
+
+
+@gluon_jit
 def _multiply_items(
-    out: tl.tensor, bias: tl.tensor, shared: tl.tensor, warp: tl.tensor, sizes: Sizes, M: tl.constexpr
+    out: tl.tensor, bias: tl.tensor, table: tl.tensor, shared: tl.tensor, warp: tl.tensor, sizes: Sizes, M: tl.constexpr
 ) -> None:
     warpgroup, own_row = warp >> 2, (thread_number() & 127) >> 2
     codes_at, own_steps = warpgroup * SLAB_BYTES + own_codes(M), (sizes.k + 127 - 32 * (thread_number() & 3)) >> 7
@@ -88,6 +109,8 @@ def _multiply_items(
             if slab < sizes.slabs:
                 units = (unit_of(windows[0]), unit_of(windows[1])) if M.e4m3 else ()
                 write_results(out, sums, biases, units, item, slab, shared, warpgroup, sizes, M)
+                if M.gate is not None and M.reorders:
+                    _hand_over(table, item, warpgroup, sizes)
         free_item(item)
         turn += 1
         item = await_item(shared, turn)
@@ -115,6 +138,7 @@ def grouped_kernel(
     span: tl.tensor,
     stages: tl.tensor,
     stage_bytes: tl.tensor,
+    handed: tl.tensor,
     M: tl.constexpr,
 ) -> None:
     """A block holds a row tile against three slabs at a time, and its warps meet only at barriers.
@@ -123,7 +147,7 @@ def grouped_kernel(
     The sizes are arguments, so one compiled kernel serves all layers and batches of a mode.
     """
     ALL_BYTES: tl.constexpr = shared_bytes(M.ring_bytes, M.buffers)
-    sizes = Sizes(n, k, width, out_width, top_k, most_tiles, slabs, span, stages, stage_bytes)
+    sizes = Sizes(n, k, width, out_width, top_k, most_tiles, slabs, span, stages, stage_bytes, handed)
     memory = gl.allocate_shared_memory(gl.int64, [ALL_BYTES // 8, 1], hopper.mbarrier.MBarrierLayout())
     shared, warp = ptx("mov.u32 $0, global_smem;", ()) + RING_AT, warp_number()
     hopper.mbarrier.init(memory.index((RING_AT + LOADED_AT) // 8), LOADERS)  # Gluon drops memory that only PTX uses.
@@ -134,13 +158,11 @@ def grouped_kernel(
     block_barrier()
     if warp < 4 * WARPGROUPS:
         ptx(_trade_text("inc", M.registers), ())
-        await_earlier_launches()
-        let_next_launch_start()
-        _multiply_items(out, bias, shared, warp, sizes, M)
+        _take_turn(M)
+        _multiply_items(out, bias, table, shared, warp, sizes, M)
     else:
         ptx(_trade_text("dec", M.other_registers), ())
-        await_earlier_launches()
-        let_next_launch_start()
+        _take_turn(M)
         if warp < 5 * WARPGROUPS:
             load_items(a, codes, scales, shared, warp & 3, sizes, M)
         else:

@@ -29,9 +29,9 @@ SLAB_BYTES = tl.constexpr(SCALES_AT + 3 * 256)
 LOADED_AT, ROWS_AT = tl.constexpr(WARPGROUPS * SLAB_BYTES), tl.constexpr(16384)
 MOST_STAGES, RESULT_BYTES = tl.constexpr(8), tl.constexpr(32 * (128 + 16))
 
-# An item has the fields of `Item`, two barriers, and three words for each row.
+# An item has the fields of `Item`, two barriers, its tile's number, and three words for each row.
 ITEMS, RING_AT = tl.constexpr(3), tl.constexpr(7 * 1024)
-READY_AT, FREE_AT, INDICES_AT = tl.constexpr(16), tl.constexpr(24), tl.constexpr(32)
+READY_AT, FREE_AT, TILE_AT, INDICES_AT = tl.constexpr(16), tl.constexpr(24), tl.constexpr(32), tl.constexpr(48)
 ROW_SCALES_AT, WEIGHTS_AT = tl.constexpr(INDICES_AT + 4 * TALLEST), tl.constexpr(INDICES_AT + 8 * TALLEST)
 ITEM_BYTES = tl.constexpr(INDICES_AT + 12 * TALLEST)
 
@@ -83,6 +83,7 @@ class Sizes(NamedTuple):
     span: tl.tensor  # slabs of an item
     stages: tl.tensor
     stage_bytes: tl.tensor
+    handed: tl.tensor  # row tiles
 
 
 class Item(NamedTuple):

@@ -6,6 +6,7 @@ from ...base import gl, gluon_jit
 from ...moe.tiles import choice_of, row_tile, slot_of
 from ...rounding import widen
 from ..common.barriers import arrive, await_phase, await_signals
+from ..common.handover import await_tile
 from ..common.ptx import first_lanes, ptx, thread_number
 from .layout import (
     FREE_AT,
@@ -13,6 +14,7 @@ from .layout import (
     ITEMS,
     READY_AT,
     ROW_SCALES_AT,
+    TILE_AT,
     WANTED,
     WANTED_THREADS,
     WEIGHTS_AT,
@@ -27,11 +29,12 @@ _TAKE_NUMBER = tl.constexpr("""{
     mov.b32 $0, 0;
     @leader atom.relaxed.gpu.global.add.u32 $0, [$1], 1;
 }""")
-_WRITE_FIELDS = tl.constexpr("""{
+_WRITE_FIELDS = tl.constexpr(f"""{{
     .reg .pred leader;
     setp.eq.b32 leader, $2, 0;
-    @leader st.shared.v4.b32 [$1], {$3, $4, $5, $6};
-}""")
+    @leader st.shared.v4.b32 [$1], {{$3, $4, $5, $6}};
+    @leader st.shared.b32 [$1 + {TILE_AT.value}], $7;
+}}""")
 
 
 @gluon_jit
@@ -49,10 +52,13 @@ def schedule_items(
     place = lane if M.gate is None else (lane & 16) + (lane & 3) * 4 + (lane >> 2 & 3)  # as the loaders read them
     number, turn, rows = gl.program_id(0), 0, 1
     while rows > 0:
-        tile = row_tile(None, table, gl.minimum(number // per_tile, sizes.most_tiles - 1), 0)
-        rows, at = first_lanes(gl.where(number // per_tile < sizes.most_tiles, tile.rows, 0)), item_at(shared, turn)
+        tile_number = number // per_tile
+        if M.gate is None:
+            await_tile(table, tile_number, sizes.handed, sizes.k)
+        tile = row_tile(None, table, gl.minimum(tile_number, sizes.most_tiles - 1), 0)
+        rows, at = first_lanes(gl.where(tile_number < sizes.most_tiles, tile.rows, 0)), item_at(shared, turn)
         await_phase(at + FREE_AT, turn // ITEMS + 1)
-        ptx(_WRITE_FIELDS, (at, lane, rows, tile.expert, tile.first_slot, number % per_tile * sizes.span))
+        ptx(_WRITE_FIELDS, (at, lane, rows, tile.expert, tile.first_slot, number % per_tile * sizes.span, tile_number))
         if rows > 0:
             indices, scales, factors = (), (), ()  # type: tuple, tuple, tuple
             for first in gl.static_range(0, M.tallest, 32):

@@ -10,6 +10,10 @@ from ..grouped import ROOMS, HopperGrouped
 
 _SORT_BYTES = 8e6  # of weights, which take as long to read as a few choices take to sort
 _DIRECT_BYTES = 830e6  # Below these, the grouped kernel's last items leave the card idle for too much of its time.
+_SHARED_DIRECT_BYTES = 600e6  # The same from two choices an expert, where uneven routing has some read twice.
+# Rows of B that the card's blocks hold at once. The down multiply can start on as many weights before those are done.
+_DIRECT_ROWS, _GROUPED_ROWS = 32768, 50688
+_HANDOVER_TOKENS = 2048  # Longer batches gain under 1%, and would keep their copy of the tokens for it.
 
 
 def _direct(projection: Projection, is_sorted: bool) -> HopperDirectExperts:
@@ -19,16 +23,19 @@ def _direct(projection: Projection, is_sorted: bool) -> HopperDirectExperts:
     if projection.fp16 and projection.bits == 16:  # Its decoder leaves no registers for a long unrolled loop.
         return HopperDirectExperts(32, 4, 4) if is_sorted and projection.k % 512 else HopperDirectExperts(32, 8, 2)
     warps = 8 if not is_sorted or projection.k > 4096 else 4 if projection.k > 3072 else 2
-    return HopperDirectExperts(32, warps, 16 // warps, 24)
+    return HopperDirectExperts(32, warps, 16 // warps, 24, 8192)
 
 
 def choose_experts(mixture: Mixture) -> Config:
     share, projections = mixture.share, (mixture.up, mixture.down)
     all_bytes = mixture.experts * sum(p.n * p.k for p in projections) * 17 / 32
     chosen = -math.expm1(mixture.tokens * math.log1p(-min(mixture.top_k / mixture.all_experts, 0.999)))
-    if share <= 4 and chosen * all_bytes <= _DIRECT_BYTES:
+    direct_bytes = _SHARED_DIRECT_BYTES if share > 2 and mixture.activation_bits == 16 else _DIRECT_BYTES
+    if share <= 4 and chosen * all_bytes <= direct_bytes:
         is_sorted = mixture.tokens > 1 and (share - chosen) * all_bytes > _SORT_BYTES  # or some are read twice
-        return Config(8 if is_sorted else 1, _direct(mixture.up, is_sorted), _direct(mixture.down, is_sorted), True)
+        multiplies = _direct(mixture.up, is_sorted), _direct(mixture.down, is_sorted)
+        return Config(8 if is_sorted else 1, *multiplies, True, cdiv(_DIRECT_ROWS, mixture.inner))
     blocks = 2 if share <= 32 else 1
     up, down = (HopperGrouped(cdiv(1024, p.k), blocks) for p in projections)
-    return Config(128 if 32 < share <= 64 else ROOMS[blocks].tallest, up, down, True)
+    handed = cdiv(_GROUPED_ROWS, mixture.inner) if mixture.tokens <= _HANDOVER_TOKENS else 0
+    return Config(128 if 32 < share <= 64 else ROOMS[blocks].tallest, up, down, True, handed)

@@ -1,0 +1,52 @@
+"""How the down multiply starts on its first row tiles while the up multiply still works on its last.
+
+The first few tiles are *handed over*. Their *progress* in the table starts at 1, or at 0 for a tile without rows,
+and the up multiply adds the gated columns that it has written. The down multiply reads nothing else until it has
+either acquired a complete count or waited for the whole launch, as it does for every later tile.
+
+It cannot meet a progress older than the sort's, nor keep a block of the up multiply off the card: it starts only
+once all of those have waited for the sort and let it.
+"""
+
+import triton.language as tl
+
+from ...base import gl, gluon_jit
+from ...moe.tiles import ENTRY, HEADER, PROGRESS
+from .overlap import await_earlier_launches
+from .ptx import ptx
+
+_REPORT = tl.constexpr("""{
+    .reg .pred leader;
+    setp.eq.b32 leader, $3, 0;
+    @leader red.release.gpu.global.add.s32 [$1], $2;
+}""")
+# Spins while the progress is from 1 to $2, and returns whether it is 0. The votes show ptxas that lanes agree.
+_AWAIT = tl.constexpr("""{
+    .reg .pred is;
+    .reg .b32 written;
+    again:
+    ld.acquire.gpu.global.b32 written, [$1];
+    sub.u32 written, written, 1;
+    setp.lt.u32 is, written, $2;
+    vote.sync.any.pred is, is, -1;
+    @is bra.uni again;
+    setp.lt.s32 is, written, 0;
+    vote.sync.any.pred is, is, -1;
+    selp.b32 $0, 1, 0, is;
+}""")
+
+
+@gluon_jit
+def report_columns(table: tl.tensor, tile: tl.tensor, columns: tl.tensor, thread: tl.tensor) -> None:
+    """The threads that wrote them, numbered from 0, have met at a barrier since."""
+    ptx(_REPORT, (table + (HEADER + PROGRESS) + tile * ENTRY, gl.cast(columns, gl.int32), thread))
+
+
+@gluon_jit
+def await_tile(table: tl.tensor, tile: tl.tensor, handed: tl.tensor, columns: tl.tensor) -> None:
+    """Afterwards a warp may read the `tile`'s gated rows, and all that was written before the up multiply."""
+    must_wait = tile >= handed
+    if tile < handed:
+        must_wait = ptx(_AWAIT, (table + (HEADER + PROGRESS) + tile * ENTRY, gl.cast(columns, gl.int32))) != 0
+    if must_wait:
+        await_earlier_launches()
