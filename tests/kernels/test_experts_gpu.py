@@ -57,10 +57,12 @@ def test_random_layers_give_the_right_bits_on_every_call(seed):
         _checked(up, down, routing, gate, 8 if seed % 2 else 16)
 
 
-@pytest.mark.parametrize("tokens", [8, 128, 1024])
-def test_the_down_multiply_never_reads_the_gated_rows_of_the_call_before(tokens):
+@pytest.mark.parametrize(
+    ("experts", "inner", "tokens"), [(32, 512, 8), (16, 2880, 16), (256, 512, 384), (32, 512, 128), (32, 512, 1024)]
+)
+def test_the_down_multiply_never_reads_the_gated_rows_of_the_call_before(experts, inner, tokens):
     """In a graph the launches overlap most, and every call's scratch is the same memory."""
-    (up, down), routings = _projections(32, 4096, 512), [_routing(tokens, 32, 2, 4096) for _ in range(4)]
+    (up, down), routings = _projections(experts, 4096, inner), [_routing(tokens, experts, 2, 4096) for _ in range(4)]
     layer = _checked(up, down, routings[0], rows=slice(8))
     alone = [layer(*routing) for routing in routings]
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

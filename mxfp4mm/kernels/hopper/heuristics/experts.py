@@ -22,7 +22,9 @@ def _direct(projection: Projection, is_sorted: bool) -> HopperDirectExperts:
         return HopperDirectExperts(32, 1, 16) if is_sorted and projection.k <= 512 else HopperDirectExperts(32, 2, 8)
     if projection.fp16 and projection.bits == 16:  # Its decoder leaves no registers for a long unrolled loop.
         return HopperDirectExperts(32, 4, 4) if is_sorted and projection.k % 512 else HopperDirectExperts(32, 8, 2)
-    warps = 8 if not is_sorted or projection.k > 4096 else 4 if projection.k > 3072 else 2
+    # A down multiply that is handed its tiles starts staggered, so only brief blocks keep its last wave short.
+    longest_for_two = 2048 if projection.gate is None and projection.bits == 16 else 3072
+    warps = 8 if not is_sorted or projection.k > 4096 else 4 if projection.k > longest_for_two else 2
     return HopperDirectExperts(32, warps, 16 // warps, 24, 8192)
 
 
@@ -38,4 +40,5 @@ def choose_experts(mixture: Mixture) -> Config:
     blocks = 2 if share <= 32 else 1
     up, down = (HopperGrouped(cdiv(1024, p.k), blocks) for p in projections)
     handed = cdiv(_GROUPED_ROWS, mixture.inner) if mixture.tokens <= _HANDOVER_TOKENS else 0
-    return Config(128 if 32 < share <= 64 else ROOMS[blocks].tallest, up, down, True, handed)
+    block_m = 24 if share <= 4 else 128 if 32 < share <= 64 else ROOMS[blocks].tallest
+    return Config(block_m, up, down, True, handed)
