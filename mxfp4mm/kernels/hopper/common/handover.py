@@ -37,9 +37,14 @@ _AWAIT = tl.constexpr("""{
 
 
 @gluon_jit
+def _progress(table: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    return table + (HEADER + PROGRESS) + tile * ENTRY
+
+
+@gluon_jit
 def report_columns(table: tl.tensor, tile: tl.tensor, columns: tl.tensor, thread: tl.tensor) -> None:
     """The threads that wrote them, numbered from 0, have met at a barrier since."""
-    ptx(_REPORT, (table + (HEADER + PROGRESS) + tile * ENTRY, gl.cast(columns, gl.int32), thread))
+    ptx(_REPORT, (_progress(table, tile), gl.cast(columns, gl.int32), thread))
 
 
 @gluon_jit
@@ -47,6 +52,6 @@ def await_tile(table: tl.tensor, tile: tl.tensor, handed: tl.tensor, columns: tl
     """Afterwards a warp may read the `tile`'s gated rows, and all that was written before the up multiply."""
     must_wait = tile >= handed
     if tile < handed:
-        must_wait = ptx(_AWAIT, (table + (HEADER + PROGRESS) + tile * ENTRY, gl.cast(columns, gl.int32))) != 0
+        must_wait = ptx(_AWAIT, (_progress(table, tile), gl.cast(columns, gl.int32))) != 0
     if must_wait:
         await_earlier_launches()

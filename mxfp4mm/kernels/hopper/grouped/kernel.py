@@ -65,7 +65,7 @@ def _hand_over(table: tl.tensor, item: Item, warpgroup: tl.tensor, sizes: Sizes)
 
 
 @gluon_jit
-def _take_turn(M: tl.constexpr) -> None:
+def _join_stream(M: tl.constexpr) -> None:
     """In the down multiply the scheduler waits for each item's rows, and the other warps wait for it."""
     if M.gate is not None:
         await_earlier_launches()
@@ -158,11 +158,11 @@ def grouped_kernel(
     block_barrier()
     if warp < 4 * WARPGROUPS:
         ptx(_trade_text("inc", M.registers), ())
-        _take_turn(M)
+        _join_stream(M)
         _multiply_items(out, bias, table, shared, warp, sizes, M)
     else:
         ptx(_trade_text("dec", M.other_registers), ())
-        _take_turn(M)
+        _join_stream(M)
         if warp < 5 * WARPGROUPS:
             load_items(a, codes, scales, shared, warp & 3, sizes, M)
         else:
