@@ -11,7 +11,6 @@ from ..submission import (
     axis_index,
     cdiv,
     code_offset,
-    compile_launcher,
     compile_time,
     decode,
     dequantize,
@@ -33,6 +32,7 @@ from ..submission import (
     sum_parts,
     validate,
 )
+from .compiling import compile_launcher
 
 __all__ = [
     "DIMENSION_LIMIT",

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch.nn.functional import pad
 
 from . import hopper
 from .base import INTERPRETED, Plan, aligned, submission
+from .compiling import compile_together
 from .portable import choose_general
 from .problem import Problem, describe
 from .rounding import odd_bfloat16, round_in_torch
@@ -37,20 +39,28 @@ def _gfx950_four_bits(device: torch.device, problem: Problem) -> tuple[Plan, boo
     return plan._replace(run=lambda a, *rest: plan.run(odd_bfloat16(a), *rest)), keep
 
 
+def architecture_of(device: torch.device) -> str:
+    return "interpreter" if INTERPRETED else submission.architecture_of(device)
+
+
+def has_hopper_kernels(architecture: str) -> bool:
+    return architecture == "cuda:90" and not submission.hopper_fault()
+
+
 def _build_plan(device: torch.device, problem: Problem) -> tuple[Plan, bool]:
     """A plan, and whether it is the one to keep."""
     if problem.m == 0:
         return Plan("empty", lambda a, *_: a.new_empty((0, problem.width))), True
-    architecture = "interpreter" if INTERPRETED else submission.architecture_of(device)
+    architecture = architecture_of(device)
     if architecture == "cpu":
         rounded = functools.partial(round_in_torch, bits=problem.activation_bits)
         in_torch = Plan("torch", functools.partial(submission.multiply_in_torch, rounded=rounded))
         return _cut_to_width(in_torch, problem), True
-    fault = submission.hopper_fault() if architecture == "cuda:90" else ""
-    if architecture == "cuda:90" and not fault:
+    if has_hopper_kernels(architecture):
         return hopper.choose(problem).plan(problem), True
     if architecture == "hip:gfx950" and problem.activation_bits == 4:
         return _gfx950_four_bits(device, problem)
+    fault = submission.hopper_fault() if architecture == "cuda:90" else ""
     return choose_general(problem, architecture == "hip:gfx950").plan(problem)._replace(fallback=fault), True
 
 
@@ -74,6 +84,12 @@ def warming_rows(most: int) -> list[int]:
     """Sizes of M that compile all that those up to `most` need. An octave's kernels are those of its two ends."""
     tops = [1 << power for power in range((most - 1).bit_length() + 1)]
     return sorted({rows for top in tops for rows in (top // 2 + 1, top)})
+
+
+def compile_ahead(device: torch.device, problems: Iterable[Problem]) -> None:
+    """Spare the first calls their compiling, where that can be done side by side. `device` must be current."""
+    if has_hopper_kernels(architecture_of(device)):
+        compile_together(functools.partial(hopper.choose(problem).plan, problem) for problem in problems)
 
 
 def multiply(a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, bits: int, width: int | None) -> Tensor:

@@ -17,7 +17,13 @@ from ..kernels.moe.problem import Mixture
 from .gates import gate_of
 
 _PROJECTIONS = ("w13", "w2")
-_warming_tokens = functools.cache(dispatch.warming_tokens)  # A model's layers are alike.
+
+
+@functools.cache  # A model's layers are alike.
+def _compiled_batches(device: torch.device, longest: Mixture) -> list[int]:
+    batches = dispatch.warming_tokens(device, longest)
+    dispatch.compile_ahead(device, (longest._replace(tokens=tokens) for tokens in batches))
+    return batches
 
 
 class Mxfp4mmMoEMethod(Mxfp4MoEMethod):
@@ -73,8 +79,9 @@ class Mxfp4mmMoEMethod(Mxfp4MoEMethod):
     def _compile_kernels(self, layer: Any) -> None:
         ours, dtype, device = self.experts, layer.params_dtype, layer.w2_weight_scale.device
         sizes = layer.top_k, ours.num_experts, self.moe.num_experts, ours.hidden_size, ours.intermediate_size
-        longest = Mixture(self.most_tokens, *sizes, *gate_of(self.moe), ours.activation_bits)  # type: ignore[misc, call-arg]
-        for tokens in _warming_tokens(device, longest):
+        types = dtype, torch.int32, torch.float32, *[dtype if self.moe.has_bias else None] * 2
+        longest = Mixture(self.most_tokens, *sizes, *gate_of(self.moe), ours.activation_bits, *types)  # type: ignore[misc, call-arg]
+        for tokens in _compiled_batches(device, longest):
             routes = torch.full((tokens, layer.top_k), -1, device=device)
             self.apply(layer, routes.new_zeros((tokens, ours.hidden_size), dtype=dtype), routes, routes)
 

@@ -15,6 +15,7 @@ from vllm.model_executor.utils import move_parameter, replace_parameter
 
 from .. import ops
 from ..kernels import dispatch
+from ..kernels.problem import Problem
 from ..linear import Linear, as_activations
 
 
@@ -67,7 +68,11 @@ class Mxfp4mmLinearMethod(LinearMethodBase):
         kind = self.in_features, self.out_features, self.activation_bits, layer.params_dtype, bias is None
         if kind not in self._compiled:
             self._compiled.add(kind)
-            for rows in dispatch.warming_rows(self.most_tokens):
+            (n, code_bytes), heights = layer.weight.shape, dispatch.warming_rows(self.most_tokens)
+            mode = layer.params_dtype, self.activation_bits, None if bias is None else bias.dtype
+            problems = (Problem(rows, n, 2 * code_bytes, self.out_features, *mode) for rows in heights)
+            dispatch.compile_ahead(layer.weight.device, problems)
+            for rows in heights:
                 self.apply(layer, layer.weight.new_zeros((rows, self.in_features), dtype=layer.params_dtype), bias)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:

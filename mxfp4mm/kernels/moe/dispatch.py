@@ -1,12 +1,15 @@
 """From a call to the plans that serve it on a device."""
 
 import functools
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from .. import hopper
-from ..base import INTERPRETED, aligned, submission
+from ..base import aligned
+from ..compiling import compile_together
+from ..dispatch import architecture_of, has_hopper_kernels
 from . import sort
 from .in_torch import run_in_torch
 from .plan import Config, Run, build
@@ -17,18 +20,14 @@ SCRATCH_BYTES = 2**31  # for the rows of one piece of a batch, whose offsets the
 
 
 def choose(mixture: Mixture, architecture: str) -> Config:
-    if architecture == "cuda:90" and not submission.hopper_fault():
+    if has_hopper_kernels(architecture):
         return hopper.choose_experts(mixture)
     return choose_general_experts(mixture, architecture == "hip:gfx950")
 
 
-def _architecture(device: torch.device) -> str:
-    return "interpreter" if INTERPRETED else submission.architecture_of(device)
-
-
 def warming_tokens(device: torch.device, longest: Mixture) -> list[int]:
     """Batches that compile all that those up to the `longest` need."""
-    architecture, shortest = _architecture(device), {}
+    architecture, shortest = architecture_of(device), {}
     for tokens in range(longest.tokens, 0, -1):
         mixture = longest._replace(tokens=tokens)
         config = choose(mixture, architecture)
@@ -36,10 +35,16 @@ def warming_tokens(device: torch.device, longest: Mixture) -> list[int]:
     return sorted(shortest.values())
 
 
+def compile_ahead(device: torch.device, mixtures: Iterable[Mixture]) -> None:
+    """Spare the first calls their compiling, where that can be done side by side. `device` must be current."""
+    if has_hopper_kernels(architecture := architecture_of(device)):
+        compile_together(functools.partial(build, mixture, choose(mixture, architecture)) for mixture in mixtures)
+
+
 @functools.lru_cache(maxsize=4096)
 def plan_for(device: torch.device, mixture: Mixture) -> Run:
     """`device` must be current."""
-    if (architecture := _architecture(device)) == "cpu":
+    if (architecture := architecture_of(device)) == "cpu":
         return functools.partial(run_in_torch, mixture)
     return build(mixture, choose(mixture, architecture))
 

@@ -1,0 +1,52 @@
+"""What is compiled side by side is what serving later asks for."""
+
+import pytest
+import torch
+import triton
+
+from mxfp4mm import Gate, submission
+from mxfp4mm.harness import offline
+from mxfp4mm.kernels import compiling, dispatch, hopper
+from mxfp4mm.kernels.moe import dispatch as expert_dispatch
+from mxfp4mm.kernels.moe.problem import Mixture
+from mxfp4mm.kernels.problem import Problem
+
+DEVICE = torch.device("meta")
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The names of the kernels that Triton lacks when asked, on a Hopper that is not here."""
+    names = []
+    monkeypatch.setattr(triton.knobs.compilation, "listener", lambda src, **_: names.append(src.name))
+    for module in (dispatch, expert_dispatch):
+        monkeypatch.setattr(module, "architecture_of", lambda _: "cuda:90")
+    monkeypatch.setattr(submission, "hopper_fault", lambda: "")
+    return names
+
+
+def test_linear_layers_compile_nothing_afterwards(compiled):
+    problems = [Problem(m, 192, 448, 192, activation_bits=16) for m in (1, 2, 16)]
+    with offline.standing_in(offline.HOPPER, print):
+        dispatch.compile_ahead(DEVICE, problems)
+    ahead = list(compiled)
+    for problem in problems:
+        assert offline.compile_problem(offline.HOPPER, hopper.choose(problem), problem)
+    assert compiled == ahead != []
+
+
+def test_experts_compile_nothing_afterwards(compiled):
+    mixtures = [Mixture(tokens, 2, 6, 6, 192, 448, Gate("silu"), False) for tokens in (1, 40)]
+    with offline.standing_in(offline.HOPPER, print):
+        expert_dispatch.compile_ahead(DEVICE, mixtures)
+    ahead = list(compiled)
+    for mixture in mixtures:
+        assert offline.compile_experts(offline.HOPPER, mixture)
+    assert compiled == ahead != []
+
+
+def test_a_failure_leaves_later_plans_able_to_run():
+    problem = Problem(1, 192, 320, 192, activation_bits=16)
+    with pytest.raises(ZeroDivisionError):
+        compiling.compile_together([lambda: 1 / 0])
+    assert offline.compile_problem(offline.HOPPER, hopper.choose(problem), problem)
