@@ -54,7 +54,7 @@ def store_split(
     splits = (work.shares - work.whole_tiles) // work.split_tiles
     if ptx(_ARRIVES_LAST, (arrivals + (split_tile * gl.num_warps() + warp), splits - 1)) != 0:
         # A band has some rows for every warp, and few enough that the loads of four splits do not spill.
-        ROWS: tl.constexpr = min(BLOCK_M, max(512 * gl.num_warps() // BLOCK_N, 8 * parts.shape[0]))
+        ROWS: tl.constexpr = min(BLOCK_M, max(512 * gl.num_warps() // BLOCK_N, 8 * parts.shape[0], BLOCK_M // 4))
         layout: tl.constexpr = own.type.layout
         for band in range(0, tile.rows, ROWS):
             rows = band + axis_index(ROWS, 1, 3, layout)

@@ -120,8 +120,8 @@ def _persistent(config: HopperPersistent, problem: Problem) -> Counts:
         },
         {"product": problem.m * problem.n * problem.k},  # A busy card lowers its clock.
         {},
-        {"multiplied row": steps * config.block_m},
-        {"step": steps, "step of a row": steps * config.block_m},
+        {"multiplied row": steps * config.height},
+        {"step": steps, "step of a row": steps * config.height},
     )
 
 

@@ -6,12 +6,12 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from ...base import Plan, compile_launcher, gl, require_config
+from ...base import Plan, cdiv, compile_launcher, gl, require_config
 from ...problem import Problem
 from ..common.launch import address, allocator, multiprocessors
 from ..common.shares import Work, divide
 from .kernel import persistent_kernel
-from .layout import ALL_BYTES, BLOCK_N, BOX_ROWS, TALLEST
+from .layout import ALL_BYTES, BLOCK_N, BOX_ROWS, HEIGHT_STEP, SHORTEST, TALLEST
 from .partials import ADDED_ROWS, add_partials_kernel
 
 
@@ -21,6 +21,11 @@ class HopperPersistent:
 
     block_m: int
     splits: int = 1  # of K, for the tiles of the last wave; a second launch adds them
+
+    @property
+    def height(self) -> int:
+        """The rows that a whole tile's MMAs have."""
+        return max(cdiv(self.block_m, HEIGHT_STEP.value) * HEIGHT_STEP.value, SHORTEST.value)
 
     def work(self, problem: Problem) -> Work:
         return divide(problem, self.block_m, BLOCK_N.value, 128, self.splits, True)

@@ -13,6 +13,7 @@ from ..common.ptx import first_lanes
 from ..common.shares import Share, Work, share_at
 
 TALLEST, BLOCK_N, BOX_ROWS = tl.constexpr(256), tl.constexpr(128), tl.constexpr(64)
+SHORTEST, HEIGHT_STEP = tl.constexpr(128), tl.constexpr(32)  # of the MMAs
 STAGES = tl.constexpr(4)
 SCALES_AT, LOADED_AT, ROWS_AT = tl.constexpr(4096), tl.constexpr(4608), tl.constexpr(5120)
 STAGE_BYTES = tl.constexpr(ROWS_AT + 128 * TALLEST)

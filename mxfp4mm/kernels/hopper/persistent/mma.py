@@ -1,37 +1,35 @@
-"""A step's warpgroup MMAs. The sums of rows past their height stay zero."""
+"""The warpgroup MMAs of one group of K."""
 
 import triton.language as tl
 
 from ...base import compile_time, gluon_jit
-from ..common.sums import by_height, mma_text, update
-from .layout import USED_THREADS
+from ..common.sums import mma_text, update
 
 
 @compile_time
-def _step_text(sums: int, fp16: bool, used_threads: int) -> str:
-    """After the sums come sixteen pairs of weights, A's address over 16, the case, and a barrier."""
-    kind, weights = "f16" if fp16 else "bf16", 2 * sums
-    rows, case, used = (f"${weights + 16 + i}" for i in range(3))
-
-    def batch(height: int, quarters: tuple[int, int]) -> str:
-        # ptxas wants one instruction to fit the 128 registers that a thread starts with, so over 192 rows take two.
-        mmas = (
-            mma_text(kind, count, row // 2, weights + 4 * quarter, rows, 8 * row + 2 * quarter)
-            for quarter in quarters
-            for row, count in ((0, min(height, 192)), (192, height - 192))
-            if count > 0
-        )
-        return "".join(mmas) + "wgmma.commit_group.sync.aligned;"
-
-    between = f"wgmma.wait_group.sync.aligned 1; bar.arrive {used}, {used_threads};"
-    heights = range(16, 2 * sums + 1, 16)
-    return by_height(case, {height: batch(height, (0, 1)) + between + batch(height, (2, 3)) for height in heights})
+def _group_text(height: int, group: int, fp16: bool) -> str:
+    """After the sums come eight pairs of weights, and A's address over 16."""
+    # ptxas wants one instruction to fit the 128 registers that a thread starts with, so over 192 rows take two.
+    kind, rows = "f16" if fp16 else "bf16", height if height <= 192 else height // 2
+    mmas = (
+        mma_text(kind, rows, row // 2, height + 4 * half, f"${height + 8}", 8 * row + 4 * group + 2 * half)
+        for half in range(2)
+        for row in range(0, height, rows)
+    )
+    return f"""{{
+        .reg .b64 descriptor;
+        .reg .b32 low;
+        wgmma.fence.sync.aligned;
+        {"".join(mmas)}
+        wgmma.commit_group.sync.aligned;
+        wgmma.wait_group.sync.aligned 1;
+    }}"""
 
 
 @gluon_jit
-def start_step(
-    sums: tl.tuple, weights: tl.tuple, rows_at: tl.tensor, rows: tl.tensor, used: tl.tensor, FP16: tl.constexpr
+def start_group(
+    sums: tl.tuple, weights: tl.tuple, rows_at: tl.tensor, GROUP: tl.constexpr, FP16: tl.constexpr
 ) -> tl.tuple:
-    """Start adding a step of `rows` rows of A. Once the step before has ended, signal the barrier `used`."""
-    weights += (rows_at >> 4, (rows - 1) >> 4, used)
-    return update(_step_text(len(sums), FP16, USED_THREADS), sums, weights)
+    """Start adding a step's first or second group, and wait for the group before."""
+    weights += (rows_at >> 4,)
+    return update(_group_text(2 * len(sums), GROUP, FP16), sums, weights)

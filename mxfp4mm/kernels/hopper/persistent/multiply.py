@@ -3,6 +3,8 @@
 Lane 4 r + c reads rows r and r + 8 of the strip whole, and decodes byte c of each word.
 """
 
+from typing import NamedTuple
+
 import triton.language as tl
 
 from ...base import gl, gluon_jit
@@ -12,12 +14,14 @@ from ..common.barriers import await_phase, await_signals, signal
 from ..common.decoder import LARGEST_PLAIN_SCALE, decode_in_order, wide_type
 from ..common.overlap import await_earlier_launches
 from ..common.ptx import WARP_ANY, ptx, read_four_words, thread_number, to_pair, warp_number
-from ..common.shares import Work
+from ..common.shares import Share, Work
 from ..common.sums import finish_mmas, zero_sums
 from .layout import (
+    HEIGHT_STEP,
     LOADED_AT,
     ROWS_AT,
     SCALES_AT,
+    SHORTEST,
     STAGE_BYTES,
     STAGES,
     SUMMED,
@@ -30,40 +34,63 @@ from .layout import (
     WRITTEN_THREADS,
     own_share,
 )
-from .mma import start_step
+from .mma import start_group
 from .partials import write_partials
+
+
+class _Place(NamedTuple):
+    """Where this lane reads in the ring's first stage."""
+
+    shared: tl.tensor
+    codes: tl.tensor
+    scales: tl.tensor
+    c: tl.tensor
+
+
+@gluon_jit
+def _read(turn: tl.tensor, step: tl.tensor, place: _Place) -> tl.tuple:
+    """Wait for a step's words and scales, both as [group][row]. Bit 1 of `step` picks from the words of scales."""
+    stage = (turn & (STAGES - 1)) * STAGE_BYTES
+    await_phase(place.shared + stage + LOADED_AT, turn.to(gl.uint32) // STAGES)
+    words, scales = (), ()  # type: tuple, tuple
+    for i in gl.static_range(4):
+        scales += (ptx("ld.shared.u8 $0, [$1];", (place.scales + stage + (step & 2) + 32 * i,)),)
+    for i in gl.static_range(4):
+        words += (read_four_words(place.codes + stage + 128 * i),)
+    return words, scales
 
 
 @gluon_jit
 def _decode(words: tl.tuple, scales: tl.tuple, c: tl.tensor, PLAIN: tl.constexpr, FP16: tl.constexpr) -> tl.tuple:
-    """Both come as [group][row]. The pairs go as [group][word][row]."""
-    pairs = ()  # type: tuple
-    for group in gl.static_range(0, 4, 2):
-        top = decode_in_order(words[group], c, scales[group], PLAIN, wide_type(16, FP16))
-        low = decode_in_order(words[group + 1], c, scales[group + 1], PLAIN, wide_type(16, FP16))
-        for word in gl.static_range(4):
-            pairs += (top[word], low[word])
-    return pairs
+    """One group of two rows, as pairs [word][row]."""
+    top = decode_in_order(words[0], c, scales[0], PLAIN, wide_type(16, FP16))
+    low = decode_in_order(words[1], c, scales[1], PLAIN, wide_type(16, FP16))
+    return top[0], low[0], top[1], low[1], top[2], low[2], top[3], low[3]
 
 
 @gluon_jit
-def _step(
-    sums: tl.tuple, turn: tl.tensor, step: tl.tensor, tile: Tile, shared: tl.tensor, own: tl.tuple, FP16: tl.constexpr
-) -> tl.tuple:
-    """`own` is this lane's place in a stage. Bit 1 of `step` picks its bytes from the words of scales."""
-    codes_at, scales_at, c = own
-    stage = shared + (turn & (STAGES - 1)) * STAGE_BYTES
-    await_phase(stage + LOADED_AT, turn.to(gl.uint32) // STAGES)
-    words, scales = (), ()  # type: tuple, tuple
-    for i in gl.static_range(4):
-        scales += (ptx("ld.shared.u8 $0, [$1];", (stage + scales_at + (step & 2) + 32 * i,)),)
-    for i in gl.static_range(4):
-        words += (read_four_words(stage + codes_at + 128 * i),)
-    largest = gl.maximum(gl.maximum(scales[0], scales[1]), gl.maximum(scales[2], scales[3]))
-    weights = _decode(words, scales, c, True, FP16)
-    if ptx(WARP_ANY, ((largest > LARGEST_PLAIN_SCALE).to(gl.int32),)) != 0:
-        weights = _decode(words, scales, c, False, FP16)
-    return start_step(sums, weights, stage + ROWS_AT, tile.rows, USED + (turn - 1 & (STAGES - 1)), FP16)
+def _sum_share(share: Share, turn: tl.tensor, place: _Place, HEIGHT: tl.constexpr, FP16: tl.constexpr) -> tl.tuple:
+    """The MMAs of one group run while the next is decoded."""
+    READS_EARLY: tl.constexpr = HEIGHT > 192  # Shorter steps leave the loaders less time, and would wait for them.
+    sums, following = zero_sums(HEIGHT), _read(turn, share.first_step, place)
+    for step in range(share.steps):
+        words, scales = following
+        ahead = gl.minimum(step + 1, share.steps - 1)
+        largest = gl.maximum(gl.maximum(scales[0], scales[1]), gl.maximum(scales[2], scales[3]))
+        is_large = ptx(WARP_ANY, ((largest > LARGEST_PLAIN_SCALE).to(gl.int32),)) != 0
+        rows_at = place.shared + (turn + step & (STAGES - 1)) * STAGE_BYTES + ROWS_AT
+        for row in gl.static_range(0, 4, 2):
+            weights = _decode(words[row : row + 2], scales[row : row + 2], place.c, True, FP16)
+            if is_large:
+                weights = _decode(words[row : row + 2], scales[row : row + 2], place.c, False, FP16)
+            if row == 2 and READS_EARLY:
+                following = _read(turn + ahead, share.first_step + ahead, place)
+            sums = start_group(sums, weights, rows_at, row // 2, FP16)
+            if row == 0:
+                signal(USED + (turn + step - 1 & (STAGES - 1)), USED_THREADS)
+        if not READS_EARLY:
+            following = _read(turn + ahead, share.first_step + ahead, place)
+    return finish_mmas(sums)
 
 
 @gluon_jit
@@ -72,7 +99,7 @@ def _hand_over(sums: tl.tuple, biases: tl.tuple, tile: Tile, shared: tl.tensor, 
     lane, warp = thread_number() & 31, warp_number()
     await_signals(WRITTEN + warp // 4, WRITTEN_THREADS)
     at = shared + SUMS_AT + (lane // 16 * 8 + lane % 8) * 256 + ((2 * warp + lane // 8 % 2) ^ lane % 8) * 16
-    for row in gl.static_range(0, TALLEST, 16):
+    for row in gl.static_range(0, 2 * len(sums), 16):
         if row < tile.rows:
             operands = (at + 256 * row,)  # type: tuple
             for i in gl.static_range(4):
@@ -87,24 +114,24 @@ def _hand_over(sums: tl.tuple, biases: tl.tuple, tile: Tile, shared: tl.tensor, 
 @gluon_jit
 def multiply_tiles(bias: tl.tensor, partials: tl.tensor, shared: tl.tensor, work: Work, FP16: tl.constexpr) -> None:
     lane, warp, turn = thread_number() & 31, warp_number(), 0
-    own = warp * 512 + lane // 4 * 16, SCALES_AT + warp // 2 * 128 + lane // 4 * 4 + warp % 2, lane % 4
+    scales_at = SCALES_AT + warp // 2 * 128 + lane // 4 * 4 + warp % 2
+    place = _Place(shared, shared + warp * 512 + lane // 4 * 16, shared + scales_at, lane % 4)
     for stage in gl.static_range(STAGES - 1):  # Each turn frees the stage before its own, the first turn too.
         signal(USED + stage, USED_THREADS)
     await_earlier_launches()
     for number in range(gl.program_id(0), work.shares, gl.num_programs(0)):
-        tile, first_step, steps = own_share(number, work)
-        sums, biases = zero_sums(TALLEST), ()  # type: tuple, tuple
+        share = own_share(number, work)
+        tile, biases = share.tile, ()  # type: Tile, tuple
         for row in gl.static_range(0, 0 if bias is None else 16, 8):
             biases += (load_bias(bias, tile, 16 * warp + row + lane // 4, True),)
-        for step in range(0, steps - 1, 2):  # In twos, because MMAs in flight hold on to their weights' registers.
-            for i in gl.static_range(2):
-                sums = _step(sums, turn + step + i, first_step + step, tile, shared, own, FP16)
-        if steps % 2 == 1:
-            sums = _step(sums, turn + steps - 1, first_step + steps - 1, tile, shared, own, FP16)
-        sums = finish_mmas(sums)
-        if number < work.whole_tiles:
-            _hand_over(sums, biases, tile, shared, FP16)
-        else:
-            write_partials(partials, sums, biases, number - work.whole_tiles, tile, work)
-        turn += steps
+        needed = gl.maximum(tile.rows + HEIGHT_STEP - 1 & -HEIGHT_STEP, SHORTEST)
+        # Each height has its own loop, and its own end: if the sums met again, ptxas would wait for every MMA.
+        for height in gl.static_range(SHORTEST, TALLEST + 1, HEIGHT_STEP):
+            if needed == height:
+                sums = _sum_share(share, turn, place, height, FP16)
+                if number < work.whole_tiles:
+                    _hand_over(sums, biases, tile, shared, FP16)
+                else:
+                    write_partials(partials, sums, biases, number - work.whole_tiles, tile, work)
+        turn += share.steps
     signal(USED + (turn - 1 & (STAGES - 1)), USED_THREADS)

@@ -9,7 +9,7 @@ from ..common.overlap import await_earlier_launches, let_next_launch_start, pref
 from ..common.ptx import SYNC_ANY, ptx, thread_number, warp_number
 from ..common.shares import UNSPECIALISED, Work, share_at
 from ..common.store import store_parts, store_split
-from .rings import Place, Source, fill_rings, init_slab_barriers
+from .rings import Place, Source, copy_token_scales, fill_rings, init_slab_barriers, read_token_scales
 from .steps import cheap_sums, general_sums
 
 
@@ -29,11 +29,6 @@ def _as_parts(own: tl.tuple, T: tl.constexpr) -> tl.tensor:
     """The threads' sums as [part, row, column]."""
     sums = _joined(own).reshape(T.parts, T.block_n // 32, 2, 8, 4, T.block_m // 8, 2, 2)
     return sums.permute(0, 5, 4, 7, 1, 6, 2, 3).reshape(T.parts, T.block_m, T.block_n)
-
-
-@gluon_jit
-def _token_scales(at: tl.tensor) -> tl.tuple:
-    return gl.inline_asm_elementwise("ld.global.v2.f32 {$0, $1}, [$2];", "=f,=f,l", [at], (gl.float32,) * 2, False, 1)
 
 
 @gluon_jit
@@ -102,21 +97,21 @@ def staged_kernel(
     source = Source(a, codes, codes + 8 * k, scales, first_chunk, filled_steps, own_steps, slab_steps)
     init_slab_barriers(T)
     await_earlier_launches()
+    token_scales += tile.first_row
+    if T.bits == 8:
+        copy_token_scales(token_scales, place, T)
     fill_rings(source, place, T)
     if bias is not None:  # There are no registers to hold it until the end.
         ptx("prefetch.global.L2 [$1];", (bias + gl.minimum(tile.first_column + strips + (thread & 31), width - 1),))
 
-    token_scales += tile.first_row
-    sums, units, misfit = cheap_sums(source, place, T)
+    unscaled, units, misfit = cheap_sums(source, place, T)
+    sums = ()  # type: tuple
+    for row in gl.static_range(0, T.block_m, 8):
+        tokens = read_token_scales(row, place, T) if T.bits == 8 else (1.0, 1.0)
+        for i in gl.static_range(4):
+            sums += (unscaled[row // 2 + i] * units[i // 2] * tokens[i % 2],)
     if ptx(SYNC_ANY, (misfit.to(gl.int32),)) != 0:
         sums = general_sums(token_scales, source, place, T)
-    else:
-        scaled = ()  # type: tuple
-        for row in gl.static_range(0, T.block_m, 8):
-            tokens = _token_scales(token_scales + 2 * (thread & 3) + row) if T.bits == 8 else (1.0, 1.0)
-            for i in gl.static_range(4):
-                scaled += (sums[row // 2 + i] * units[i // 2] * tokens[i % 2],)
-        sums = scaled
     if bias is not None:
         top, biased = (thread_number() & (2 * T.block_n - 64)) // 2 + (thread_number() >> 2 & 15), ()  # type: tl.tensor, tuple
         biases = load_bias(bias, tile, top, part == 0), load_bias(bias, tile, top + 16, part == 0)

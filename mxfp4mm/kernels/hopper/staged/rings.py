@@ -130,6 +130,23 @@ def copy_slabs(source: Source, step: tl.tensor, stage: tl.tensor, place: Place, 
 
 
 @gluon_jit
+def copy_token_scales(token_scales: tl.tensor, place: Place, T: tl.constexpr) -> None:
+    """They arrive with the first stage of B, and wait in A's spare stage, which only the general decoder writes."""
+    for first in gl.static_range(0, T.block_m, 32 * gl.num_warps()):
+        row = first + place.thread
+        if row < T.block_m:
+            to = place.shared + T.stages * T.a_stage_bytes + 4 * row
+            ptx("cp.async.ca.shared.global [$1], [$2], 4;", (to, token_scales + row))
+
+
+@gluon_jit
+def read_token_scales(first: tl.tensor, place: Place, T: tl.constexpr) -> tl.tuple:
+    """Those of this lane's two rows among the eight from `first`."""
+    at = place.shared + T.stages * T.a_stage_bytes + 8 * (place.thread & 3) + 4 * first
+    return gl.inline_asm_elementwise("ld.shared.v2.f32 {$0, $1}, [$2];", "=f,=f,r", [at], (gl.float32,) * 2, False, 1)
+
+
+@gluon_jit
 def fill_rings(source: Source, place: Place, T: tl.constexpr) -> None:
     """Each step refills the slabs of the stage before its own, the first step too."""
     for stage in gl.static_range(T.stages - 1):
