@@ -71,7 +71,7 @@ def _decode(words: tl.tuple, scales: tl.tuple, c: tl.tensor, PLAIN: tl.constexpr
 @gluon_jit
 def _sum_share(share: Share, turn: tl.tensor, place: _Place, HEIGHT: tl.constexpr, FP16: tl.constexpr) -> tl.tuple:
     """The MMAs of one group run while the next is decoded."""
-    READS_EARLY: tl.constexpr = HEIGHT > 192  # Shorter steps leave the loaders less time, and would wait for them.
+    READS_EARLY: tl.constexpr = HEIGHT > 192  # Shorter tiles are faster if they start all MMAs before they wait.
     sums, following = zero_sums(HEIGHT), _read(turn, share.first_step, place)
     for step in range(share.steps):
         words, scales = following
