@@ -8,7 +8,7 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 
-from ..kernels.base import submission
+from ..kernels.dispatch import has_hopper_kernels
 from .policy import architecture
 
 logger = init_logger("vllm.plugins.mxfp4mm")  # vLLM shows only the loggers below its own.
@@ -36,7 +36,7 @@ class Report(nn.Module):
         self.config, self.quant_method = config, _Writer()
         self.verdicts: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
         gpu = architecture()
-        self.is_portable = gpu != "cpu" and (gpu != "cuda:90" or bool(submission.hopper_fault()))
+        self.is_portable = gpu != "cpu" and not has_hopper_kernels(gpu)
 
     @classmethod
     def note(cls, config: Any, layer: nn.Module, prefix: str, verdict: str) -> None:

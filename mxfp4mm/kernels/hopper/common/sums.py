@@ -39,6 +39,19 @@ def mma_text(
 
 
 @compile_time
+def one_in_flight(mmas: str) -> str:
+    """Start the `mmas` as a batch, and wait for the batch before."""
+    return f"""{{
+        .reg .b64 descriptor;
+        .reg .b32 low;
+        wgmma.fence.sync.aligned;
+        {mmas}
+        wgmma.commit_group.sync.aligned;
+        wgmma.wait_group.sync.aligned 1;
+    }}"""
+
+
+@compile_time
 def by_height(case: str, bodies: Mapping[int, str], opening: str = "") -> str:
     """Run number `case` of the `bodies`."""
     cases = (f"height{height}: wgmma.fence.sync.aligned; {body} bra.uni done;" for height, body in bodies.items())

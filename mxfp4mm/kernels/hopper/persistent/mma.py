@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from ...base import compile_time, gluon_jit
-from ..common.sums import mma_text, update
+from ..common.sums import mma_text, one_in_flight, update
 
 
 @compile_time
@@ -16,14 +16,7 @@ def _group_text(height: int, group: int, fp16: bool) -> str:
         for half in range(2)
         for row in range(0, height, rows)
     )
-    return f"""{{
-        .reg .b64 descriptor;
-        .reg .b32 low;
-        wgmma.fence.sync.aligned;
-        {"".join(mmas)}
-        wgmma.commit_group.sync.aligned;
-        wgmma.wait_group.sync.aligned 1;
-    }}"""
+    return one_in_flight("".join(mmas))
 
 
 @gluon_jit

@@ -16,7 +16,7 @@ from ..common.decoder import (
     wide_type,
 )
 from ..common.ptx import block_barrier, hopper, ptx, read_four_words
-from ..common.sums import finish_mmas, mma_text, update, zero_sums
+from ..common.sums import finish_mmas, mma_text, one_in_flight, update, zero_sums
 from .rings import Place, Source, Weights, await_slabs, copy_slabs, copy_weights, fill_rings, read_weights
 
 # Bytes $3 of the e4m3 words $1 and $2, times $4, as a pair of bf16.
@@ -43,14 +43,7 @@ def _batch_text(kind: str, rows: int, first: int, count: int) -> str:
         mma_text(kind, rows, 0, rows + 4 * i, a, place // 2 * 4 * rows + place % 2 * 2, "1", 512, 64)
         for i, place in enumerate(range(first, first + count))
     )
-    return f"""{{
-        .reg .b64 descriptor;
-        .reg .b32 low;
-        wgmma.fence.sync.aligned;
-        {"".join(mmas)}
-        wgmma.commit_group.sync.aligned;
-        wgmma.wait_group.sync.aligned 1;
-    }}"""
+    return one_in_flight("".join(mmas))
 
 
 @gluon_jit
