@@ -52,7 +52,7 @@ def one_in_flight(mmas: str) -> str:
 
 
 @compile_time
-def by_height(case: str, bodies: Mapping[int, str], opening: str = "") -> str:
+def by_height(case: str, bodies: Mapping[int, str], opening: str) -> str:
     """Run number `case` of the `bodies`."""
     cases = (f"height{height}: wgmma.fence.sync.aligned; {body} bra.uni done;" for height, body in bodies.items())
     return f"""{{

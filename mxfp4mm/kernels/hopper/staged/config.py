@@ -43,7 +43,8 @@ class HopperStaged:
         layer = problem.layer
         a_stage = (128 if layer.bits == 8 else 256) * self.parts * self.block_m
         b_stage = THREAD_WEIGHT_BYTES.value * 32 * self.warps
-        b_ring = a_stage * (self.stages + (layer.bits == 8))  # The extra stage is for turning to 16 bits.
+        spare_stage = a_stage * self.stages
+        b_ring = spare_stage + a_stage * (layer.bits == 8)  # The spare stage is for turning to 16 bits.
         barriers = max(b_ring + self.stages * b_stage, 4 * self.parts * self.block_m * self.block_n)
         like = problem._replace(m=power_of_two(problem.m, 8, 1 << 20))  # so that few kernels serve all M
         if self.work(like).shares <= multiprocessors():
@@ -53,7 +54,7 @@ class HopperStaged:
         whole = layer.k % (128 * self.parts) == 0 and layer.n % self.block_n == 0
         tiles = self.block_m, self.block_n, self.parts, self.stages
         mode = (16, layer.fp16) if layer.bits == 16 else (8 if layer.bits == 8 else 16, False)  # 4 bits come as bf16.
-        return Tiling(*mode, *tiles, whole, a_stage, b_stage, b_ring, barriers, shared_bytes)
+        return Tiling(*mode, *tiles, whole, a_stage, b_stage, spare_stage, b_ring, barriers, shared_bytes)
 
     def kernel(self, problem: Problem) -> Hashable:
         """Equal for the configs that share a compiled kernel, given the types."""

@@ -26,6 +26,7 @@ class Tiling:
     whole: bool  # no tile reaches past N or K
     a_stage_bytes: int
     b_stage_bytes: int
+    spare_stage: int  # where A's ring ends; only 8 bits have a stage there
     b_ring: int
     barriers: int
     shared_bytes: int
@@ -135,14 +136,14 @@ def copy_token_scales(token_scales: tl.tensor, place: Place, T: tl.constexpr) ->
     for first in gl.static_range(0, T.block_m, 32 * gl.num_warps()):
         row = first + place.thread
         if row < T.block_m:
-            to = place.shared + T.stages * T.a_stage_bytes + 4 * row
+            to = place.shared + T.spare_stage + 4 * row
             ptx("cp.async.ca.shared.global [$1], [$2], 4;", (to, token_scales + row))
 
 
 @gluon_jit
 def read_token_scales(first: tl.tensor, place: Place, T: tl.constexpr) -> tl.tuple:
     """Those of this lane's two rows among the eight from `first`."""
-    at = place.shared + T.stages * T.a_stage_bytes + 8 * (place.thread & 3) + 4 * first
+    at = place.shared + T.spare_stage + 8 * (place.thread & 3) + 4 * first
     return gl.inline_asm_elementwise("ld.shared.v2.f32 {$0, $1}, [$2];", "=f,=f,r", [at], (gl.float32,) * 2, False, 1)
 
 

@@ -68,7 +68,7 @@ def _widen_slabs(stage: tl.tensor, U: tl.constexpr, token_scales: tl.tensor, pla
         scale = gl.load(token_scales + (half >> 1 & T.block_m - 1)).to(gl.int32, bitcast=True)
         pieces = read_four_words(at + stage * T.a_stage_bytes), read_four_words((at ^ 16) + stage * T.a_stage_bytes)
         for p in gl.static_range(2):
-            operands = ((at ^ 16 * p) + T.stages * T.a_stage_bytes,)  # type: tuple
+            operands = ((at ^ 16 * p) + T.spare_stage,)  # type: tuple
             for c in gl.static_range(4):
                 operands += (
                     ptx(_WIDEN_PAIR, (pieces[0][c], pieces[1][c], gl.to_tensor(0x40 + 0x11 * (2 * U + p)), scale)),
