@@ -1010,16 +1010,7 @@ def hopper_fault() -> str:
 def _hopper_plan(m: int, n: int, k: int) -> Plan:
     if fault := hopper_fault():
         return choose_portable(m, n, k).build(m, n, k)._replace(fallback=fault)
-    return _hopper_kernels().choose_hopper(m, n, k).build(m, n, k)
-
-
-def __getattr__(name: str) -> Any:
-    """`HopperDirect`, `HOPPER_TABLE` and their kin can be imported from here, and so can the union `Config`."""
-    if name == "Config":
-        return Portable | Aiter | Gfx950 | _hopper_kernels().HopperConfig
-    if "hopper" in name.lower() and name in _hopper_kernels().__all__:
-        return getattr(_hopper_kernels(), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _hopper_kernels().submission_plan(m, n, k)
 
 
 # ------------------------------------------------------------------------------------------------

@@ -23,11 +23,11 @@ from .export import require_new_file, write_new_file
 _REPLAYS, _COLD_RUNS = 3, 8
 
 
-def _compile(problem: Problem, config: hopper.ServingConfig) -> None:
+def _compile(problem: Problem, config: hopper.HopperConfig) -> None:
     offline.compile_problem(offline.HOPPER, config, problem)
 
 
-def _time(case: Case, problem: Problem, configs: Sequence[hopper.ServingConfig]) -> list[float]:
+def _time(case: Case, problem: Problem, configs: Sequence[hopper.HopperConfig]) -> list[float]:
     runs = [config.plan(problem).run for config in configs]
     if problem.activation_bits == 4:
         alone = [Contender("", lambda data, run=run: partial(run, data[0], *data[3:]), False) for run in runs]  # type: ignore[misc]

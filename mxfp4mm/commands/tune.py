@@ -19,6 +19,7 @@ from ..harness.cases import Case
 from ..harness.offline import Config, settle_cache_keys
 from ..harness.timing import Contender, time_side_by_side
 from ..kernels import hopper
+from ..kernels.problem import Problem
 from ..submission import Aiter, Gfx950, Portable, Shape
 
 _SPLITS = (1, 2, 4, 7, 8, 14)
@@ -33,7 +34,8 @@ def candidates(target: GPUTarget, shape: Shape) -> tuple[str, list[Config]]:
     m, n, k = shape
     found: list[Config]
     if target == offline.HOPPER:
-        table, found = "HOPPER_TABLE", [hopper.choose_hopper(*shape), *hopper.hopper_candidates(*shape)]
+        problem = Problem(m, n, k, n)
+        table, found = "HOPPER_TABLE", [hopper.choose(problem, alone=True), *hopper.ranked(problem)]
     elif target == offline.GFX950:
         table, found = "GFX950_TABLE", [*submission.gfx950_candidates(*shape), submission.native_gfx950(*shape)]
         if Aiter.serves(*shape):
@@ -70,7 +72,7 @@ def race(configs: Sequence[Config], case: Case, runs: int) -> dict[Config, float
     entrants = {}
     for config in configs:
         try:
-            multiply = config.build(*case.shape).run
+            multiply = offline.plan_of(config, case.shape).run
         except triton.OutOfResources as error:
             tqdm.write(f"dropped {config}: {error}", sys.stderr)
             continue

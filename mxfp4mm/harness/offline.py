@@ -11,13 +11,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from .. import submission
-from ..kernels.hopper import HopperConfig, ServingConfig
+from ..kernels.hopper import HopperConfig
 from ..kernels.moe.dispatch import choose
 from ..kernels.moe.plan import build
 from ..kernels.moe.problem import Mixture, Weights
 from ..kernels.portable import General
 from ..kernels.problem import Problem
-from ..submission import Aiter, Gfx950, Portable, Shape, padded_scale_shape
+from ..submission import Aiter, Gfx950, Plan, Portable, Shape, padded_scale_shape
 
 Config = Portable | Aiter | Gfx950 | HopperConfig
 GFX950 = GPUTarget("hip", "gfx950", 64)
@@ -91,6 +91,11 @@ def standing_in(target: GPUTarget, on_launch: Callable[[Launch], None]) -> Itera
         triton.runtime.driver.set_active(None)
 
 
+def plan_of(config: Config, shape: Shape) -> Plan:
+    """For the leaderboard's task."""
+    return config.plan(Problem(*shape, shape[1])) if isinstance(config, HopperConfig) else config.build(*shape)
+
+
 def compile_launches(target: GPUTarget, config: Config, shape: Shape) -> list[Launch]:
     """Compile what `config` launches for `shape`. Nothing runs, and no memory is allocated."""
     m, n, k = shape
@@ -98,11 +103,11 @@ def compile_launches(target: GPUTarget, config: Config, shape: Shape) -> list[La
     codes = a.new_empty((n, k // 2), dtype=torch.uint8)
     launches: list[Launch] = []
     with standing_in(target, launches.append):
-        config.build(m, n, k).run(a, codes, codes.new_empty(padded_scale_shape(n, k)))
+        plan_of(config, shape).run(a, codes, codes.new_empty(padded_scale_shape(n, k)))
     return launches
 
 
-def compile_problem(target: GPUTarget, config: ServingConfig | General, problem: Problem) -> list[Launch]:
+def compile_problem(target: GPUTarget, config: HopperConfig | General, problem: Problem) -> list[Launch]:
     """As `compile_launches`, for a config of the package."""
     meta = partial(torch.empty, device="meta")
     a, codes = meta(problem.m, problem.k, dtype=problem.dtype), meta(problem.n, problem.k // 2, dtype=torch.uint8)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from ..kernels.hopper import HopperDirect, HopperPersistent, HopperStaged, ServingConfig
+from ..kernels.hopper import HopperConfig, HopperDirect, HopperPersistent, HopperStaged
 from ..kernels.hopper.heuristics.candidates import candidates
 from ..kernels.problem import ACTIVATION_BITS, Problem
 from .cases import InputError, parse_shape
@@ -20,7 +20,7 @@ _KERNELS: dict[str, type] = {"direct": HopperDirect, "staged": HopperStaged, "pe
 
 class Timed(NamedTuple):
     problem: Problem
-    config: ServingConfig
+    config: HopperConfig
     microseconds: float
 
 
@@ -35,7 +35,7 @@ def as_csv(timings: Iterable[Timed]) -> str:
 
 
 @functools.lru_cache(maxsize=1)
-def _candidates(problem: Problem) -> set[ServingConfig]:
+def _candidates(problem: Problem) -> set[HopperConfig]:
     return set(candidates(problem))
 
 
@@ -49,6 +49,8 @@ def _parse(row: list[str]) -> Timed:
     if not 0 < float(microseconds) < math.inf:
         raise ValueError(f"{microseconds} is not a time")
     kinds, texts = [field.type for field in dataclasses.fields(_KERNELS[kernel])], fields.split()
+    if kernel == "staged" and len(texts) == len(kinds) + 1:  # Version 0.2 saved an idle field before the last.
+        del texts[-2]
     if len(texts) != len(kinds):
         raise ValueError(f"a {kernel} config has {len(kinds)} fields, not {len(texts)}")
     config = _KERNELS[kernel](

@@ -54,6 +54,11 @@ def test_timings_survive_a_spreadsheet_and_being_joined(tmp_path):
     assert saved_timings.read(tmp_path / "saved.csv") == timings * 2
 
 
+def test_timings_that_version_0_2_saved_still_open(tmp_path):
+    (tmp_path / "old.csv").write_text(HEAD + "16,34816,5120,16,staged,16 64 1 8 3 0 1,40")
+    assert saved_timings.read(tmp_path / "old.csv")[0].config == hopper.HopperStaged(16, 64, 1, 8, 3, last_wave=True)
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

@@ -12,9 +12,10 @@ from mxfp4mm import submission
 from mxfp4mm.commands import tune
 from mxfp4mm.harness import offline, resources
 from mxfp4mm.kernels import hopper
+from mxfp4mm.kernels.hopper import HOPPER_TABLE, HopperDirect, HopperStaged
 from mxfp4mm.kernels.portable import choose_general
 from mxfp4mm.kernels.problem import Problem
-from mxfp4mm.submission import GFX950_TABLE, HOPPER_TABLE, Aiter, HopperStaged
+from mxfp4mm.submission import GFX950_TABLE, Aiter
 
 AMPERE, MI300 = GPUTarget("cuda", 80, 32), GPUTarget("hip", "gfx942", 64)
 OTHER_SHAPES = [(1, 2880, 2880), (48, 4096, 14336), (4096, 4096, 4096)]
@@ -26,12 +27,12 @@ CONFIGS = [
         for config in submission.gfx950_candidates(*shape)
         if config != Aiter()
     ),
-    *((offline.HOPPER, shape, submission.choose_hopper(*shape)) for shape in OTHER_SHAPES),
+    *((offline.HOPPER, shape, hopper.choose(Problem(*shape, shape[1]), alone=True)) for shape in OTHER_SHAPES),
     *((offline.GFX950, shape, submission.native_gfx950(*shape)) for shape in OTHER_SHAPES),
     *((offline.GFX950, shape, submission.choose_portable(*shape, scaled_dot=True)) for shape in OTHER_SHAPES),
     (offline.HOPPER, OTHER_SHAPES[0], submission.choose_portable(*OTHER_SHAPES[0])),
-    (offline.HOPPER, (16, 320, 2880), HopperStaged(16, 128, 2, 3, 3, fused=True)),
-    (offline.HOPPER, (300, 320, 2880), HopperStaged(256, 128, 1, 2, 3, False)),
+    (offline.HOPPER, (16, 320, 2880), HopperStaged(16, 128, 2, 3, 3)),
+    (offline.HOPPER, (300, 320, 2880), HopperStaged(256, 128, 1, 2, 3)),
 ]
 
 
@@ -52,8 +53,8 @@ def test_compiles_and_on_the_runners_triton_without_spills(target, shape, config
     ("target", "config", "fault"),
     [
         (offline.GFX950, submission.Gfx950(32, 4, 16, 8), "spills"),
-        (offline.HOPPER, submission.HopperDirect(16, 64, 32), "spills"),
-        (offline.HOPPER, submission.HopperDirect(24, 16, 8), "does not compile"),
+        (offline.HOPPER, HopperDirect(16, 64, 32), "spills"),
+        (offline.HOPPER, HopperDirect(24, 16, 8), "does not compile"),
     ],
 )
 def test_the_tuner_drops_what_spills_or_fails(target, config, fault):

@@ -12,6 +12,8 @@ import triton.language as tl
 import mxfp4mm
 from mxfp4mm import reference, submission
 from mxfp4mm.harness import cases, entry
+from mxfp4mm.harness.offline import plan_of
+from mxfp4mm.kernels import hopper
 from mxfp4mm.kernels.hopper import HopperDirect, HopperPersistent, HopperStaged
 from mxfp4mm.kernels.hopper.common import launch
 from mxfp4mm.kernels.problem import Problem
@@ -43,15 +45,15 @@ def test_random_shapes(seed):
 def test_random_hopper_candidates(seed):
     draw = random.Random(seed)
     shape = _random_shape(draw)
-    config = draw.choice(list(submission.hopper_candidates(*shape)))
+    config = draw.choice(hopper.ranked(Problem(*shape, shape[1])))
     data = varied(*shape, seed, "cuda")
-    assert_right(data, config.build(*shape).run(data[0], *data[3:]))
+    assert_right(data, plan_of(config, shape).run(data[0], *data[3:]))
 
 
 @needs_hopper
 def test_a_direct_step_shorter_than_a_run_of_scales():
     data = varied(3, 64, 1216, device="cuda")
-    assert_right(data, submission.HopperDirect(8, 32, 2).build(3, 64, 1216).run(data[0], *data[3:]))
+    assert_right(data, plan_of(HopperDirect(8, 32, 2), (3, 64, 1216)).run(data[0], *data[3:]))
 
 
 def _check_on_two_streams(multiply, shape):
@@ -87,7 +89,7 @@ def test_two_streams_at_once(case):
     ],
 )
 def test_splits_add_to_the_same_bits_whichever_ends_first(shape, tiles):
-    run = submission.HopperStaged(*tiles, stages=3, fused=False).build(*shape).run
+    run = plan_of(HopperStaged(*tiles, stages=3), shape).run
     _check_on_two_streams(lambda data: run(data[0], *data[3:]), shape)
 
 
@@ -105,7 +107,7 @@ def _copy_late(source, target, BLOCK: tl.constexpr):
 @pytest.mark.parametrize(
     "config",
     [
-        HopperStaged(64, 64, 2, 1, 3, False),
+        HopperStaged(64, 64, 2, 1, 3),
         HopperStaged(16, 64, 1, 2, 3),
         HopperStaged(16, 64, 1, 4, 3),
         HopperDirect(16, 32, 8, 32, 2, True),

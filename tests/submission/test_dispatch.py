@@ -11,12 +11,19 @@ from triton.backends.compiler import GPUTarget
 
 from mxfp4mm import submission
 from mxfp4mm.harness import cases, offline
-from mxfp4mm.submission import Gfx950, HopperDirect, HopperStaged, Portable
+from mxfp4mm.kernels import hopper
+from mxfp4mm.kernels.hopper import HopperDirect, HopperStaged
+from mxfp4mm.kernels.problem import Problem
+from mxfp4mm.submission import Gfx950, Portable
 
 from ..support.inputs import assert_right, varied
 from ..support.paths import dispatching
 
 SHAPES = [(4, 64, 512), (16, 128, 7168), (200, 256, 1536)]
+
+
+def _choose_hopper(m, n, k):
+    return hopper.choose(Problem(m, n, k, n), alone=True)
 
 
 def _bytes(*shape, device="cpu"):
@@ -83,22 +90,22 @@ def test_threads_at_once(device, shape):
         (Portable(16, 64, 16, 4, 1), "block_k"),
         (Portable(16, 64, 128, 4, 0), "splits"),
         (HopperDirect(8, 128, 8), "block_n"),
-        (HopperStaged(16, 32, 2, 1, 3, False), "block_n"),
-        (HopperStaged(16, 64, 3, 1, 3, False), "parts"),
-        (HopperStaged(16, 64, 1, 1, 1, False), "stages"),
+        (HopperStaged(16, 32, 2, 1, 3), "block_n"),
+        (HopperStaged(16, 64, 3, 1, 3), "parts"),
+        (HopperStaged(16, 64, 1, 1, 1), "stages"),
     ],
     ids=str,
 )
 def test_a_config_refuses_what_it_cannot_serve(config, field):
     with pytest.raises(ValueError, match=f"cannot serve this shape: {field} must be"):
-        config.build(4, 64, 512)
+        offline.plan_of(config, (4, 64, 512))
 
 
 def test_the_hopper_choice_follows_the_cards_size():
     def blocks(multiprocessors):
         card = mock.Mock(multi_processor_count=multiprocessors)
         with mock.patch.multiple(torch.cuda, is_available=lambda: True, get_device_properties=lambda: card):
-            config = submission.choose_hopper(64, 4096, 14336)
+            config = _choose_hopper(64, 4096, 14336)
         return 64 // config.block_m * 4096 // config.block_n * config.splits
 
     assert blocks(78) <= 78 < blocks(132)
@@ -106,13 +113,13 @@ def test_the_hopper_choice_follows_the_cards_size():
 
 def test_both_tables_hold_the_ten_shapes():
     shapes = {case.shape for case in cases.RANKED + cases.TESTED}
-    assert submission.GFX950_TABLE.keys() == submission.HOPPER_TABLE.keys() == shapes
+    assert submission.GFX950_TABLE.keys() == hopper.HOPPER_TABLE.keys() == shapes
 
 
 @pytest.mark.parametrize(
     ("target", "path"),
     [
-        (offline.HOPPER, str(submission.choose_hopper(4, 2880, 512))),
+        (offline.HOPPER, str(_choose_hopper(4, 2880, 512))),
         (offline.GFX950, str(submission.GFX950_TABLE[4, 2880, 512])),
         (GPUTarget("cuda", 80, 32), "Portable"),
         (GPUTarget("cuda", 100, 32), "Portable"),
@@ -130,7 +137,7 @@ def test_the_path_follows_tritons_target(target, path):
     assert [launch.metadata.target for launch in launches] == [target]
 
 
-@pytest.mark.parametrize("choose", [submission.choose_hopper, submission.native_gfx950, submission.choose_portable])
+@pytest.mark.parametrize("choose", [_choose_hopper, submission.native_gfx950, submission.choose_portable])
 @pytest.mark.parametrize(("n", "k"), [(4096, 4096), (2880, 2880), (28672, 4096), (2112, 7168), (64, 64)])
 def test_every_m_needs_few_configs(choose, n, k):
     assert len({choose(m, n, k) for m in range(1, 4097)}) <= 10

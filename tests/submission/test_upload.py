@@ -84,17 +84,3 @@ def test_what_is_missing_is_said_once_and_shows_in_the_plan(tmp_path, architectu
     plans, said = _alone(tmp_path, architecture, missing)
     assert [(path, cause in fallback) for path, fallback in plans] == [("Portable", True)] * 2
     assert [cause in message for message in said] == [True]
-
-
-def test_the_released_names_can_be_imported():
-    names = (
-        "Aiter CODE_TYPES Config DIMENSION_LIMIT GFX950_TABLE Gemm Gfx950 HOPPER_TABLE HopperConfig HopperDirect "
-        "HopperStaged Multiply Names PORTABLE_TABLE Plan Portable SCALE_TYPES Shape architecture_of choose_gfx950 "
-        "choose_hopper choose_portable custom_kernel dequantize hopper_candidates hopper_estimate load_aiter multiply "
-        "native_gfx950 padded_scale_shape plan_for quantize require_tensor shuffle_codes shuffle_scales "
-        "unshuffle_codes unshuffle_scales"
-    )
-    import submission
-
-    assert [name for name in names.split() if not hasattr(submission, name)] == []
-    assert isinstance(submission.HOPPER_TABLE[4, 2880, 512], submission.Config)

@@ -102,7 +102,7 @@ def on_gpu(data, **replacements):
 
 def _hopper(name, config):
     def run(data):
-        with dispatching(), mock.patch.object(hopper, "choose_hopper", return_value=config):
+        with dispatching(), mock.patch.object(hopper, "choose", return_value=config):
             return on_gpu(data)
 
     return pytest.param(run, id=name, marks=[pytest.mark.gpu, needs_hopper])
@@ -120,7 +120,7 @@ PATHS = [
     ),
     _hopper("hopper-direct", HopperDirect(16, 16, 8)),
     _hopper("hopper-two-runs", HopperDirect(8, 48, 8)),
-    _hopper("hopper-staged", HopperStaged(64, 128, 1, 1, 3, False)),
-    _hopper("hopper-split", HopperStaged(8, 64, 2, 2, 3, False)),
-    _hopper("hopper-parts", HopperStaged(16, 64, 4, 3, 3, True)),
+    _hopper("hopper-staged", HopperStaged(64, 128, 1, 1, 3)),
+    _hopper("hopper-split", HopperStaged(8, 64, 2, 2, 3)),
+    _hopper("hopper-parts", HopperStaged(16, 64, 4, 3, 3)),
 ]

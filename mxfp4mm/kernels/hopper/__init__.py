@@ -1,10 +1,12 @@
 """The tuned kernels for the H100 and H200. `submission.py` finds them here."""
 
+from ..base import Plan
+from ..problem import Problem
 from .common.ptx import hopper as _gluon_for_hopper
 from .direct import HopperDirect, HopperDirectExperts
 from .grouped import HopperGrouped
-from .heuristics.candidates import HopperConfig, ServingConfig
-from .heuristics.chooser import HOPPER_TABLE, choose, choose_hopper, hopper_candidates, hopper_estimate, ranked
+from .heuristics.candidates import HopperConfig
+from .heuristics.chooser import HOPPER_TABLE, choose, ranked
 from .heuristics.experts import choose_experts
 from .persistent import HopperPersistent
 from .staged import HopperStaged
@@ -19,11 +21,12 @@ __all__ = [
     "HopperGrouped",
     "HopperPersistent",
     "HopperStaged",
-    "ServingConfig",
     "choose",
     "choose_experts",
-    "choose_hopper",
-    "hopper_candidates",
-    "hopper_estimate",
     "ranked",
 ]
+
+
+def submission_plan(m: int, n: int, k: int) -> Plan:
+    problem = Problem(m, n, k, n)
+    return choose(problem, alone=True).plan(problem)

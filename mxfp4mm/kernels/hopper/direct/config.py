@@ -28,9 +28,6 @@ class HopperDirect:
     def kernel(self, problem: Problem) -> Hashable:
         return self, problem.k
 
-    def build(self, m: int, n: int, k: int) -> Plan:
-        return self.plan(Problem(m, n, k, n))
-
     def plan(self, problem: Problem) -> Plan:
         n = problem.n
         require_config(

@@ -13,8 +13,7 @@ from ..direct.kernel import Sizes
 from ..persistent import TALLEST, HopperPersistent
 from ..staged import HopperStaged
 
-HopperConfig = HopperDirect | HopperStaged
-ServingConfig = HopperConfig | HopperPersistent
+HopperConfig = HopperDirect | HopperStaged | HopperPersistent
 
 # By rows and columns: warps, KiB to prefetch, and blocks.
 _DIRECT: dict[int, dict[tuple[int, int], list[tuple[int, int, int]]]] = {
@@ -57,7 +56,7 @@ _SPLITS = range(1, 9)
 _MOST_STAGED_OUTPUTS = 3e6  # With more, the persistent kernel has enough tall tiles to be faster.
 
 
-def fits_registers(config: ServingConfig, problem: Problem) -> bool:
+def fits_registers(config: HopperConfig, problem: Problem) -> bool:
     """A bias and fp16's decoder take a few more."""
     if not isinstance(config, HopperDirect) or (problem.dtype, problem.bias_type) == (torch.bfloat16, None):
         return True
@@ -94,7 +93,7 @@ def _staged(problem: Problem) -> Iterator[HopperStaged]:
                 cdiv(work.steps, work.split_steps) == splits
                 and work.shares - work.whole_tiles <= 5 * multiprocessors()
                 and (not last_wave or (work.whole_tiles and work.split_tiles))
-                and config.tiling_for(problem).shared_bytes <= SHARED_BYTES
+                and config.tiling(problem).shared_bytes <= SHARED_BYTES
             ):
                 yield config
 
@@ -107,5 +106,5 @@ def _persistent(problem: Problem) -> Iterator[HopperPersistent]:
                 yield HopperPersistent(block_m, splits)
 
 
-def candidates(problem: Problem) -> list[ServingConfig]:
+def candidates(problem: Problem) -> list[HopperConfig]:
     return [*_direct(problem), *_staged(problem), *_persistent(problem)]

@@ -6,16 +6,15 @@ Those for 4 bits are of a call that comes alone, with cold caches, as on the lea
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterator
-from typing import cast
+from collections.abc import Hashable
 
 from ...base import Shape, power_of_two
 from ...problem import Problem
 from ..common.launch import multiprocessors
 from ..direct import HopperDirect
 from ..staged import HopperStaged
-from .candidates import HopperConfig, ServingConfig, candidates
-from .estimate import estimate, price
+from .candidates import HopperConfig, candidates
+from .estimate import price
 
 # `mxfp4mm tune` prints rows for this; these are from an H100.
 HOPPER_TABLE: dict[Shape, HopperConfig] = {
@@ -32,19 +31,19 @@ HOPPER_TABLE: dict[Shape, HopperConfig] = {
 }
 
 
-def ranked(problem: Problem) -> list[ServingConfig]:
+def ranked(problem: Problem) -> list[HopperConfig]:
     """The candidates, the likeliest first."""
     return sorted(candidates(problem), key=lambda config: price(config, problem))
 
 
 @functools.lru_cache(maxsize=4096)
-def _best(problem: Problem, card_size: int, kernels: frozenset[Hashable] | None = None) -> ServingConfig:
+def _best(problem: Problem, card_size: int, kernels: frozenset[Hashable] | None = None) -> HopperConfig:
     """`card_size` only keeps apart what is remembered for different GPUs."""
     allowed = (config for config in candidates(problem) if kernels is None or config.kernel(problem) in kernels)
     return min(allowed, key=lambda config: price(config, problem))
 
 
-def _choose(problem: Problem) -> ServingConfig:
+def _choose(problem: Problem) -> HopperConfig:
     """So that a server compiles few kernels, each M gets one of those that serve the ends of its octave."""
     top, card_size = power_of_two(problem.m, 8, 1 << 31), multiprocessors()
     like = problem._replace(m=top, width=problem.n)
@@ -55,21 +54,10 @@ def _choose(problem: Problem) -> ServingConfig:
     return _best(like._replace(m=problem.m + -problem.m % 16), card_size, kernels)
 
 
-def choose(problem: Problem) -> ServingConfig:
-    config = choose_hopper(*problem.shape) if problem.activation_bits == 4 else _choose(problem)
-    return dataclasses.replace(config, overlap=True) if isinstance(config, HopperDirect) else config
-
-
-def choose_hopper(m: int, n: int, k: int) -> HopperConfig:
-    """For the submission, as are the two functions below."""
-    return HOPPER_TABLE.get((m, n, k)) or cast(HopperConfig, _choose(Problem(m, n, k, n)))
-
-
-def hopper_candidates(m: int, n: int, k: int) -> Iterator[HopperConfig]:
-    """The configs worth timing for a shape, the likeliest first."""
-    return iter(cast(list[HopperConfig], ranked(Problem(m, n, k, n))))
-
-
-def hopper_estimate(config: HopperConfig, m: int, n: int, k: int) -> float:
-    """A rough time in microseconds."""
-    return estimate(config, Problem(m, n, k, n))
+def choose(problem: Problem, alone: bool = False) -> HopperConfig:
+    """A call that comes `alone`, as the leaderboard's does, would only be delayed by overlapping its neighbours."""
+    if problem.activation_bits == 4:  # Its costs are of such calls, which have no bias or fp16.
+        config = HOPPER_TABLE.get(problem.shape) or _choose(Problem(*problem.shape, problem.n))
+    else:
+        config = _choose(problem)
+    return dataclasses.replace(config, overlap=True) if isinstance(config, HopperDirect) and not alone else config

@@ -15,7 +15,7 @@ from ..common.shares import can_pair
 from ..direct import HopperDirect
 from ..persistent import HopperPersistent
 from ..staged import HopperStaged
-from .candidates import ServingConfig
+from .candidates import HopperConfig
 
 Costs = Mapping[str, float]  # microseconds, by the name of a count
 COSTS: dict[str, Costs] = json.loads(Path(__file__).with_name("costs.json").read_text())
@@ -73,7 +73,7 @@ def _direct(config: HopperDirect, problem: Problem) -> Counts:
 
 
 def _staged(config: HopperStaged, problem: Problem) -> Counts:
-    (m, n, k), work, tiling = problem.shape, config.work(problem), config.tiling_for(problem)
+    (m, n, k), work, tiling = problem.shape, config.work(problem), config.tiling(problem)
     whole, split = (cdiv(count, multiprocessors()) for count in (work.whole_tiles, work.shares - work.whole_tiles))
     most, tile = config.together(tiling), config.block_m * config.block_n
     together, steps = min(most, whole + split), whole * work.steps + split * work.split_steps
@@ -132,7 +132,7 @@ def _persistent(config: HopperPersistent, problem: Problem) -> Counts:
     )
 
 
-def counts(config: ServingConfig, problem: Problem) -> tuple[str, Counts]:
+def counts(config: HopperConfig, problem: Problem) -> tuple[str, Counts]:
     """The name of the costs that apply, and the counts."""
     bits = problem.activation_bits
     if isinstance(config, HopperDirect):
@@ -148,12 +148,12 @@ def microseconds(counted: Counts, costs: Costs) -> Any:
     return serial + sum(time**4 for time in at_once) ** (1 / 4)
 
 
-def estimate(config: ServingConfig, problem: Problem, costs: Mapping[str, Costs] = COSTS) -> float:
+def estimate(config: HopperConfig, problem: Problem, costs: Mapping[str, Costs] = COSTS) -> float:
     name, counted = counts(config, problem)
     return microseconds(counted, costs[name])
 
 
-def price(config: ServingConfig, problem: Problem, costs: Mapping[str, Costs] = COSTS) -> float:
+def price(config: HopperConfig, problem: Problem, costs: Mapping[str, Costs] = COSTS) -> float:
     """What the chooser wants least of."""
     has_third_launch = isinstance(config, HopperStaged) and config.has_partials(config.work(problem))
     return estimate(config, problem, costs) + _THIRD_LAUNCH * has_third_launch

@@ -28,7 +28,6 @@ class HopperStaged:
     parts: int  # sets of block_n / 16 warps that share K inside a block
     splits: int  # blocks that share K
     stages: int  # steps that the rings hold
-    fused: bool = dataclasses.field(default=False, repr=False)  # has no effect, and stays for callers that pass it
     last_wave: bool = False  # only its tiles are split
 
     @property
@@ -41,10 +40,7 @@ class HopperStaged:
     def has_partials(self, work: Work) -> bool:
         return work.split_tiles > 0 and not can_pair(work)
 
-    def tiling(self, n: int, k: int) -> Tiling:
-        return self.tiling_for(Problem(1, n, k, n))
-
-    def tiling_for(self, problem: Problem) -> Tiling:
+    def tiling(self, problem: Problem) -> Tiling:
         layer = problem.layer
         a_stage = (128 if layer.bits == 8 else 256) * self.parts * self.block_m
         b_stage = THREAD_WEIGHT_BYTES.value * 32 * self.warps
@@ -63,7 +59,7 @@ class HopperStaged:
 
     def kernel(self, problem: Problem) -> Hashable:
         """Equal for the configs that share a compiled kernel, given the types."""
-        return self.tiling_for(problem)
+        return self.tiling(problem)
 
     def together(self, tiling: Tiling) -> int:
         """The blocks that can share a multiprocessor, if each takes only the registers that it needs."""
@@ -77,9 +73,6 @@ class HopperStaged:
             registers = 136
         return max(min(SHARED_BYTES // tiling.shared_bytes, 2048 // (self.warps * registers)), 1)
 
-    def build(self, m: int, n: int, k: int) -> Plan:
-        return self.plan(Problem(m, n, k, n))
-
     def plan(self, problem: Problem) -> Plan:
         """One allocation holds the slabs and any token scales, then any partials."""
         require_config(
@@ -90,7 +83,7 @@ class HopperStaged:
             splits=(self.splits >= 1, "at least 1"),
             stages=(self.stages >= 2, "at least 2"),
         )
-        work, tiling = self.work(problem), self.tiling_for(problem)
+        work, tiling = self.work(problem), self.tiling(problem)
         at_once = min(work.shares, self.together(tiling) * multiprocessors())
         early_chunks = round(_EARLY_BYTES * min(work.row_tiles, 4) / at_once / (68 * self.block_n))
         sizes = (*work, min(early_chunks, _MOST_EARLY_CHUNKS), as_constants(tiling))
