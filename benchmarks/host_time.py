@@ -15,10 +15,10 @@ from mxfp4mm.harness import cases, machine, timing
 def calls_for(case: cases.Case) -> dict[str, Callable[[], object]]:
     data = reference.generate_input(*case)
     a, b = data[:2]
-    layer = mxfp4mm.Linear.from_quantized(*mxfp4mm.quantize(b))
+    layer = mxfp4mm.Linear.from_quantized(*mxfp4mm.quantize(b), activation_bits=4)
     return {
         "custom_kernel": partial(submission.custom_kernel, data),
-        "matmul": partial(mxfp4mm.matmul, a, mxfp4mm.Weight(layer.codes, layer.scales)),
+        "matmul": partial(mxfp4mm.matmul, a, mxfp4mm.Weight(layer.codes, layer.scales), activation_bits=4),
         "Linear": partial(layer, a),
         "bf16 nn.Linear": partial(torch.nn.Linear(case.k, case.n, bias=False, device=a.device, dtype=a.dtype), a),
     }

@@ -21,7 +21,7 @@ def main() -> None:
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16).to(device)
-    mxfp4mm.convert(model, skip="lm_head", activation_bits=options.activation_bits)
+    mxfp4mm.convert(model, activation_bits=options.activation_bits)
 
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     chat = [{"role": "user", "content": options.prompt}]

@@ -20,7 +20,7 @@ _SETTINGS = (
 
 
 @functools.lru_cache(maxsize=256)
-def _gate_of(clamped: bool, alpha: float, limit: float, activation: str | None, *numbers: float) -> Gate:
+def gate_of(clamped: bool, alpha: float, limit: float, activation: str | None, *numbers: float) -> Gate:
     if activation:
         return Gate(activation, **dict(zip(NUMBERS, numbers, strict=True)))
     return Gate(alpha=alpha, gate_limit=limit, up_limit=limit, up_offset=1) if clamped else Gate()
@@ -45,7 +45,7 @@ def _describe(
     total_experts: int | None = None,
 ) -> tuple[Mixture, Weights, Weights]:
     """`activation` and `gate_numbers` are a `Gate`'s. Without them, `clamped` chooses between the two named gates."""
-    experts, gate = len(packed[0]), _gate_of(clamped, alpha, limit, activation, *gate_numbers or ())
+    experts, gate = len(packed[0]), gate_of(clamped, alpha, limit, activation, *gate_numbers or ())
     up_bias_type, down_bias_type = (None if bias is None else bias.dtype for bias in (gate_up_bias, down_bias))
     mixture = Mixture(
         len(x), ids.shape[1], experts, total_experts or experts, hidden_size, intermediate_size,

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from . import expert_ops, ops
+from . import expert_ops, ops, state
 from .formats import dequantize, matching_bytes, pack, row_major
 from .kernels.base import cdiv, padded_scale_shape, require_tensor
 from .kernels.moe.gate import NUMBERS, Gate
 from .kernels.problem import FLOAT_TYPES, require_activation_bits
-from .linear import as_activations, padding, quantize_weight, require_features, vet_state
+from .linear import as_activations, padding, quantize_weight, require_features
+from .packed_weight import refuse_copy_for_training
 
 GATES = ("silu", "gpt_oss")
 MOST_EXPERTS = 2048
@@ -32,9 +33,9 @@ def pack_experts(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
 class Experts(nn.Module):
     """The experts of one layer, with frozen weights: both multiplies, the gate between them, and the weighted sum.
 
-    `gate` is a `Gate`, "silu", or "gpt_oss", which uses `alpha` and `limit`. `interleaved` says that the gate's rows
-    alternate with the others, as they do by default for "gpt_oss"; else they all come first. `total_experts` is the
-    number that the router chooses from, where other ranks hold some; it only guides the choice of tiles.
+    `gate` is a `Gate`, "silu", or "gpt_oss", which alone takes `alpha` and `limit`. `interleaved` says that the gate's
+    rows alternate with the others, as they do by default for "gpt_oss"; else they all come first. `total_experts` is
+    the number that the router chooses from, where other ranks hold some; it only guides the choice of tiles.
 
     The constructor makes experts of zeros, for `load_state_dict` to fill; `dtype` is the biases'.
     """
@@ -58,8 +59,8 @@ class Experts(nn.Module):
         dtype: torch.dtype | None = None,
         *,
         gate: str | Gate = "silu",
-        alpha: float = 1.702,
-        limit: float = 7.0,
+        alpha: float | None = None,
+        limit: float | None = None,
         activation_bits: int = 16,
         interleaved: bool | None = None,
         total_experts: int | None = None,
@@ -73,11 +74,14 @@ class Experts(nn.Module):
             raise ValueError(f"total_experts must be at least num_experts={num_experts}, got {total_experts}")
         if not isinstance(gate, Gate) and gate not in GATES:
             raise ValueError(f"gate must be {', '.join(map(repr, GATES))} or a Gate, got {gate!r}")
+        if gate != "gpt_oss" and (alpha, limit) != (None, None):
+            raise ValueError(f"alpha and limit are for gate='gpt_oss', and {gate!r} would ignore them; see Gate")
         if interleaved not in (None, False, True):
             raise TypeError(f"interleaved must be True, False or None, got {interleaved!r}")
         self.interleaved, self.total_experts = interleaved, total_experts
         self.num_experts, self.hidden_size, self.intermediate_size = num_experts, hidden_size, intermediate_size
-        self.gate, self.alpha, self.limit, self.activation_bits = gate, float(alpha), float(limit), activation_bits
+        self.alpha, self.limit = float(1.702 if alpha is None else alpha), float(7 if limit is None else limit)
+        self.gate, self.activation_bits = gate, activation_bits
         for name, (width, depth) in self._shapes().items():
             n, k = width + padding(width), depth + padding(depth)
             for kind, size in (("codes", k // 2), ("scales", padded_scale_shape(n, k)[1])):
@@ -165,7 +169,7 @@ class Experts(nn.Module):
     def _forward_with(
         self, packed: list[Tensor], biases: tuple, x: Tensor, expert_ids: Tensor, routing_weights: Tensor
     ) -> Tensor:
-        padded = as_activations(x, self.hidden_size)
+        padded, is_fp32 = as_activations(x, self.hidden_size)
         rows = padded.reshape(x.shape[:-1].numel(), padded.shape[-1])
         require_tensor("expert_ids", expert_ids, _ID_TYPES)
         require_tensor("routing_weights", routing_weights, (*FLOAT_TYPES, torch.float64))
@@ -184,7 +188,8 @@ class Experts(nn.Module):
         routes = (tensor.reshape(len(rows), tensor.shape[-1]) for tensor in (expert_ids, routing_weights))
         floats = rows, routing_weights, *(bias for bias in biases if bias is not None)
         run: Any = expert_ops.run if ops.is_plain_call(*floats) else expert_ops.experts
-        return run(rows, *routes, packed, *biases, *self._settings()).view(x.shape)
+        out = run(rows, *routes, packed, *biases, *self._settings()).view(x.shape)
+        return out.float() if is_fp32 else out
 
     def _settings(self) -> tuple:
         """The operator's arguments that follow its tensors."""
@@ -196,13 +201,47 @@ class Experts(nn.Module):
         sizes = self.hidden_size, self.intermediate_size
         return *sizes, *named, self.activation_bits, *described, self.interleaved, self.total_experts
 
+    def _described_gate(self) -> dict[str, Any]:
+        """Equal for equal gates, however they were named. Defaults are left out, so that `Gate` can grow."""
+        is_gpt_oss = self.gate == "gpt_oss"
+        gate = (
+            self.gate if isinstance(self.gate, Gate) else expert_ops.gate_of(is_gpt_oss, self.alpha, self.limit, None)
+        )
+        changed = {name: value for name, value in vars(gate).items() if value != getattr(Gate, name)}
+        return {"gate": changed, "interleaved": is_gpt_oss if self.interleaved is None else bool(self.interleaved)}
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "down_proj":  # As it saves some families, transformers looks up each key's parameter.
+            return nn.Parameter(state.placeholder(3), requires_grad=False)
+        return super().__getattr__(name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        refuse_copy_for_training("a layer of experts")
+        return super().__getstate__()
+
+    def get_extra_state(self) -> Tensor:
+        return state.encode_settings({"activation_bits": self.activation_bits} | self._described_gate())
+
+    def set_extra_state(self, settings: Tensor) -> None:
+        """Weights are only right with their own gate. A layer that is loaded keeps its bits."""
+        ours, stored = self._described_gate(), state.decode_settings(settings)
+        if (theirs := {key: stored.get(key) for key in ours}) != ours:
+            found, wanted = (f"{Gate(**each['gate'])}, interleaved={each['interleaved']}" for each in (theirs, ours))  # type: ignore[arg-type]
+            raise ValueError(f"the state is of experts with {found}, but these have {wanted}")
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}down_proj"] = state.placeholder(3)
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         for key in state_dict:
             if key.startswith(prefix) and "lora_" in key.removeprefix(prefix):  # peft would drop it silently.
                 raise ValueError(f"the adapter holds {key}, but MXFP4 experts are frozen and cannot apply it")
+        state.vet_settings(state_dict, prefix, "down_proj", self.get_extra_state())
+        self.set_extra_state(state_dict[prefix + state.SETTINGS])  # torch would call it after the weights have changed.
         for name, (n, k) in self._shapes().items():
             # A checkpoint's groups are whole, so the end of the last may hold anything.
-            vet_state(state_dict, f"{prefix}{name}_", getattr(self, f"{name}_codes"), n, k + -k % 32)
+            state.vet_weight(state_dict, f"{prefix}{name}_", getattr(self, f"{name}_codes"), n, k + -k % 32)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def extra_repr(self) -> str:

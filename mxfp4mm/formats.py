@@ -27,16 +27,7 @@ class Weight(NamedTuple):
     scales: Tensor
 
 
-class RowMajor(tuple[Tensor, Tensor]):
-    """The pair that `quantize` returns. Its shapes can be a `Weight`'s, so only this type lets `matmul` refuse it."""
-
-    __slots__ = ()
-
-    def __reduce__(self) -> tuple:
-        return tuple, (tuple(self),)
-
-
-torch.serialization.add_safe_globals([tuple])  # `torch.load` meets it by name, in a saved `RowMajor`.
+torch.serialization.add_safe_globals([tuple])  # Version 0.2 pickled the pairs of `quantize` with this name.
 
 
 def _matrix_bytes(name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...], multiples: tuple[int, int]) -> Tensor:
@@ -80,7 +71,7 @@ def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     codes, scales = (x.new_empty((*leading, k // size), dtype=torch.uint8) for size in (2, 32))
     for values, some_codes, some_scales in _pieces(x.detach().reshape(-1, 32), codes.view(-1, 16), scales.view(-1, 1)):
         some_codes[:], some_scales[:] = submission.quantize(values)
-    return RowMajor((codes, scales))
+    return codes, scales
 
 
 def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
@@ -130,5 +121,5 @@ def row_major(codes: Tensor, scales: Tensor, n: int, k: int) -> tuple[Tensor, Te
     rows, groups = codes.shape[:-1], -(-k // 32)
     codes = submission.unshuffle_codes(codes.flatten(0, -2))
     scales = submission.unshuffle_scales(scales.flatten(0, -2), len(codes), k + -k % 32)
-    cut = (x.unflatten(0, rows)[..., :n, : size * groups] for x, size in ((codes, 16), (scales, 1)))
-    return RowMajor(x.contiguous() for x in cut)
+    codes, scales = (x.unflatten(0, rows)[..., :n, : size * groups] for x, size in ((codes, 16), (scales, 1)))
+    return codes.contiguous(), scales.contiguous()

@@ -1,18 +1,18 @@
 """A linear layer with MXFP4 weights."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from . import ops
-from .formats import CODE_TYPES, SCALE_TYPES, dequantize, matching_bytes, pack, quantize, row_major, unshuffle_codes
+from . import hooks, ops, state
+from .formats import dequantize, matching_bytes, pack, quantize, row_major
 from .kernels.base import DIMENSION_LIMIT, padded_scale_shape, require_tensor
-from .kernels.problem import ACTIVATION_TYPES, FLOAT_TYPES, require_activation_bits
-from .packed_weight import PackedWeight
-from .weights_in_use import weights_in_use
+from .kernels.problem import FLOAT_TYPES, require_activation_bits
+from .packed_weight import PackedWeight, refuse_change, refuse_copy_for_training
 
 
 def padding(size: int) -> int:
@@ -34,42 +34,29 @@ def quantize_weight(name: str, weight: Tensor) -> tuple[Tensor, Tensor]:
     return codes, scales
 
 
-def vet_state(state: dict[str, Any], stem: str, like: Tensor, n: int, k: int) -> None:
-    """Ready the codes and scales whose keys start with `stem`, for a layer of [n, k] whose own codes are `like`."""
-    for key, types in ((f"{stem}codes", CODE_TYPES), (f"{stem}scales", SCALE_TYPES)):
-        if isinstance(state.get(key), Tensor) and state[key].itemsize == 1:
-            require_tensor(key, state[key], types)
-            state[key] = state[key].view(torch.uint8)  # Loading copies values, which would change other types' bytes.
-    codes = state.get(f"{stem}codes")
-    if not (padding(n) or padding(k)) or not isinstance(codes, Tensor) or codes.is_meta or codes.shape != like.shape:
-        return
-    codes = unshuffle_codes(codes.flatten(0, -2).to(torch.uint8)).view(like.shape)
-    beyond = codes[..., n:, :], codes[..., (k + 1) // 2 :], codes[..., k // 2 : (k + 1) // 2] >> 4
-    if any(part.any() for part in beyond):
-        raise ValueError(f"{stem}codes are those of a larger layer than [{n}, {k}]: the padding is not zero")
-
-
-def as_activations(x: Tensor, features: int) -> Tensor:
-    """`x` [..., features] in autocast's type, and padded as the weights are."""
+def as_activations(x: Tensor, features: int) -> tuple[Tensor, bool]:
+    """`x` [..., features] in 16 bits, padded as the weights are; and whether the result must go back to fp32."""
     if isinstance(x, Tensor) and not x.is_meta and torch.is_autocast_enabled(kind := x.device.type):
         x = x.to(torch.get_autocast_dtype(kind))
-    require_tensor("x", x, ACTIVATION_TYPES)
+    require_tensor("x", x, FLOAT_TYPES)
+    if is_fp32 := x.dtype == torch.float32:
+        x = x.bfloat16()
     if x.dim() == 0 or x.shape[-1] != features:
         raise ValueError(f"x must be [..., {features}], got {list(x.shape)}")
-    return pad(x, (0, padding(features))) if features % 64 else x
+    return pad(x, (0, padding(features))) if features % 64 else x, is_fp32
 
 
 class Linear(nn.Linear):
     """`nn.Linear` with frozen MXFP4 weights. `activation_bits` is as in `matmul`.
 
     The constructor makes a layer of zeros, for `load_state_dict` to fill; `dtype` is the bias's.
-    `weight` has a shape, a type and a device, but no values: `to_dense` gives those.
+    `weight` is read-only, and unpacked each time that its values are read.
     """
 
     codes: Tensor
     scales: Tensor
     bias: nn.Parameter | None  # type: ignore[assignment]
-    activation_bits: int = 4  # These are also for a pickled layer that has none.
+    activation_bits: int = 4  # These are for a pickled layer that has none, which ran with 4 bits.
     _dense_type: torch.dtype = torch.bfloat16
     _name: str = "this mxfp4mm.Linear"
     _is_hf_initialized = True  # or transformers would draw a new weight, as for any `nn.Linear`
@@ -82,7 +69,7 @@ class Linear(nn.Linear):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         *,
-        activation_bits: int = 4,
+        activation_bits: int = 16,
     ) -> None:
         nn.Module.__init__(self)
         require_activation_bits(activation_bits)
@@ -98,11 +85,14 @@ class Linear(nn.Linear):
             self.bias = nn.Parameter(torch.zeros(out_features, dtype=dtype, device=device), requires_grad=False)
 
     @classmethod
-    def from_linear(cls, linear: nn.Linear, *, activation_bits: int = 4) -> "Linear":
-        """Quantise a copy of `linear`."""
+    def from_linear(cls, linear: nn.Linear, *, activation_bits: int = 16) -> "Linear":
+        """Quantise a copy of `linear`, with its hooks."""
         if not isinstance(linear, nn.Linear) or isinstance(linear, Linear):
             raise TypeError(f"linear must be a dense torch.nn.Linear, got {type(linear).__name__}")
-        return cls._from_dense(*weights_in_use(linear), activation_bits).train(linear.training)
+        layer = cls._from_dense(*hooks.weights_in_use(linear), activation_bits).train(linear.training)
+        hooks.carry_hooks(linear, layer, keep_handles=False)
+        hooks.require_hooks_to_run(layer)
+        return layer
 
     @classmethod
     def _from_dense(cls, weight: Tensor, bias: Tensor | None, activation_bits: int) -> "Linear":
@@ -112,7 +102,7 @@ class Linear(nn.Linear):
 
     @classmethod
     def from_quantized(
-        cls, codes: Tensor, scales: Tensor, bias: Tensor | None = None, *, activation_bits: int = 4
+        cls, codes: Tensor, scales: Tensor, bias: Tensor | None = None, *, activation_bits: int = 16
     ) -> "Linear":
         """Copy a checkpoint's row-major codes, [N, K/2] or [N, K/32, 16], and scales [N, K/32]."""
         codes, scales = matching_bytes(codes, scales)
@@ -139,17 +129,25 @@ class Linear(nn.Linear):
         return dequantize(*self.to_quantized())[:, : self.in_features].to(dtype).contiguous()
 
     def forward(self, x: Tensor) -> Tensor:
-        x = as_activations(x, self.in_features)
-        return ops.linear(x, self.codes, self.scales, self.bias, self.activation_bits, self.out_features)
+        x, is_fp32 = as_activations(x, self.in_features)
+        out = ops.linear(x, self.codes, self.scales, self.bias, self.activation_bits, self.out_features)
+        return out.float() if is_fp32 else out
 
     def __getattr__(self, name: str) -> Any:
-        if name == "weight" and name not in self._parameters and name not in self._buffers:
-            return PackedWeight(self._name, (self.out_features, self.in_features), self._dense_type, self.codes.device)
+        if name == "weight":
+            shape, dtype = (self.out_features, self.in_features), self._dense_type
+            return PackedWeight(self._name, partial(self.to_dense, dtype), shape, dtype=dtype, device=self.codes.device)
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not isinstance(value, PackedWeight):  # peft hands a layer its own weight, as it unloads.
+        if name != "weight":
             super().__setattr__(name, value)
+        elif not isinstance(value, PackedWeight):  # peft hands a layer its own weight, as it unloads.
+            refuse_change(self._name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        refuse_copy_for_training(self._name)
+        return super().__getstate__()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         self._dense_type = fn(torch.empty(0, dtype=self._dense_type, device="cpu")).dtype
@@ -158,8 +156,19 @@ class Linear(nn.Linear):
     def reset_parameters(self) -> None:
         """The weights are frozen."""
 
+    def get_extra_state(self) -> Tensor:
+        return state.encode_settings({"activation_bits": self.activation_bits})
+
+    def set_extra_state(self, _: Tensor) -> None:
+        """The bits are there for `from_pretrained`. A layer that is loaded keeps its own."""
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}weight"] = state.placeholder(2)
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        vet_state(state_dict, prefix, self.codes, self.out_features, self.in_features)
+        state.vet_settings(state_dict, prefix, "weight", self.get_extra_state())
+        state.vet_weight(state_dict, prefix, self.codes, self.out_features, self.in_features)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def extra_repr(self) -> str:

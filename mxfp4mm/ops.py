@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.overrides import has_torch_function
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from .formats import CODE_TYPES, SCALE_TYPES, RowMajor, Weight
+from .formats import CODE_TYPES, SCALE_TYPES, Weight
 from .kernels import dispatch
 from .kernels.base import require_tensor
 from .kernels.problem import ACTIVATION_TYPES, FLOAT_TYPES, require_activation_bits
@@ -69,7 +69,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return (of_a, None, None, of_bias, None, None)[: len(wanted)]
 
 
-# Saved programs hold this schema, so it may only grow, by arguments with defaults.
+# Saved programs hold this schema, and omit what equals a default. So it may only grow, and its 4 stays.
 torch.library.define(
     "mxfp4mm::matmul",
     "(Tensor a, Tensor codes, Tensor scales, Tensor? bias=None, int activation_bits=4, int? out_features=None)"
@@ -106,9 +106,7 @@ def linear(a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, bits: 
     return torch.ops.mxfp4mm.matmul.default(a, codes, scales, bias, bits, width)
 
 
-def matmul(
-    a: Tensor, weight: Weight | tuple[Tensor, Tensor], bias: Tensor | None = None, *, activation_bits: int = 4
-) -> Tensor:
+def matmul(a: Tensor, weight: Weight, bias: Tensor | None = None, *, activation_bits: int = 16) -> Tensor:
     """`a` [..., K] times `weight` [N, K] transposed, plus `bias` [N]: a new tensor [..., N] of `a`'s type.
 
     `a` is bf16 or fp16. `activation_bits` says how it is rounded first: 4 to MXFP4, 8 to e4m3 with
@@ -118,10 +116,11 @@ def matmul(
     require_activation_bits(activation_bits)
     if a.dim() == 0:
         raise ValueError("a must have at least 1 dimension")
-    if isinstance(weight, RowMajor):
-        raise TypeError("weight is row-major, as `quantize` returns it; shuffle it first: pack(*quantize(w))")
-    if not isinstance(weight, tuple) or len(weight) != 2:
-        raise TypeError(f"weight must be a Weight, as `pack` makes it, got {type(weight).__name__}")
+    if not isinstance(weight, Weight):  # Row-major tensors can have the shapes of shuffled ones.
+        raise TypeError(
+            f"weight must be a Weight, got {type(weight).__name__}: pass pack(codes, scales) for row-major tensors, "
+            "as `quantize` returns them, or Weight(codes, scales) for shuffled ones"
+        )
     codes, scales = weight
     require_tensor("weight.codes", codes, CODE_TYPES)
     require_tensor("weight.scales", scales, SCALE_TYPES)

@@ -22,6 +22,7 @@ def pytest_addoption(parser):
     )
     parser.addoption("--sanitize", action="store_true", help="run compute-sanitizer, and nothing else")
     parser.addoption("--every-form", action="store_true", help="check all forms of the kernels for spills; slow")
+    parser.addoption("--every-family", action="store_true", help="try all of transformers' model types; slow")
 
 
 def pytest_collection_modifyitems(config, items):

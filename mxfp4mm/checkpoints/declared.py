@@ -34,6 +34,8 @@ class Scheme:
             self._read_compressed_tensors(config)
         elif self.method == "quark":
             self._read_quark(config)
+        elif self.method == "auto-round" and str(config.get("data_type")).startswith("mx_fp"):
+            self._read_auto_round(config)
         elif config and not self.holds_only_experts:
             name = " ".join(str(config[key]) for key in ("quant_method", "quant_algo") if config.get(key))
             raise UnsupportedScheme(f"the checkpoint is quantised by {name or 'an unnamed method'}, which is not MXFP4")
@@ -106,13 +108,27 @@ class Scheme:
         if any(layer.get("bias") for _, layer in layers):
             raise UnsupportedScheme("the checkpoint's biases are quantised")
 
-    def bits_of(self, names: list[str], in_our_format: bool) -> int:
+    def _read_auto_round(self, config: Spec) -> None:
+        if not str(packing := config.get("packing_format")).endswith("llm_compressor"):
+            raise UnsupportedScheme(f"the weights are packed as {packing!r}, not as auto_round:llm_compressor")
+
+        def bits_of(layer: Spec) -> int | None:
+            return self._bits(layer, layer if layer.get("bits") not in (8, 16, 32) else None, schemes.auto_round_bits)
+
+        for pattern, changes in (config.get("extra_config") or {}).items():
+            if bits := bits_of({**config, **changes}):
+                self._by_name.append((re.compile(pattern).fullmatch, bits))
+        if not (bits := bits_of(config)) and not self._by_name:
+            raise UnsupportedScheme("no layer of the checkpoint's AutoRound config has MXFP4 weights")
+        self._otherwise = bits or 16
+
+    def bits_of(self, names: list[str], in_our_format: bool, noted: int | None) -> int:
         """Those of the layer that the model calls `names[0]`, and the checkpoint by the others."""
         if self._chosen or not in_our_format:
             named = (bits for fits, bits in self._by_name if any(map(fits, names)))
             return self._chosen or next(named, self._otherwise)
-        if self._recorded is None:
-            return 4  # The first release left no marker.
+        if noted or self._recorded is None:
+            return noted or 4  # A layer's state notes them, but version 0.1 recorded nothing.
         if bits := marker.recorded_bits(self._recorded, names[0]):
             return bits
         raise UnsupportedScheme("the config does not record this layer's mode; give activation_bits")

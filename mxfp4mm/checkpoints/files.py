@@ -37,7 +37,13 @@ def mapped_tensors(files: Iterable[str], **options: Any) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for file in files:
         try:
-            tensors |= load_state_dict(file, **options)
+            held = load_state_dict(file, **options)
         except (SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
             raise ValueError(f"{file} is cut off or damaged: {error}") from None
+        if not isinstance(held, dict):
+            raise ValueError(f"{file} holds a {type(held).__name__}, not a state dict")
+        for key, value in held.items():
+            if not isinstance(value, Tensor):
+                raise ValueError(f"{file} holds a {type(value).__name__} under {key!r}, so it is no plain state dict")
+        tensors |= held
     return tensors

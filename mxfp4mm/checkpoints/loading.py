@@ -1,19 +1,24 @@
 """From a checkpoint's name to a model in which every weight was read, and every tensor is accounted for."""
 
+import contextlib
+import copy
 import re
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 from ..conversion import marker
-from ..conversion.replace import warn_if_mostly_dense
-from . import files
+from ..conversion.selection import warn_if_mostly_dense
+from . import files, folders, limits
+from .adapters import open_adapter
 from .declared import Scheme
 from .plan import Plan
 from .quantizer import Mxfp4mmConfig
+from .source import Source
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _OURS_TO_SET = {"config", "quantization_config", "ignore_mismatched_sizes", "output_loading_info", "state_dict"}
@@ -27,11 +32,24 @@ def _take_scheme(config: Any, bits: int | None) -> Scheme:
     return Scheme(next(filter(None, found), {}), bits)
 
 
-def _model_class(config: Any, trust_remote_code: bool | None) -> Any:
-    if named := getattr(transformers, (config.architectures or [""])[0], None):
-        return named
-    with torch.device("meta"):
-        return type(transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code))
+@contextlib.contextmanager
+def _blaming(config: str) -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, OSError):
+        raise
+    except Exception as error:  # A model's code meets a bad value with an error of any type.
+        raise ValueError(f"{config} describes no model that can be built: {' '.join(str(error).split())}") from error
+
+
+def _generation_config(name: str, hub: dict[str, Any]) -> Any:
+    """As in transformers, a file that cannot be read leaves the settings to the model's config."""
+    try:
+        found = files.find(name, "generation_config.json", hub)
+        return found and transformers.GenerationConfig.from_pretrained(name, **hub)
+    except OSError as error:
+        warnings.warn(f"{error} Its settings are not used.", stacklevel=2)
+        return None
 
 
 def _listed(keys: Collection[str]) -> str:
@@ -62,24 +80,28 @@ def _require_all_read(name: str, model: Any, report: dict[str, Any]) -> None:
 
 
 def _base_model(
-    name: str, bits: int | None, skip: list[str], experts_only: bool, hub: dict[str, Any], options: dict[str, Any]
+    name: str,
+    bits: int | None,
+    skip: list[str],
+    experts_only: bool | None,
+    hub: dict[str, Any],
+    options: dict[str, Any],
 ) -> Any:
     dtype = options.pop("dtype", None) or options.pop("torch_dtype", "auto")
     if str(dtype).removeprefix("torch.") not in ("auto", "bfloat16", "float16"):
         raise ValueError(f"dtype must be {torch.bfloat16} or {torch.float16}, got {dtype}")
     trust = options.pop("trust_remote_code", None)
     choice = options.pop("variant", None), options.pop("use_safetensors", None)
-    config, options = transformers.AutoConfig.from_pretrained(
-        name, return_unused_kwargs=True, trust_remote_code=trust, **hub, **options
-    )
+    config, options = open_config(name, hub, options | {"trust_remote_code": trust})
     scheme = _take_scheme(config, bits)
+    model_class = type(dense_twin(name, config, trust))
     reading = {key: options[key] for key in ("weights_only", "disable_mmap") if key in options}
     weights = files.mapped_tensors(files.weight_files(name, hub, *choice), **reading)
     plan = Plan(weights, scheme, skip, experts_only, options.get("key_mapping"))
-    if "generation_config" not in options and files.find(name, "generation_config.json", hub):
-        options["generation_config"] = transformers.GenerationConfig.from_pretrained(name, **hub)
+    if "generation_config" not in options and (generation := _generation_config(name, hub)):
+        options["generation_config"] = generation
 
-    model, report = _model_class(config, trust).from_pretrained(
+    model, report = model_class.from_pretrained(
         None,
         config=config,
         state_dict=weights,
@@ -91,29 +113,39 @@ def _base_model(
     )
     weights.clear()  # which lets go of the mapped files
     model.name_or_path = model.config.name_or_path = name
+    Source(name, hub, choice[0], plan.key_mapping).note_in(model)
     _require_all_read(name, model, report)
-    if plan.is_dense and not (experts_only or scheme.holds_only_experts):
-        head = [key for key, module in model.named_modules() if module is model.get_output_embeddings()]
-        warn_if_mostly_dense("from_pretrained", model, skip + head)
+    if plan.is_dense:
+        warn_if_mostly_dense("from_pretrained", model)
     return model
 
 
-def load(name: str, bits: int | None, skip: list[str], experts_only: bool, options: dict[str, Any]) -> Any:
+def open_config(name: str, hub: dict[str, Any], options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The config, and the `options` that are not its."""
+    if not (file := files.find(name, folders.CONFIG, hub)):
+        raise OSError(f"{name} holds no {folders.CONFIG}")
+    limits.require_sane_config(Path(file))
+    limits.require_sizes("from_pretrained", options)
+    with _blaming(file):
+        return transformers.AutoConfig.from_pretrained(name, return_unused_kwargs=True, **hub, **options)
+
+
+def dense_twin(name: str, config: Any, trust_remote_code: bool | None) -> Any:
+    """The model of `config` on the meta device."""
+    with _blaming(f"the config of {name}"), torch.device("meta"):
+        if named := getattr(transformers, (config.architectures or [""])[0], None):
+            return named(copy.deepcopy(config))
+        return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+
+
+def load(name: str, bits: int | None, skip: list[str], experts_only: bool | None, options: dict[str, Any]) -> Any:
     for taken in options.keys() & _OURS_TO_SET:
         raise TypeError(f"from_pretrained sets {taken} itself")
     hub = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
-    if not files.find(name, "adapter_config.json", hub):
+
+    def open_base(name: str, hub: dict[str, Any]) -> Any:
         return _base_model(name, bits, skip, experts_only, hub, options)
-    try:
-        import peft
-    except ImportError:
-        raise ImportError(f"{name} holds an adapter, which needs peft: pip install peft") from None
-    adapter = {key: options.pop(key) for key in ("adapter_name", "is_trainable") if key in options}
-    base, base_hub = name, hub
-    if not files.find(name, "config.json", hub):
-        config = peft.PeftConfig.from_pretrained(name, **hub)
-        base, base_hub = config.base_model_name_or_path, hub | {"revision": config.revision, "subfolder": ""}
-        if not base:
-            raise ValueError(f"{name} holds an adapter that does not name its base model")
-    model = _base_model(base, bits, skip, experts_only, base_hub, options)
-    return peft.PeftModel.from_pretrained(model, name, **adapter, **hub)
+
+    return (
+        open_adapter(name, hub, options, open_base) if files.find(name, folders.ADAPTER, hub) else open_base(name, hub)
+    )

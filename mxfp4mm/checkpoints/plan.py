@@ -9,15 +9,18 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..conversion.replace import errors_named, kinds_in, matches, skip_patterns
+from .. import state
+from ..conversion.replace import errors_named
+from ..conversion.selection import kinds_in, select
 from . import routing, stored
 from .declared import Scheme
 from .layers import Recipe
 from .schemes import UnsupportedScheme
 
 _OUR_SCALES = re.compile(r"(.*)\.(gate_up_)?scales")
+_SPARE_VALUES = 1 << 22
 
 
 @dataclass
@@ -34,26 +37,6 @@ class Later:
         return tensor.to(dtype) if tensor.itemsize > 1 else tensor  # A cast would change bytes.
 
 
-def _layers_worth_converting(model: Any, skip: list[str], experts_only: bool) -> dict[str, str]:
-    """All but the head, the routers, what is tied or wanted in fp32, and `skip`."""
-    tied = (*model.all_tied_weights_keys, *model.all_tied_weights_keys.values())
-    patterns = [*skip_patterns(model, skip), *(model._keep_in_fp32_modules or ())]
-    patterns += model._keep_in_fp32_modules_strict or ()
-    for name, module in model.named_modules():
-        if isinstance(getattr(module, "experts", None), nn.Module):
-            routers = (child for child, _ in module.named_children() if re.search("(gate|router)$", child))
-            patterns += [f"{name}.{child}" for child in routers]
-    body = set(model.base_model.modules()) - {model.get_output_embeddings()}
-    kinds = {name: kind for name, kind in kinds_in(model).items() if kind == "experts" or not experts_only}
-    if experts_only and not kinds:
-        raise ValueError("experts_only: the model holds none of transformers' modules of experts")
-    return {
-        name: kind
-        for name, kind in kinds.items()
-        if model.get_submodule(name) in body and not matches(name, patterns) and f"{name}.weight" not in tied
-    }
-
-
 @dataclass
 class Plan:
     """`weights` is the state dict that transformers loads. `draw_up` rewrites it, once the model's shape is known."""
@@ -61,7 +44,7 @@ class Plan:
     weights: dict[str, Any]
     scheme: Scheme
     skip: list[str] = field(default_factory=list)
-    experts_only: bool = False
+    experts_only: bool | None = None
     key_mapping: dict[str, str] | None = None
     recipes: dict[str, Recipe] = field(default_factory=dict)
     is_ours: bool = False  # The files hold our layers' own state.
@@ -71,8 +54,9 @@ class Plan:
         return self  # transformers copies the config that holds it.
 
     def draw_up(self, model: Any) -> None:
-        weights = stored.paired(self.weights, self.scheme.fp8_blocks, self.scheme.is_foreign)
         router = routing.Router(model, self.key_mapping)
+        settings = self._take_settings(router)
+        weights = stored.paired(self.weights, self.scheme.fp8_blocks, self.scheme.is_foreign)
         routing.gather_experts(model, weights, router)
         targets = {key: router.target(key) for key in weights}
         sources = collections.defaultdict(list)
@@ -95,9 +79,22 @@ class Plan:
         for name, kind in layers.items():
             with errors_named(name, ValueError):
                 names = [name, *(key.rpartition(".")[0] for key in sources[name][:1])]
-                bits = self.scheme.bits_of(names, self.is_ours)
+                noted = state.decode_settings(settings[name])["activation_bits"] if name in settings else None
+                bits = self.scheme.bits_of(names, self.is_ours, noted)
                 self.recipes[name] = Recipe(model.get_submodule(name), kind, bits)
+                if name in settings:
+                    self.recipes[name].blank().set_extra_state(settings[name])
+        _require_enough_values(model, weights, targets)
         self._hand_over(model, weights, targets)
+
+    def _take_settings(self, router: routing.Router) -> dict[str, Tensor]:
+        """Remove what our layers' states hold beside their weights, and return the settings by the layers' names."""
+        stems = (found[1] for key in self.weights if (found := _OUR_SCALES.fullmatch(key)))
+        keys = {router.owner(stem): key for stem in stems if (key := f"{stem}.{state.SETTINGS}") in self.weights}
+        for key in [key for key, tensor in self.weights.items() if state.is_placeholder(tensor)] if keys else ():
+            if not state.is_placeholder(router.wanted.get(router.target(key))):  # or else it is the model's own flag
+                del self.weights[key]
+        return {name: self.weights.pop(key) for name, key in keys.items()}
 
     def _in_our_format(self, model: Any, router: routing.Router) -> dict[str, str]:
         stems = (found for key in self.weights if (found := _OUR_SCALES.fullmatch(key)))
@@ -113,14 +110,14 @@ class Plan:
                 "the weights are quantised as they load",
                 stacklevel=2,
             )
-        return _layers_worth_converting(model, self.skip, self.experts_only or self.scheme.holds_only_experts)
+        return select(model, self.skip, True if self.scheme.holds_only_experts else self.experts_only)
 
     def _hand_over(self, model: Any, weights: dict[str, stored.Stored], targets: dict[str, str | None]) -> None:
         self.weights.clear()
         widened = []
         for key, weight in weights.items():
             owner = (targets[key] or "").rpartition(".")[0]
-            if not targets[key] and routing.is_harmless(key, weight):
+            if not targets[key] and (routing.is_redundant(key, weight) or routing.rounds_activations(key)):
                 continue
             if isinstance(weight, Tensor):
                 self.weights[key] = Later(weight.to) if self.is_ours and weight.itemsize == 1 else weight
@@ -137,6 +134,22 @@ class Plan:
                 "and are widened",
                 stacklevel=2,
             )
+
+
+def _require_enough_values(model: Any, weights: dict[str, stored.Stored], targets: dict[str, str | None]) -> None:
+    """transformers would allocate and draw all that a wrong config asks for, before it reports the tensors."""
+    held: collections.Counter[str | None] = collections.Counter()
+    for key, weight in weights.items():
+        held[targets[key]] += stored.count(weight)
+    tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+    needed = {key: tensor for key, tensor in model.named_parameters() if key in held or key not in tied}
+    # Our own layers' codes have two values to a byte.
+    if sum(map(Tensor.numel, needed.values())) > 2 * held.total() + _SPARE_VALUES:
+        key = max(needed, key=lambda key: needed[key].numel() - held[key])
+        raise ValueError(
+            f"config.json describes a far larger model than the weights: {key} is {list(needed[key].shape)}, "
+            f"but the checkpoint has {held[key]:,} values for it"
+        )
 
 
 def _widened(weight: stored.Stored, transposed: bool, device: Any) -> Tensor:

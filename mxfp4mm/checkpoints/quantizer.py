@@ -1,5 +1,6 @@
 """Our method, as transformers' loader wants it. Importing this registers it under its name."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from .. import state
 from ..conversion import marker
 from ..conversion.replace import errors_named
 from ..experts import Experts
@@ -99,7 +101,14 @@ class Mxfp4mmQuantizer(HfQuantizer):
         for key, source in list(model.all_tied_weights_keys.items()):  # A quantised head has weights of its own.
             if {key.rpartition(".")[0], source.rpartition(".")[0]} & self.plan.recipes.keys():
                 del model.all_tied_weights_keys[key]
+        self._hiding = model.register_state_dict_post_hook(partial(self._hide_settings))
         self._shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
+
+    def _hide_settings(self, _: Any, tensors: dict[str, Tensor], *__: Any) -> None:
+        """The plan has read them, and transformers would look for parameters of their names."""
+        for key in [key for key, x in tensors.items() if key.endswith(state.SETTINGS) or state.is_placeholder(x)]:
+            if key.rpartition(".")[0] in self.plan.recipes:
+                del tensors[key]
 
     def _finish(self, name: str, layer: nn.Module) -> None:
         for weight in self.plan.recipes[name].weights:
@@ -116,6 +125,7 @@ class Mxfp4mmQuantizer(HfQuantizer):
         for key, tensor in model.state_dict().items():  # Not every transformers checks this, beside a quantiser.
             if tensor.shape != self._shapes.get(key, tensor.shape):
                 raise ValueError(f"{key} is {list(tensor.shape)}, not {list(self._shapes[key])}")
+        self._hiding.remove()
         for name in self.plan.recipes:
             if isinstance(layer := model.get_submodule(name), Linear | Experts):
                 self._finish(name, layer)

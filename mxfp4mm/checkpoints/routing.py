@@ -14,8 +14,7 @@ from ..conversion.dense_experts import holds_experts
 from .stored import Stack, Stored
 
 ONE_EXPERT = re.compile(r"(?P<owner>.*\bexperts)\.(?P<index>\d+)\.(?P<part>\w+\.(?:weight|bias))")
-# These only say how to round activations or the cache of keys and values, or repeat a shape.
-_HARMLESS = re.compile(r"([._](input|output|activation)|\.(q|k|v|kv|prob|prob_output))_(scale|zero_point)$|_shape$")
+_ACTIVATION_SCALE = re.compile(r"([._](input|output|activation)|\.(q|k|v|kv|prob|prob_output))_(scale|zero_point)$")
 _FUSED = {
     "gate_up_proj": (["gate_up_proj.weight"], ["gate_proj.weight", "up_proj.weight"]),
     "gate_up_proj_bias": (["gate_up_proj.bias"], ["gate_proj.bias", "up_proj.bias"]),
@@ -84,8 +83,12 @@ def gather_experts(model: Any, weights: dict[str, Stored], router: Router) -> No
     router.wanted = model.state_dict()
 
 
-def is_harmless(key: str, stored: Stored) -> bool:
-    """Whether a tensor that the model has no place for leaves the weights' values as they are."""
-    if key.endswith("_zero_point") and isinstance(stored, Tensor) and not stored.float().any():
-        return True
-    return bool(_HARMLESS.search(key))
+def is_redundant(key: str, stored: Stored) -> bool:
+    """Whether a tensor that the model has no place for says nothing: a repeated shape, or zero points of zero."""
+    is_zero = key.endswith("_zero_point") and isinstance(stored, Tensor) and not stored.float().any()
+    return is_zero or key.endswith("_shape")
+
+
+def rounds_activations(key: str) -> bool:
+    """Whether it only says how to round activations, or the cache of keys and values."""
+    return bool(_ACTIVATION_SCALE.search(key))

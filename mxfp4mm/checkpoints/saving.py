@@ -2,11 +2,11 @@
 
 import copy
 import json
-import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from safetensors import SafetensorError
 from safetensors.torch import save_file
@@ -14,9 +14,9 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..conversion.marker import modes_in
-from ..linear import Linear
+from . import folders, staging
 from .exports import Export, export_of
-from .staging import whole_folder
+from .source import Source
 
 _SMALLEST_SHARD, _LARGEST_SHARD = 32 << 20, 5 << 30
 
@@ -28,9 +28,6 @@ def checked_export(model: Any) -> Export:
         raise TypeError(f"model must be a transformers model, got {type(model).__name__}; save its state_dict")
     if not modes_in(model):
         raise ValueError("model holds no MXFP4 layer; see mxfp4mm.convert")
-    for key, tensor in model.state_dict().items():
-        if tensor.is_meta:
-            raise ValueError(f"{key} is on the meta device, so it has no values to save")
     return export_of(model)
 
 
@@ -42,14 +39,14 @@ def _shards(tensors: Iterable[tuple[str, Tensor]], size: int) -> Iterator[dict[s
             yield shard
             shard.clear()
             held = 0
-        shard[key] = tensor.contiguous().cpu()
+        shard[key] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)  # Tied ones must not share.
         held += tensor.nbytes
     yield shard
 
 
-def _write_weights(export: Export, folder: Path) -> None:
+def _write_weights(export: Export, folder: Path, with_index: bool) -> None:
     # A shard is held beside the model, so it is no larger than the model's largest tensor.
-    sizes = [tensor.nbytes for tensor in export.model.state_dict().values()]
+    sizes = [tensor.nbytes for tensor in (*export.model.state_dict().values(), *export.unused.values())]
     size = min(max(*sizes, _SMALLEST_SHARD), _LARGEST_SHARD)
     keys, total = [], 0
     quiet = not transformers.utils.logging.is_progress_bar_enabled()
@@ -64,24 +61,22 @@ def _write_weights(export: Export, folder: Path) -> None:
             total += sum(tensor.nbytes for tensor in shard.values())
             progress.update(total - progress.n)
         progress.total = total  # Tied weights and padding are not written.
-    if len(keys) == 1:
-        (folder / "0").rename(folder / "model.safetensors")
-        return
     weight_map: dict[str, str] = {}
     for index, some in enumerate(keys):
-        file = (folder / str(index)).rename(folder / f"model-{index + 1:05}-of-{len(keys):05}.safetensors")
-        weight_map |= dict.fromkeys(some, file.name)
-    contents = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(contents, indent=2))
+        name = f"model-{index + 1:05}-of-{len(keys):05}.safetensors" if keys[1:] else folders.WEIGHTS
+        (folder / str(index)).rename(folder / name)
+        weight_map |= dict.fromkeys(some, name)
+    if keys[1:] or with_index:
+        contents = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        (folder / folders.INDEX).write_text(json.dumps(contents, indent=2))
 
 
-def write(export: Export, folder: Path) -> None:
+def _write_configs(export: Export, folder: Path) -> None:
     model = export.model
-    _write_weights(export, folder)
     config = copy.deepcopy(model.config)
     for holder in (config, config.get_text_config()):
         vars(holder).pop("quantization_config", None)
-        if isinstance(model.get_output_embeddings(), Linear):
+        if export.unties:
             holder.tie_word_embeddings = False
     config.architectures, config.dtype = [type(model).__name__], model.dtype
     config.quantization_config = export.config()
@@ -92,7 +87,21 @@ def write(export: Export, folder: Path) -> None:
         transformers.dynamic_module_utils.custom_object_save(model, folder)
 
 
-def save(model: Any, folder: str | os.PathLike, overwrite: bool) -> None:
-    export = checked_export(model)
-    with whole_folder(folder, overwrite) as new:
-        write(export, new)
+def save(model: Any, folder: Path, overwrite: bool, may_keep_tokenizer: bool = True) -> None:
+    export, source = checked_export(model), Source.of(model)
+    for key, tensor in model.state_dict().items():
+        if tensor.is_meta:
+            raise ValueError(f"{key} is on the meta device, so it has no values to save")
+    staging.require_replaceable(folder, overwrite, source.weight_files() if source else ())
+    export.unused = source.unused_tensors(export.twin) if source else {}
+    # Without a model beside it, a tokenizer is no leftover: it was put there for this save.
+    keep_tokenizer = (
+        may_keep_tokenizer and (folder / "tokenizer_config.json").exists() and not (folder / folders.CONFIG).exists()
+    )
+    # Without an index, vLLM would read these too.
+    has_other_weights = any(not folders.is_of_the_model(path.name) for path in folder.glob("*.safetensors"))
+    with staging.replacing(folder, overwrite, keep_tokenizer) as new:
+        if source:
+            source.copy_other_files(new, besides=folder)
+        _write_weights(export, new, with_index=has_other_weights)
+        _write_configs(export, new)

@@ -1,5 +1,6 @@
 """The makers' descriptions of a layer's numbers, for the loader, the saver and vLLM."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ CODES_NAMES = {"compressed-tensors": "weight_packed", "quark": "weight"}
 COMPRESSED_FORMAT = "mxfp4-pack-quantized"
 _COMPRESSED_FIELDS = ("type", "num_bits", "strategy", "group_size")
 _QUARK_FIELDS = ("dtype", "qscheme", "group_size", "scale_format")
+_AUTO_ROUND_FIELDS = ("data_type", "bits", "group_size")
 _QUARK_MXFP4 = ("fp4", "per_group", 32, "e8m0")
 _OTHER_ACTIVATIONS = "the activations are neither dynamic MXFP4 nor FP8 by token"
 
@@ -66,6 +68,22 @@ def quark_bits(layer: Spec, chosen: int | None = None) -> int:
     return bits
 
 
+def auto_round_bits(layer: Spec, chosen: int | None = None) -> int:
+    """The activations' bits in AutoRound's config for a layer, unless they are `chosen`."""
+
+    def is_mxfp4(fields: tuple[str, ...]) -> bool:
+        kind, *sizes = _fields(layer, fields)
+        return str(kind).startswith("mx_fp") and sizes == [4, 32]
+
+    if not is_mxfp4(_AUTO_ROUND_FIELDS):
+        raise _refusal("the weights are not MXFP4", layer, _AUTO_ROUND_FIELDS)
+    if chosen or (layer.get("act_bits") or 16) >= 16:
+        return chosen or 16
+    if not is_mxfp4(fields := tuple(f"act_{field}" for field in _AUTO_ROUND_FIELDS)):
+        raise _refusal(_OTHER_ACTIVATIONS, layer, fields)
+    return 4
+
+
 def require_no_rotation(config: Spec) -> None:
     """A rotation that is folded into the weights needs nothing from us. One of the activations does."""
     transforms = ((config.get("transform_config") or {}).get("config_groups") or {}).values()
@@ -74,6 +92,7 @@ def require_no_rotation(config: Spec) -> None:
     for step in [algorithms] if isinstance(algorithms, Mapping) else algorithms:
         if step.get("name") in ("rotation", "quarot"):
             places |= {name for name in ("online_r1_rotation", "r3", "r4") if step.get(name)}
+    places |= {key for key in config if re.search("rotation|hadamard|spinquant", key) and config[key]}  # AutoRound's
     if places:
         raise UnsupportedScheme(f"the checkpoint needs rotations at run time, which we do not apply: {sorted(places)}")
 
@@ -107,4 +126,6 @@ def compressed_tensors_config(targets: Mapping[Any, set[str]], dense: set[str]) 
         "config_groups": groups,
         "ignore": sorted(dense),
         "kv_cache_scheme": None,
+        # transformers then unpacks while it loads, not in the first call, and so sets up and casts dense layers.
+        "dequantize": True,
     }

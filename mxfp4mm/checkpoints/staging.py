@@ -1,26 +1,65 @@
-"""Writing a folder whole or not at all."""
+"""Replacing a save's files in place. At every moment the folder opens as the old save or the new one, or not at all."""
 
 import contextlib
-import ctypes
+import fcntl
+import filecmp
 import os
-import secrets
 import shutil
-from collections.abc import Iterator
-from fnmatch import fnmatchcase
+import signal
+import threading
+import warnings
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
+from typing import Any
 
-# Left beside a new save, one of these could be read in its place.
-_OLD_SAVE = ("model*.safetensors", "pytorch_model*.bin", "*.index.json", "generation_config.json")
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+from . import folders
+
+_STAGE = ".mxfp4mm-partial"  # inside the folder, so that it is on the same mount
+_UNFINISHED = "A save into this folder was cut off. Save again.\n"  # No reader takes this for a config.
 
 
-def require_replaceable(folder: Path, overwrite: bool) -> None:
-    if folder.exists() and not folder.is_dir():
+class _Stopped(BaseException):
+    """A signal that would have ended the process without cleaning up."""
+
+
+def require_replaceable(folder: Path, overwrite: bool, source_weights: Collection[Path] = ()) -> None:
+    if not folder.exists():
+        return
+    if not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file, not a folder")
-    if folder.exists() and not overwrite and any(folder.iterdir()):
+    there = (path for name in folders.files_that_readers_open(folder) if (path := folder / name).exists())
+    if any(path.samefile(weights) for path in there for weights in source_weights):
+        raise ValueError(f"{folder} holds the model's own source, whose weights would be lost; name another folder")
+    if not overwrite and any(path.name != _STAGE for path in folder.iterdir()):
         raise FileExistsError(f"{folder} holds files; name another folder, or ask to overwrite it")
-    if os.path.ismount(folder) or Path.cwd().is_relative_to(folder):
-        raise OSError(f"{folder} is a mount point or holds the working folder, and cannot be replaced; name a new one")
+    if (folder / folders.ADAPTER).exists():
+        raise FileExistsError(f"{folder} holds an adapter, which readers would apply to the new model; name another")
+
+
+@contextlib.contextmanager
+def _signals_to(handler: Callable[[int], None], *numbers: int) -> Iterator[None]:
+    """Each signal that comes is raised again afterwards. Only the main thread can handle any."""
+    came: list[int] = []
+
+    def note(number: int, _: Any) -> None:
+        came.append(number)
+        handler(number)
+
+    can_handle = threading.current_thread() is threading.main_thread()
+    before = {
+        number: signal.signal(number, note) for number in numbers if can_handle and signal.getsignal(number) is not None
+    }
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
+        for number in came:
+            signal.raise_signal(number)
+
+
+def _stop(number: int) -> None:
+    raise _Stopped(number)
 
 
 def _sync(path: Path) -> None:
@@ -31,42 +70,69 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _keep_other_files(old: Path, new: Path) -> None:
-    def replaced(folder: str, names: list[str]) -> list[str]:
-        stale = (name for name in names if any(fnmatchcase(name, pattern) for pattern in _OLD_SAVE))
-        return [*stale, *os.listdir(new)] if Path(folder) == old else []
+def _put(file: Path, place: Path) -> None:
+    if place.is_file():
+        shutil.copymode(place, file)
+    place.parent.mkdir(parents=True, exist_ok=True)
+    file.replace(place)
 
-    shutil.copytree(old, new, symlinks=True, ignore=replaced, dirs_exist_ok=True)
 
-
-def _exchange(new: Path, old: Path) -> None:
-    """In one step, which Python has no call for. Network file systems cannot: there `old` is aside for a moment."""
-    if ctypes.CDLL(None).renameat2(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(old), _RENAME_EXCHANGE):
-        aside = old.rename(new.with_suffix(".old"))
-        try:
-            new.rename(old)
-        except BaseException:
-            aside.rename(old)
-            raise
-        aside.rename(new)
+def _commit(stage: Path, folder: Path, keep_tokenizer: bool) -> None:
+    """The config is spoilt first and written last, so that nothing opens in between."""
+    names = sorted(str(path.relative_to(stage)) for path in stage.rglob("*") if path.is_file())
+    stale = set(folders.files_that_readers_open(folder)) - set(names)
+    if keep_tokenizer:
+        names, stale = ([name for name in some if not folders.is_of_the_tokenizer(name)] for some in (names, stale))  # type: ignore[assignment]
+    taken = [name for name in names if os.path.lexists(folder / name) and not folders.is_replaceable(name)]
+    differing = [name for name in taken if not filecmp.cmp(stage / name, folder / name, shallow=False)]
+    if differing:
+        warnings.warn(f"{folder} keeps its own {', '.join(differing)}, not the source's", stacklevel=2)
+    (tombstone := stage / _STAGE).write_text(_UNFINISHED)
+    for name in (*names, _STAGE):
+        _sync(stage / name)
+    with _signals_to(lambda _: None, signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        _put(tombstone, folder / folders.CONFIG)
+        _sync(folder)
+        for name in stale:
+            (folder / name).unlink()
+        for name in set(names) - {folders.CONFIG, *taken}:
+            _put(stage / name, folder / name)
+        _sync(folder)
+        _put(stage / folders.CONFIG, folder / folders.CONFIG)
+        _sync(folder)
 
 
 @contextlib.contextmanager
-def whole_folder(name: str | os.PathLike, overwrite: bool) -> Iterator[Path]:
-    """An empty folder beside `name`, which takes its place once the block has ended well."""
-    folder = Path(name).resolve()
-    require_replaceable(folder, overwrite)
-    new = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}.partial")
-    new.mkdir(parents=True)
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
-        yield new
-        for file in (*new.iterdir(), new):
-            _sync(file)
-        if overwrite and folder.exists():
-            _keep_other_files(folder, new)
-            _exchange(new, folder)
-        else:
-            new.rename(folder)  # which fails if files have appeared there since
-        _sync(folder.parent)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise OSError(f"another save into {folder} is under way") from None
+        except OSError:  # Some network file systems have no locks.
+            pass
+        yield
     finally:
-        shutil.rmtree(new, ignore_errors=True)
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def replacing(folder: Path, overwrite: bool, keep_tokenizer: bool) -> Iterator[Path]:
+    """An empty folder, whose files replace the save in `folder` once the block has ended well."""
+    folder = folder.resolve()
+    made, stage = [path for path in (folder, *folder.parents) if not path.exists()], folder / _STAGE
+    deadly = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
+    folder.mkdir(parents=True, exist_ok=True)
+    with _signals_to(_stop, *deadly), _locked(folder):
+        try:
+            require_replaceable(folder, overwrite)
+            shutil.rmtree(stage, ignore_errors=True)  # of a save that was killed
+            stage.mkdir()
+            yield stage
+            _commit(stage, folder, keep_tokenizer)
+        finally:
+            shutil.rmtree(stage, ignore_errors=True)
+            with contextlib.suppress(OSError):  # Only what is still empty goes.
+                for path in made:
+                    path.rmdir()

@@ -75,6 +75,13 @@ def values(stored: Stored, device: Any) -> Tensor:
     return stored.to(device) if isinstance(stored, Tensor) else stored.values(device)
 
 
+def count(stored: Stored) -> int:
+    """How many values it stands for."""
+    if isinstance(stored, Stack):
+        return sum(count(part) for parts in stored.experts for part in parts)
+    return stored.numel() if isinstance(stored, Tensor) else stored.codes.numel() * (1 + isinstance(stored, Mxfp4))
+
+
 def is_mxfp4(stored: Stored) -> bool:
     if isinstance(stored, Stack):
         return all(is_mxfp4(part) for parts in stored.experts for part in parts)

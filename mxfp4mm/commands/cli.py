@@ -13,14 +13,14 @@ import triton
 
 from .. import __version__
 from ..harness import baselines, machine, server
-from ..harness.cases import EXAMPLE, RANKED, TESTED, Case, InputError, parse_shape, read_cases
+from ..harness.cases import EXAMPLE, MOST_ROWS, RANKED, TESTED, Case, InputError, parse_shape, read_cases
 from ..kernels.problem import ACTIVATION_BITS
 from . import bench, bench_server, check, child, export, fit, inspect, quantize, sweep, tune
 
 
 def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    if not text.isdecimal() or not 0 < int(text) <= MOST_ROWS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number up to 2^20")
     return int(text)
 
 
@@ -87,9 +87,11 @@ def _parser() -> argparse.ArgumentParser:
     quantizing.add_argument(
         "--skip", action="extend", nargs="+", default=[], metavar="MODULE", help="leave these dense; wildcards work"
     )
-    quantizing.add_argument("--experts-only", action="store_true", help="leave all but the experts dense")
-    quantizing.add_argument("--activation-bits", type=int, choices=ACTIVATION_BITS, help="default: 16")
-    quantizing.add_argument("--overwrite", action="store_true", help="replace the weights that the folder holds")
+    quantizing.add_argument(
+        "--experts-only", action=argparse.BooleanOptionalAction, help="leave all else dense; the default for a mixture"
+    )
+    quantizing.add_argument("--activation-bits", type=int, choices=ACTIVATION_BITS, default=16, help="default: 16")
+    quantizing.add_argument("--overwrite", action="store_true", help="replace the model that the folder holds")
     return parser
 
 

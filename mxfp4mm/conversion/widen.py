@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from .. import hooks
 from ..linear import Linear
 from .marker import record_modes
 from .replace import Model
@@ -11,6 +12,7 @@ def _dense(layer: Linear) -> nn.Linear:
     dense = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta").train(layer.training)
     dense.weight = nn.Parameter(layer.to_dense(layer._dense_type), requires_grad=False)
     dense.register_parameter("bias", layer.bias)
+    hooks.carry_hooks(layer, dense, keep_handles=True)
     return dense
 
 

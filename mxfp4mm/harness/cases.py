@@ -2,13 +2,17 @@
 
 import codecs
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from ..submission import DIMENSION_LIMIT, Shape
 
 EXAMPLE = "m: 4; n: 2880; k: 512; seed: 1"
-_SHAPE = re.compile(r"\s*(-?\d+)\s*[,x]\s*(-?\d+)\s*[,x]\s*(-?\d+)\s*", re.IGNORECASE)
+MOST_ROWS = 1 << 20
+_INTEGER = r"[+-]?\d{1,100}"
+_SEPARATOR = re.compile(r"\s*[,;x]\s*|\s+", re.IGNORECASE)
+_USUAL_COLUMNS = ("m", "n", "k")
 
 
 class InputError(Exception):
@@ -48,6 +52,8 @@ TESTED = (
 def _checked(case: Case) -> Case:
     if case.m < 0:
         raise InputError(f"M must not be negative, got {case.m}")
+    if case.m > MOST_ROWS:
+        raise InputError(f"M must be at most 2^20, got {case.m}")
     for name, size in (("N", case.n), ("K", case.k)):
         if size % 64 or not 0 < size < DIMENSION_LIMIT:
             raise InputError(f"{name} must be a multiple of 64, from 64 to below 2^20, got {size}")
@@ -56,22 +62,32 @@ def _checked(case: Case) -> Case:
     return case
 
 
-def parse_shape(text: str) -> Case:
-    """`M,N,K` from the command line."""
-    sizes = _SHAPE.fullmatch(text)
-    if not sizes:
-        raise InputError(f"{text!r} is not a shape; write M,N,K, such as 16,2112,7168")
-    return _checked(Case(*map(int, sizes.groups())))
+def _cells(line: str) -> list[str]:
+    """As a spreadsheet or a person separates them. Empty ones at the end are left out."""
+    bare = re.sub("[\"']", "", line).strip().rstrip(",; \t")
+    return _SEPARATOR.split(bare.lower()) if bare else []
 
 
-def _parse_line(line: str) -> Case:
-    if _SHAPE.fullmatch(line):
-        return parse_shape(line)
+def _are_integers(cells: Sequence[str]) -> bool:
+    return all(re.fullmatch(_INTEGER, cell) for cell in cells)
+
+
+def parse_shape(text: str, columns: Sequence[str] = _USUAL_COLUMNS) -> Case:
+    """`M,N,K`, or a row under a header of `columns`."""
+    cells = _cells(text)
+    if len(cells) != len(columns) or not _are_integers(cells):
+        raise InputError(f"{text[:80]!r} is not a shape; write {','.join(columns).upper()}, such as 16,2112,7168")
+    return _checked(Case(**dict(zip(columns, map(int, cells), strict=True))))
+
+
+def _parse_line(line: str, columns: Sequence[str]) -> Case:
+    if _are_integers(_cells(line)):
+        return parse_shape(line, columns)
     if mapping := re.fullmatch(r"-?\s*\{(.*)\},?", line):  # as in the board's task.yml
         line = mapping[1].replace('"', "").replace(",", ";")
     values: dict[str, int] = {}
     for field in filter(str.strip, line.split(";")):
-        match = re.fullmatch(r"\s*(\w+)\s*[:=]\s*([+-]?\d+)\s*", field)
+        match = re.fullmatch(rf"\s*(\w+)\s*[:=]\s*({_INTEGER})\s*", field)
         if not match:
             raise InputError(f"{field.strip()!r} is not `key: integer`; write `{EXAMPLE}`, or `4,2880,512`")
         key = match[1].lower()
@@ -86,7 +102,7 @@ def _parse_line(line: str) -> Case:
 
 
 def read_cases(path: Path) -> list[Case]:
-    """Lines like `EXAMPLE`, like a shape, or as in the board's task.yml; `#` starts a comment."""
+    """Lines like `EXAMPLE`, rows of a table, or lines of the board's task.yml; `#` starts a comment."""
     try:
         raw = path.read_bytes()
     except OSError as error:
@@ -94,11 +110,15 @@ def read_cases(path: Path) -> list[Case]:
     wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # Only comments can hold other characters, so their encoding does not matter.
     text = raw.decode("utf-16" if wide else "utf-8", errors="replace").replace("\ufeff", "")
-    cases = []
+    cases: list[Case] = []
+    columns: Sequence[str] = _USUAL_COLUMNS
     for number, line in enumerate(text.splitlines(), start=1):
-        if content := line.partition("#")[0].strip():
+        cells = _cells(content := line.partition("#")[0].strip())
+        if sorted(cells) in (sorted(_USUAL_COLUMNS), sorted(Case._fields)):
+            columns = cells
+        elif cells:
             try:
-                cases.append(_parse_line(content))
+                cases.append(_parse_line(content, columns))
             except InputError as error:
                 raise InputError(f"{path}, line {number}: {error}") from None
     if not cases:

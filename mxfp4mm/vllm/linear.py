@@ -76,5 +76,5 @@ class Mxfp4mmLinearMethod(LinearMethodBase):
                 self.apply(layer, layer.weight.new_zeros((rows, self.in_features), dtype=layer.params_dtype), bias)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        x = as_activations(x, self.in_features)
+        x, _ = as_activations(x, self.in_features)
         return ops.linear(x, layer.weight, layer.weight_scale, bias, self.activation_bits, self.out_features)

@@ -190,7 +190,9 @@ def test_a_server_compiles_few_kernels_and_its_memory_does_not_grow(bits):
     try:
         for m in range(1, 4097):
             a = data[0][:m]
-            mxfp4mm.matmul(a, data[3:], activation_bits=bits) if bits else submission.custom_kernel(replace_a(data, a))
+            mxfp4mm.matmul(a, mxfp4mm.Weight(*data[3:]), activation_bits=bits) if bits else submission.custom_kernel(
+                replace_a(data, a)
+            )
     finally:
         triton.knobs.runtime.kernel_load_end_hook.remove(record)
     assert 1 <= len(loaded) <= 12, loaded

@@ -23,7 +23,7 @@ def _adapted(model, **options):
 def _twins(kind, folder):
     """Our model, and transformers' own with the same values."""
     small(kind).save_pretrained(folder)
-    ours = mxfp4mm.from_pretrained(folder)
+    ours = mxfp4mm.from_pretrained(folder, experts_only=False)
     return ours, with_rounded(small(kind), modes_in(ours))
 
 
@@ -50,8 +50,59 @@ def test_the_trainer_trains_an_adapter_that_opens_again(kind, tmp_path):
     assert all(torch.equal(buffer, frozen[name]) for name, buffer in model.named_buffers())
 
     model.save_pretrained(tmp_path / "adapter")
-    assert_near(mxfp4mm.from_pretrained(tmp_path / "adapter"), logits(model))
+    assert_near(mxfp4mm.from_pretrained(tmp_path / "adapter", experts_only=False), logits(model))
     assert_near(peft.PeftModel.from_pretrained(dense, tmp_path / "adapter"), logits(model), 0.03)
+
+
+def _gradients(model):
+    model(TOKENS, labels=TOKENS).loss.backward()
+    return torch.cat([p.grad.flatten().float() for p in model.parameters() if p.requires_grad])
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_model_prepared_as_for_bitsandbytes_trains(tmp_path, autocast):
+    with torch.autocast("cpu", enabled=autocast):
+        ours, theirs = (
+            _gradients(_adapted(peft.prepare_model_for_kbit_training(x))) for x in _twins("llama", tmp_path)
+        )
+    assert (ours - theirs).norm() <= 0.04 * theirs.norm()
+
+
+_TARGETS = {"target_modules": ["q_proj", "down_proj"]}
+_OTHER_OPTIONS = {
+    "DoRA": lambda: peft.LoraConfig(**_TARGETS, use_dora=True),
+    "rsLoRA": lambda: peft.LoraConfig(**_TARGETS, use_rslora=True, lora_bias=True, bias="all"),
+    "PiSSA": lambda: peft.LoraConfig(**_TARGETS, init_lora_weights="pissa"),
+    "OLoRA": lambda: peft.LoraConfig(**_TARGETS, init_lora_weights="olora"),
+    "modules_to_save": lambda: peft.LoraConfig(**_TARGETS, modules_to_save=["up_proj"]),
+    "layer_replication": lambda: peft.LoraConfig(**_TARGETS, layer_replication=[[0, 2], [1, 2]]),
+    "IA3": lambda: peft.IA3Config(**_TARGETS, feedforward_modules=["down_proj"]),
+    "LoHa": lambda: peft.LoHaConfig(**_TARGETS),
+    "OFT": lambda: peft.OFTConfig(**_TARGETS),
+    "VeRA": lambda: peft.VeraConfig(**_TARGETS),
+}
+
+
+@pytest.mark.parametrize("option", _OTHER_OPTIONS)
+def test_pefts_other_options_train_as_on_the_dense_model_or_name_the_layer(tmp_path, option):
+    def gradients(model):
+        torch.manual_seed(0)
+        return _gradients(peft.get_peft_model(model, _OTHER_OPTIONS[option]()))
+
+    ours, dense = _twins("llama", tmp_path)
+    if option in ("PiSSA", "OLoRA", "modules_to_save"):  # They change the layer's weight.
+        with pytest.raises(RuntimeError, match=r"layers\.0\.\w+\.\w+_proj holds MXFP4"):
+            gradients(ours)
+    else:
+        wanted = gradients(dense)
+        assert (gradients(ours) - wanted).norm() <= 0.05 * wanted.norm()
+
+
+def test_an_adapter_for_a_longer_vocabulary_opens(tmp_path):
+    model = _twins("llama", tmp_path / "base")[0]
+    model.resize_token_embeddings(130)
+    (model := _adapted(model)).save_pretrained(tmp_path / "adapter")
+    assert_near(mxfp4mm.from_pretrained(tmp_path / "adapter"), logits(model))
 
 
 @pytest.mark.parametrize("safe_merge", [False, True])

@@ -28,6 +28,20 @@ def test_the_same_cases_however_saved(tmp_path, content):
 
 
 @pytest.mark.parametrize(
+    "content",
+    [
+        "M,N,K\n4,2880,512\n,,\n16,64,128\n",
+        "4\t2880\t512\n16  64 128",
+        '"M";"N";"K"\n"4";"2880";"512"\n16;64;128;\n',
+        "k,m,n\n512,4,2880\n128,16,64\n",
+    ],
+)
+def test_a_table_of_shapes_however_saved(tmp_path, content):
+    (tmp_path / "cases.csv").write_text(content)
+    assert read_cases(tmp_path / "cases.csv") == [Case(4, 2880, 512), Case(16, 64, 128)]
+
+
+@pytest.mark.parametrize(
     ("line", "cause"),
     [
         ("m: 4; n: 64", "no value for k"),
@@ -35,7 +49,10 @@ def test_the_same_cases_however_saved(tmp_path, content):
         ("m: -1; n: 64; k: 64", "M must not be negative"),
         ("m: 4; M: 8; n: 64; k: 64", "m is given twice"),
         ("m: 4; n: 2,880; k: 64", "'n: 2,880' is not"),
-        ("4 64 64", "'4 64 64' is not .*; write `m: 4; n: 2880"),
+        ("4 64", "'4 64' is not a shape; write M,N,K"),
+        ("four 64 64", "'four 64 64' is not .*; write `m: 4; n: 2880"),
+        ("3000000,64,64", "M must be at most"),
+        (f"{10**20},64,64", "M must be at most"),
         ("m: 4; n: 64; k: 64; sead: 1", "unknown key 'sead'"),
         (f"m: 4; n: 64; k: 64; seed: {2**64}", "the seed must be"),
     ],

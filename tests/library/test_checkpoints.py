@@ -8,6 +8,7 @@ import weakref
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import mxfp4mm
 from mxfp4mm import reference
@@ -83,7 +84,7 @@ def test_a_dense_checkpoint_is_quantised_as_it_loads(tmp_path, kind):
     dense = small(kind)
     dense.save_pretrained(tmp_path)
     model = mxfp4mm.from_pretrained(tmp_path, device_map="cpu")
-    mxfp4mm.convert(dense, skip="lm_head", activation_bits=16, conv1d=True, experts=True)
+    mxfp4mm.convert(dense)
     assert modes_in(model) == modes_in(dense)
     assert_near(model, logits(dense), 0)
     _assert_comes_back(model, tmp_path / "loaded")
@@ -100,7 +101,7 @@ def test_a_dense_checkpoint_is_dense_one_tensor_at_a_time(tmp_path, monkeypatch)
         return quantize(self, name, weight)
 
     monkeypatch.setattr(Recipe, "add", watched)
-    mxfp4mm.from_pretrained(tmp_path)
+    mxfp4mm.from_pretrained(tmp_path, experts_only=False)
     assert still_held == [0] * 12
 
 
@@ -118,10 +119,35 @@ def test_mixed_modes_and_parts_come_back_in_a_new_process(tmp_path):
 
 
 def test_a_folder_of_the_first_release_has_no_marker_and_4_bits(tmp_path):
-    model = mxfp4mm.convert(small("llama"), skip=["lm_head", "o_proj"])
-    del model.config.quantization_config
-    _assert_comes_back(model, tmp_path)
+    model = mxfp4mm.convert(small("llama"), skip="o_proj", activation_bits=4)
+    model.save_pretrained(tmp_path)
+    with editing(tmp_path) as (config, tensors):
+        del config["quantization_config"]
+        for name in modes_in(model):
+            del tensors[f"{name}.weight"], tensors[f"{name}._extra_state"]
+    assert torch.equal(logits(mxfp4mm.from_pretrained(tmp_path)), logits(model))
     assert set(modes_in(mxfp4mm.from_pretrained(tmp_path, activation_bits=16)).values()) == {16}
+
+
+@pytest.mark.parametrize("form", ["save", "save_pretrained"])
+def test_what_release_0_2_saved_opens_with_its_bits_and_takes_its_adapter(form):
+    folder = makers.DATA / "release_0.2"
+    model, wanted = mxfp4mm.from_pretrained(folder / form), load_file(folder / "logits.safetensors")
+    assert {name.rpartition(".")[2]: bits for name, bits in modes_in(model).items()} == {
+        "experts": 8, "q_proj": 4, "k_proj": 4, "v_proj": 4, "o_proj": 4,
+    }  # fmt: skip
+    assert_near(model, wanted["model"].float())
+    adapted = pytest.importorskip("peft").PeftModel.from_pretrained(model, folder / "adapter")
+    assert_near(adapted, wanted["adapted"].float())
+
+
+@pytest.mark.parametrize(("activations", "bits"), [({}, 16), ({"act_bits": 4, "act_data_type": "mx_fp_rceil"}, 4)])
+def test_auto_rounds_mxfp4(tmp_path, activations, bits):
+    expected = makers.compressed_tensors(tmp_path)
+    with editing(tmp_path) as (config, _):
+        config["quantization_config"] = makers.AUTO_ROUND | activations
+    assert set(modes_in(mxfp4mm.from_pretrained(tmp_path)).values()) == {bits}
+    assert_near(mxfp4mm.from_pretrained(tmp_path, activation_bits=16), expected)
 
 
 LAYER = "model.layers.0.mlp.up_proj"

@@ -162,11 +162,10 @@ def test_the_plot_shows_each_time_and_overwrites_nothing(tmp_path):
 def test_the_tuner_starts_from_the_table_and_prints_what_the_table_takes(target, monkeypatch):
     monkeypatch.setattr(submission, "load_aiter", lambda: object())
     table, configs = tune.candidates(target, (256, 3072, 1536))
-    assert configs[0] == getattr(submission, table)[256, 3072, 1536]
+    home = hopper if target == offline.HOPPER else submission
+    assert configs[0] == getattr(home, table)[256, 3072, 1536]
     assert (submission.Aiter() in configs) == (target == offline.GFX950)
-    assert [
-        eval(str(config), vars(hopper if target == offline.HOPPER else submission)) for config in configs
-    ] == configs
+    assert [eval(str(config), vars(home)) for config in configs] == configs
 
 
 def test_a_rare_stall_of_the_host_does_not_count_but_a_habit_does():

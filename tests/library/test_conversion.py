@@ -91,18 +91,42 @@ def _stale(kind):
         prune.identity(layer, "weight").load_state_dict(
             {"weight_orig": torch.full((64, 64), 3.0), "weight_mask": torch.eye(64)}
         )
-    elif kind == "hook":
-        layer.register_forward_pre_hook(lambda module, _: module.weight.data.copy_(weight).shape and None)
     else:
         layer.weight.data = weight
         pytest.importorskip("accelerate").cpu_offload(layer, torch.device("cpu"))
     return layer, weight
 
 
-@pytest.mark.parametrize("kind", ["weight_norm", "prune", "hook", "offloaded"])
+@pytest.mark.parametrize("kind", ["weight_norm", "prune", "offloaded"])
 def test_the_weights_that_a_hook_supplies_are_the_ones_converted(kind):
     layer, weight = _stale(kind)
     assert torch.equal(mxfp4mm.convert(nn.Sequential(layer))(torch.eye(64).bfloat16()).float(), weight)
+
+
+def test_hooks_still_run_and_their_handles_still_remove_them():
+    model, x = nn.Sequential(nn.Linear(64, 64, bias=False)), torch.ones((1, 64), dtype=torch.bfloat16)
+    model[0].weight.data = torch.eye(64)
+    handle = model[0].register_forward_pre_hook(lambda _, inputs: 4 * inputs[0])
+    model[0].register_forward_hook(lambda _, __, output: output + 1)
+    assert mxfp4mm.convert(model)(x).unique().tolist() == [5]
+    handle.remove()
+    assert model(x).unique().tolist() == [2]
+
+
+@pytest.mark.parametrize(
+    ("attach", "cause"),
+    [
+        (lambda at: at.register_forward_pre_hook(lambda own, _: own.weight.data.zero_().shape and None), "it dense"),
+        (lambda at: at.register_state_dict_pre_hook(print), "state dict would be lost"),
+        (lambda at: setattr(at, "forward", lambda x: 2 * nn.Linear.forward(at, x)), "more than multiply"),
+    ],
+)
+def test_a_hook_that_cannot_survive_stops_the_conversion(attach, cause):
+    model = nn.Sequential(nn.Linear(64, 64))
+    attach(model[0])
+    with pytest.raises(ValueError, match=f"0: .*{cause}"):
+        mxfp4mm.convert(model)
+    assert type(model[0]) is nn.Linear
 
 
 def test_a_layer_whose_weights_are_unclear_is_refused():

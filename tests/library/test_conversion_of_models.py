@@ -3,6 +3,7 @@
 import copy
 import functools
 import re
+import runpy
 import warnings
 from pathlib import Path
 
@@ -12,20 +13,44 @@ import torch
 import mxfp4mm
 from mxfp4mm.conversion.marker import modes_in
 
+from ..support.families import tiny
 from ..support.models import TOKENS, assert_near, logits, small, transformers, with_rounded
 
 
+@pytest.mark.filterwarnings("error:mxfp4mm")
 @pytest.mark.parametrize(
-    ("kind", "option"), [("gpt2", "conv1d"), ("gpt_oss", "experts"), ("qwen3_moe", "experts"), ("mixtral", "experts")]
+    ("kind", "layers"), [("llama", 14), ("gpt2", 8), ("gpt_oss", 2), ("qwen3_moe", 2), ("mixtral", 2)]
 )
-def test_a_mostly_dense_result_names_the_option_that_takes_the_rest(kind, option, device):
-    dense = small(kind)
-    with pytest.warns(UserWarning, match=rf"left \d+% of the weights dense.*{option}=True"):
-        mxfp4mm.convert(copy.deepcopy(dense), skip="lm_head")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        model = mxfp4mm.convert(copy.deepcopy(dense), skip="lm_head", activation_bits=16, **{option: True})
-    assert_near(model.to(device), logits(with_rounded(dense, modes_in(model))))
+def test_by_default_the_head_stays_dense_and_so_does_all_of_a_mixture_but_its_experts(kind, layers, device):
+    model = mxfp4mm.convert(small(kind))
+    assert list(modes_in(model).values()) == [16] * layers
+    assert_near(model.to(device), logits(with_rounded(small(kind), modes_in(model))))
+
+
+def test_a_trained_model_still_answers(capsys, monkeypatch):
+    try:
+        transformers.AutoConfig.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except OSError:
+        pytest.skip("cannot download SmolLM2")
+    monkeypatch.setattr("sys.argv", ["generate.py", "--tokens", "8"])
+    runpy.run_path(Path(__file__).parents[2] / "examples" / "generate.py", run_name="__main__")
+    assert "Paris" in capsys.readouterr().out
+
+
+def test_a_model_that_shares_the_config_is_untouched():
+    model = small("llama")
+    other = type(model)(model.config)
+    assert mxfp4mm.convert(model).config.quantization_config["quant_method"] == "mxfp4mm"
+    assert not hasattr(other.config, "quantization_config")
+    assert model.model.layers[0].mlp.config is model.config
+
+
+def test_a_part_that_holds_no_config_keeps_its_bits(tmp_path):
+    model = tiny("gpt_neox", tmp_path / "dense")
+    for layer, bits in zip(model.gpt_neox.layers, (16, 8), strict=False):
+        mxfp4mm.convert(layer.mlp, activation_bits=bits)
+    model.save_pretrained(tmp_path / "packed")
+    assert torch.equal(logits(mxfp4mm.from_pretrained(tmp_path / "packed")), logits(model))
 
 
 @pytest.mark.parametrize("kind", ["gpt_oss", "qwen3_moe"])

@@ -151,7 +151,7 @@ def test_replays_in_a_cuda_graph_with_new_routing(tokens):
 
 def test_holds_4_25_bits_a_weight():
     layer = copy.deepcopy(Experts.from_dense(*dense_weights(3, 256, 256)[:2])).half()
-    assert 8 * sum(x.untyped_storage().nbytes() for x in layer.state_dict().values()) == 4.25 * 3 * 3 * 256 * 256
+    assert 8 * sum(x.untyped_storage().nbytes() for x in layer.buffers()) == 4.25 * 3 * 3 * 256 * 256
 
 
 def test_the_weights_come_back_row_major_and_dense(device):
@@ -168,11 +168,29 @@ def test_the_state_of_a_larger_layer_that_pads_alike_is_refused():
         Experts(2, 64, 40).load_state_dict(Experts.from_dense(*dense_weights(2, 64, 64)[:2]).state_dict())
 
 
-def test_the_saved_file_loads_and_saves_as_the_same_bytes():
+def test_a_state_of_format_1_loads_and_its_tensors_stay_the_same_bytes():
     dense, layer = dense_weights(2, 40, 24), Experts(2, 40, 24, True, dtype=torch.bfloat16, gate="gpt_oss")
     layer.load_state_dict(safetensors.torch.load_file(SAVED))
     check(lambda _, *routing: layer(*routing), dense, random_routing(6, 2, 2, hidden=40))
-    assert safetensors.torch.save(Experts.from_dense(*dense).state_dict()) == SAVED.read_bytes()
+    state = Experts.from_dense(*dense).state_dict()
+    assert safetensors.torch.save({key: state[key] for key in safetensors.torch.load_file(SAVED)}) == SAVED.read_bytes()
+
+
+@pytest.mark.parametrize("other", [{}, {"gate": "gpt_oss", "limit": 5}, {"gate": "gpt_oss", "interleaved": False}])
+def test_the_state_of_experts_with_another_gate_is_refused(other):
+    state, layer = (
+        Experts.from_dense(*dense_weights(4, 64, 64)[:2], gate="gpt_oss").state_dict(),
+        Experts(4, 64, 64, **other),
+    )
+    with pytest.raises(ValueError, match=r"the state is of experts with Gate.*, but these have Gate"):
+        layer.load_state_dict(state)
+    assert not layer.down_codes.any()
+
+
+@pytest.mark.parametrize("options", [{"alpha": 1.702}, {"limit": 7}, {"gate": mxfp4mm.Gate(), "limit": 10}])
+def test_numbers_that_the_gate_would_ignore_are_refused(options):
+    with pytest.raises(ValueError, match="alpha and limit are for gate='gpt_oss'"):
+        Experts(4, 64, 64, **options)
 
 
 @pytest.mark.parametrize(

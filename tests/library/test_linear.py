@@ -14,6 +14,7 @@ from mxfp4mm import reference
 from ..support.inputs import assert_close
 
 SAVED = Path(__file__).parents[1] / "data" / "linear_70x40_format1.safetensors"
+FORMAT_1 = ("codes", "scales", "bias")
 
 
 def _dense(k, n, bias=True, device="cpu"):
@@ -31,12 +32,13 @@ def _input(k, device="cpu", dtype=torch.bfloat16):
     return torch.randn((6, k), generator=torch.Generator().manual_seed(0)).to(device, dtype)
 
 
-def _expected(linear, x):
+def _expected(linear, x, bits=16):
     def rounded(matrix):
         padded = nn.functional.pad(matrix.detach(), (0, -matrix.shape[1] % 32))
-        return reference.dequantize(*reference.quantize(padded)).double()
+        return reference.dequantize(*reference.quantize(padded)).double()[:, : matrix.shape[1]]
 
-    return (rounded(x) @ rounded(linear.weight).T + (0 if linear.bias is None else linear.bias.detach())).to(x.dtype)
+    product = (rounded(x) if bits == 4 else x.double()) @ rounded(linear.weight).T
+    return (product + (0 if linear.bias is None else linear.bias.detach())).to(x.dtype)
 
 
 def _assert_same_state(layer, other):
@@ -73,18 +75,18 @@ def test_from_a_checkpoint(form):
 def test_holds_4_25_bits_a_weight_through_moves_and_copies(device):
     layer = mxfp4mm.Linear.from_linear(_dense(512, 256, bias=False))
     moved = copy.deepcopy(layer).to(device).half().float().to(torch.bfloat16)
-    assert 8 * sum(tensor.untyped_storage().nbytes() for tensor in moved.state_dict().values()) == 4.25 * 512 * 256
+    assert 8 * sum(tensor.untyped_storage().nbytes() for tensor in moved.buffers()) == 4.25 * 512 * 256
     _assert_same_state(moved, layer)
     assert_close(moved(_input(512, device)).cpu(), layer(_input(512)))
 
 
 @pytest.mark.parametrize("on_meta", [False, True])
-def test_the_saved_file_loads_and_saves_as_the_same_bytes(on_meta):
+def test_a_state_of_format_1_loads_and_its_tensors_stay_the_same_bytes(on_meta):
     layer = mxfp4mm.Linear(70, 40, device="meta" if on_meta else "cpu", dtype=torch.bfloat16)
     layer.load_state_dict(safetensors.torch.load_file(SAVED), assign=on_meta)
     assert_close(layer(_input(70)), _expected(_dense(70, 40), _input(70)))
     _assert_same_state(layer, mxfp4mm.Linear.from_linear(_dense(70, 40)))
-    assert safetensors.torch.save(layer.state_dict()) == SAVED.read_bytes()
+    assert safetensors.torch.save({key: layer.state_dict()[key] for key in FORMAT_1}) == SAVED.read_bytes()
 
 
 def test_compiles_to_one_graph(device):
@@ -115,7 +117,7 @@ def test_bytes_held_in_another_type_are_the_same_bytes(code_type, scale_type, as
         mxfp4mm.Linear.from_quantized(shaped.view(code_type), scales.view(scale_type))
         for shaped in (codes, codes.view(64, 2, 16))
     )
-    for output in (layer(x), from_rows(x), from_blocks(x), mxfp4mm.matmul(x, tuple(state.values()))):
+    for output in (layer(x), from_rows(x), from_blocks(x), mxfp4mm.matmul(x, mxfp4mm.Weight(*state.values()))):
         assert (output == -32).all()
     with pytest.raises(TypeError, match="scales must be"):
         layer.load_state_dict(state | {"scales": weight.scales.view(torch.float8_e4m3fn)})
@@ -125,13 +127,21 @@ def test_a_layer_and_a_program_saved_by_the_first_release_still_run():
     layer = torch.load(SAVED.with_name("linear_70x40_release1.pt"), weights_only=False)
     program = torch.export.load(SAVED.with_name("linear_70x40_release1.pt2")).module()
     for saved in (layer, program):
-        assert_close(saved(_input(70)), _expected(_dense(70, 40, bias=False), _input(70)))
+        assert_close(saved(_input(70)), _expected(_dense(70, 40, bias=False), _input(70), bits=4))
 
 
-def test_an_exported_program_keeps_its_mode(tmp_path):
-    layer = mxfp4mm.Linear.from_linear(_dense(70, 40), activation_bits=16)
+@pytest.mark.parametrize("bits", [4, 16])
+def test_an_exported_program_keeps_its_mode(tmp_path, bits):
+    layer = mxfp4mm.Linear.from_linear(_dense(70, 40), activation_bits=bits)
     torch.export.save(torch.export.export(layer, (_input(70),)), tmp_path / "layer.pt2")
     assert torch.equal(torch.export.load(tmp_path / "layer.pt2").module()(_input(70)), layer(_input(70)))
+
+
+def test_fp32_goes_in_and_comes_out():
+    linear, x = _dense(70, 40), _input(70)
+    output = mxfp4mm.Linear.from_linear(linear)(x.float())
+    assert output.dtype == torch.float32
+    assert_close(output.bfloat16(), _expected(linear, x))
 
 
 def test_a_bias_in_float64_still_serves():
@@ -158,11 +168,12 @@ def test_the_state_of_a_larger_layer_that_pads_alike_is_refused(k, n):
         mxfp4mm.Linear(k, n, False).load_state_dict(mxfp4mm.Linear.from_linear(_dense(128, 64, False)).state_dict())
 
 
-def test_the_weight_has_a_shape_but_no_values():
-    layer = mxfp4mm.Linear(70, 40).half()
+def test_the_weight_can_be_read_but_not_changed():
+    layer = mxfp4mm.Linear.from_linear(_dense(70, 40)).half()
     assert (layer.weight.shape, layer.weight.dtype, layer.weight.is_cpu) == ((40, 70), torch.float16, True)
     assert "weight" not in dict(layer.named_parameters())
-    for use in (lambda w: w + 1, lambda w: w.data.zero_(), lambda w: w.T, lambda w: setattr(w, "data", torch.ones(1))):
+    assert torch.equal(layer.weight.T + 1, layer.to_dense(torch.float16).T + 1)
+    for use in (lambda w: w.data.zero_(), lambda w: w.T[0].add_(1), lambda w: setattr(w, "data", torch.ones(1))):
         with pytest.raises(RuntimeError, match="no dense weight"):
             use(layer.weight)
 
@@ -172,7 +183,7 @@ def test_bad_arguments_are_named():
     codes, scales = mxfp4mm.quantize(torch.ones(4, 64))
     for call, message in [
         (lambda: layer(_input(128)), r"x must be \[\.\.\., 70\]"),
-        (lambda: layer(_input(70).float()), "x must be torch.bfloat16 or torch.float16"),
+        (lambda: layer(_input(70).double()), "x must be torch.bfloat16 or torch.float16"),
         (lambda: mxfp4mm.Linear(4, 4, activation_bits=6), "activation_bits must be 4, 8 or 16"),
         (lambda: mxfp4mm.Linear(0, 4), "in_features"),
         (lambda: mxfp4mm.Linear.from_linear(nn.Conv1d(1, 1, 1)), "linear must be"),

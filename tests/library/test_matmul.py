@@ -1,6 +1,5 @@
 """The operator."""
 
-import pickle
 import random
 
 import pytest
@@ -24,7 +23,7 @@ def _weight(data):
 @pytest.mark.parametrize("leading", [(), (0,), (6,), (2, 3), (2, 0, 3), (1, 2, 1, 3)])
 def test_any_leading_dimensions(device, leading):
     data = varied(torch.Size(leading).numel(), 64, 320, device=device)
-    output = mxfp4mm.matmul(data[0].reshape(*leading, 320), data[3:])
+    output = mxfp4mm.matmul(data[0].reshape(*leading, 320), mxfp4mm.Weight(*data[3:]), activation_bits=4)
     assert output.shape == (*leading, 64)
     assert_right(data, output.reshape(-1, 64))
 
@@ -34,7 +33,7 @@ def test_every_fp16_value_is_rounded_once(device):
     values = values[values.abs() < 2**15]
     a = values[: len(values) // 64 * 64].reshape(-1, 64)
     a = torch.cat([a, a.reshape(64, -1).T])  # Neighbours, then values far apart.
-    output = mxfp4mm.matmul(a, mxfp4mm.pack(*mxfp4mm.quantize(torch.eye(64, device=device))))
+    output = mxfp4mm.matmul(a, mxfp4mm.pack(*mxfp4mm.quantize(torch.eye(64, device=device))), activation_bits=4)
     assert torch.equal(output, reference.dequantize(*reference.quantize(a)).half())
 
 
@@ -151,7 +150,7 @@ def test_offsets_past_two_to_the_31(shape, mode, portable):
         a, *weight = ending_in(corner, m, n, torch.zeros)
         a, bias = a.view(dtype), torch.arange(n, device="cuda").float() % 64
         a[-3:] = corner[0]
-        output = mxfp4mm.matmul(a, tuple(weight), bias, activation_bits=bits)
+        output = mxfp4mm.matmul(a, mxfp4mm.Weight(*weight), bias, activation_bits=bits)
         _assert_right_in(bits, output[-3:, -64:], a[-3:], corner, bias[-64:])
         assert (output[:3, :64] == bias[:64]).all()
         del a, weight, output
@@ -167,13 +166,19 @@ def test_terms_of_one_sign_stay_within_the_bound_for_the_fp8_sum(k):
     assert loss <= 2**-8 + k * 2**-16
 
 
-def test_row_major_weights_are_refused_and_still_save_as_a_plain_tuple(tmp_path):
-    a, quantized = torch.ones((1, 256), dtype=torch.bfloat16), mxfp4mm.quantize(torch.ones(256, 256))
-    with pytest.raises(TypeError, match=r"pack\(\*quantize"):
-        mxfp4mm.matmul(a, quantized)
-    torch.save(quantized, tmp_path / "pair.pt")
-    assert type(torch.load(tmp_path / "pair.pt")) is type(pickle.loads(pickle.dumps(quantized))) is tuple
-    assert b"mxfp4mm" not in pickle.dumps(quantized)
+def test_a_bare_pair_is_refused():
+    a, (codes, scales) = torch.ones((1, 256), dtype=torch.bfloat16), mxfp4mm.quantize(torch.ones(256, 256))
+    for pair in ((codes, scales), [codes, scales], tuple(mxfp4mm.pack(codes, scales))):
+        with pytest.raises(TypeError, match=r"pack\(codes, scales\).* Weight\(codes, scales\)"):
+            mxfp4mm.matmul(a, pair)
+
+
+def test_no_activation_is_rounded_unless_that_is_asked_for(device):
+    a, b = varied(16, 64, 320, device=device)[:2]
+    quantized = mxfp4mm.quantize(b)
+    exact = a.double() @ mxfp4mm.dequantize(*quantized).double().T
+    for output in (mxfp4mm.matmul(a, mxfp4mm.pack(*quantized)), mxfp4mm.Linear.from_quantized(*quantized)(a)):
+        assert (output - exact).norm() <= 0.003 * exact.norm()
 
 
 def test_autocast_leaves_the_sum_alone(device):
@@ -185,17 +190,17 @@ def test_autocast_leaves_the_sum_alone(device):
 
 def test_bad_arguments_are_named():
     data = varied(2, 64, 128)
-    a, (codes, scales) = data[0], _weight(data)
+    a, weight = data[0], _weight(data)
     for arguments, message in [
-        ((a.float(), (codes, scales)), "a must be torch.bfloat16 or torch.float16"),
-        ((a[0, 0], (codes, scales)), "a must have at least 1 dimension"),
-        ((a[:, :64], (codes, scales)), "a has K=64, but weight.codes"),
-        ((a, (codes, scales), torch.ones(63)), r"bias must be \[64\]"),
-        ((a, (codes, scales), torch.ones(64, dtype=torch.int32)), "bias must be torch.bfloat16"),
-        ((a, (codes, scales), torch.ones(64, device="meta")), "bias on meta"),
-        ((a, codes), "weight must be a Weight"),
-        ((a, (codes, scales[:64])), "weight.scales must be"),
-        ((a, (codes.to("meta"), scales)), "weight.codes on meta"),
+        ((a.float(), weight), "a must be torch.bfloat16 or torch.float16"),
+        ((a[0, 0], weight), "a must have at least 1 dimension"),
+        ((a[:, :64], weight), "a has K=64, but weight.codes"),
+        ((a, weight, torch.ones(63)), r"bias must be \[64\]"),
+        ((a, weight, torch.ones(64, dtype=torch.int32)), "bias must be torch.bfloat16"),
+        ((a, weight, torch.ones(64, device="meta")), "bias on meta"),
+        ((a, weight.codes), "weight must be a Weight"),
+        ((a, weight._replace(scales=weight.scales[:64])), "weight.scales must be"),
+        ((a, weight._replace(codes=weight.codes.to("meta"))), "weight.codes on meta"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             mxfp4mm.matmul(*arguments)

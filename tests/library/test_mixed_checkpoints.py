@@ -226,7 +226,7 @@ def test_a_cut_off_shard_is_named(tmp_path):
     ("edit", "cause"),
     [
         (lambda config: config["quantization_config"].pop("format"), "config.json.* lacks format"),
-        (lambda config: config["quantization_config"].update(format=2), "needs a newer mxfp4mm"),
+        (lambda config: config["quantization_config"].update(format=3), "needs a newer mxfp4mm"),
         (lambda config: config.update(intermediate_size=80), "gate_proj: .* the padding is not zero"),
         (lambda config: config.update(intermediate_size=192), r"_proj\.codes is \["),
     ],
@@ -240,9 +240,9 @@ def test_an_edited_folder_of_ours_is_refused(tmp_path, edit, cause):
 
 
 @pytest.mark.parametrize("save", [mxfp4mm.save, lambda model, folder: model.save_pretrained(folder)])
-def test_converts_defaults_warn_and_their_tied_head_opens(tmp_path, save):
-    with pytest.warns(UserWarning, match="activation_bits=16"):
-        model = mxfp4mm.convert(small("llama"))
+def test_a_tied_head_that_was_packed_opens(tmp_path, save):
+    model = mxfp4mm.convert(small("llama"))
+    model.lm_head = mxfp4mm.Linear.from_linear(model.lm_head, activation_bits=4)
     save(model, tmp_path)
     assert torch.equal(logits(mxfp4mm.from_pretrained(tmp_path)), logits(model))
 

@@ -1,6 +1,8 @@
 """`save`, and `mxfp4mm quantize`."""
 
+import cProfile
 import json
+import pstats
 import resource
 import subprocess
 import sys
@@ -30,7 +32,7 @@ assert "mxfp4mm" not in sys.modules
 
 
 def _converted(kind, **options):
-    return mxfp4mm.convert(small(kind), **{"skip": "lm_head", "activation_bits": 16, "experts": True} | options)
+    return mxfp4mm.convert(small(kind), **{"experts_only": False} | options)
 
 
 def _contents(folder):
@@ -41,10 +43,9 @@ def test_plain_transformers_reads_what_is_saved(tmp_path, monkeypatch):
     pytest.importorskip("compressed_tensors")
     monkeypatch.setattr(saving, "_SMALLEST_SHARD", 1)
     cases = {
-        "llama": ("llama", {"skip": ["lm_head", "layers.1.mlp"]}),
-        "head": ("llama", {"skip": ()}),
+        "llama": ("llama", {"skip": "layers.1.mlp"}),
         "qwen3_moe": ("qwen3_moe", {}),
-        "dense_experts": ("granitemoe", {"skip": ["lm_head", "experts"]}),
+        "dense_experts": ("granitemoe", {"skip": "experts"}),
         "mixtral": ("mixtral", {"experts_only": True}),
         "deepseek_v3": ("deepseek_v3", {"experts_only": True}),
         "gpt_oss": ("gpt_oss", {"experts_only": True}),
@@ -66,20 +67,10 @@ def test_gpt_oss_comes_back_byte_for_byte(tmp_path):
     assert _contents(tmp_path / "ours")["model.safetensors"] == _contents(tmp_path / "theirs")["model.safetensors"]
 
 
-def test_gpt_osss_linear_layers_are_saved_dense_with_a_warning(tmp_path):
-    model = _converted("gpt_oss")
-    with pytest.warns(UserWarning, match="saved dense"):
-        mxfp4mm.save(model, tmp_path)
-    name = "model.layers.0.self_attn.q_proj"
-    assert torch.equal(
-        load_file(tmp_path / "model.safetensors")[f"{name}.weight"], model.get_submodule(name).to_dense()
-    )
-
-
 def test_each_layers_activations_are_declared(tmp_path):
     model = mxfp4mm.convert(small("mixtral"), skip="layers.1", experts_only=True, activation_bits=8)
     mxfp4mm.convert(model, skip=["lm_head", "o_proj"], activation_bits=4, experts=True)
-    mxfp4mm.convert(model, skip="lm_head", activation_bits=16)
+    mxfp4mm.convert(model, experts_only=False)
     mxfp4mm.save(model, tmp_path)
     assert modes_in(mxfp4mm.from_pretrained(tmp_path)) == modes_in(model)
     declared = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
@@ -94,7 +85,11 @@ def test_each_layers_activations_are_declared(tmp_path):
         (lambda: _converted("granitemoe"), "cannot read granitemoe's experts"),
         (lambda: _converted("qwen3_moe", skip="layers.1.mlp"), r"layers\.1\.mlp\.experts.* quantise all the experts"),
         (lambda: _converted("gpt2", conv1d=True), "gpt2's Conv1D"),
-        (lambda: mxfp4mm.convert(small("llama", intermediate_size=40), activation_bits=16), "down_proj .* of 32"),
+        (lambda: mxfp4mm.convert(small("mixtral", intermediate_size=40)), "experts .* of 32"),
+        (lambda: _converted("llama", skip="v_proj"), "pack or skip all of q_proj, k_proj, v_proj"),
+        (lambda: _converted("gpt_oss"), "q_proj would be rounded and then stored dense"),
+        (lambda: mxfp4mm.convert(small("gpt_oss"), activation_bits=8), "opens with 16-bit activations, not 8"),
+        (lambda: _converted("llama4_text", skip="experts"), "would take .* apart"),
         (lambda: small("llama"), "no MXFP4 layer"),
         (lambda: mxfp4mm.Linear(64, 64), "must be a transformers model"),
         (lambda: _converted("llama").to("meta"), "no values"),
@@ -104,34 +99,6 @@ def test_what_would_not_open_is_refused(tmp_path, make, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         mxfp4mm.save(make(), tmp_path / "new")
     assert not list(tmp_path.iterdir())
-
-
-def test_overwriting_is_asked_for_and_leaves_no_stale_weights(tmp_path, monkeypatch):
-    folder, model = tmp_path / "model", _converted("llama")
-    small("mixtral").save_pretrained(folder)
-    (folder / "notes.txt").write_text("mine")
-    before = _contents(folder)
-    with pytest.raises(FileExistsError, match="holds files"):
-        mxfp4mm.save(model, folder)
-    assert _contents(folder) == before
-    monkeypatch.setattr(saving, "_SMALLEST_SHARD", 1)
-    mxfp4mm.save(model, folder, overwrite=True)
-    assert not (folder / "model.safetensors").exists()
-    assert (folder / "notes.txt").read_text() == "mine"
-    assert torch.equal(logits(mxfp4mm.from_pretrained(folder)), logits(model))
-    assert list(tmp_path.iterdir()) == [folder]
-
-
-def test_a_kill_leaves_the_old_save(tmp_path):
-    small("mixtral").save_pretrained(tmp_path / "model")
-    before = _contents(tmp_path / "model")
-    script = (
-        "import os, sys, mxfp4mm; from tests.library.test_saving import _converted; model = _converted('llama'); "
-        "type(model.config).save_pretrained = lambda *_: os.kill(os.getpid(), 9); "
-        "mxfp4mm.save(model, sys.argv[1], overwrite=True)"
-    )
-    assert subprocess.call([sys.executable, "-c", script, tmp_path / "model"], cwd=makers.DATA.parents[1]) == -9
-    assert _contents(tmp_path / "model") == before
 
 
 @pytest.fixture
@@ -147,7 +114,7 @@ def source(tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "layers", "bits"),
-    [([], 10, 16), (["--experts-only"], 2, 16), (["--skip", "q_proj", "1.self_attn", "--activation-bits", "8"], 5, 8)],
+    [([], 2, 16), (["--no-experts-only", "--skip", "o_proj", "1.self_attn", "--activation-bits", "8"], 5, 8)],
 )
 def test_quantize(source, capsys, flags, layers, bits):
     folder = source.with_name("packed")
@@ -160,6 +127,65 @@ def test_quantize(source, capsys, flags, layers, bits):
     assert (logits(model) - expected).norm() <= (0.02 if bits == 16 else 0.1) * expected.norm()
     assert model.generation_config.max_new_tokens == 7
     assert transformers.AutoTokenizer.from_pretrained(folder)("ba").input_ids == [1, 0]
+
+
+def test_quantize_leaves_gpt_osss_attention_as_it_was(tmp_path):
+    small("gpt_oss").save_pretrained(tmp_path / "dense")
+    assert main(["quantize", str(tmp_path / "dense"), str(tmp_path / "packed")]) == 0
+    dense, packed = (load_file(tmp_path / name / "model.safetensors") for name in ("dense", "packed"))
+    assert {key for key, x in packed.items() if key in dense and torch.equal(x, dense[key])} == {
+        key for key in dense if not key.endswith("_proj")
+    }
+
+
+def _quantized(source, folder):
+    assert main(["quantize", str(source), str(folder)]) == 0
+
+
+def _saved(source, folder):
+    with pytest.warns(UserWarning, match="does not use"):
+        mxfp4mm.save(mxfp4mm.from_pretrained(source), folder)
+
+
+@pytest.mark.parametrize("write", [_quantized, _saved])
+def test_all_of_the_source_arrives(source, write):
+    folder, keys = (
+        source.with_name("packed"),
+        ("mtp.fc.weight", "v_head.summary.weight", "model.layers.2.mlp.gate.weight"),
+    )
+    with makers.editing(source) as (_, tensors):
+        tensors |= (extra := {key: torch.full((4, 64), float(i)) for i, key in enumerate(keys)})
+    (source / "original").mkdir()
+    others = {"LICENSE": b"terms", "chat_template.json": b"{}", "original/params.json": b"[]"}
+    for name, content in (others | {"model.gguf": b"weights"}).items():
+        (source / name).write_bytes(content)
+    write(source, folder)
+    saved, tensors = _contents(folder), load_file(folder / "model.safetensors")
+    assert all(torch.equal(tensors[key], tensor) for key, tensor in extra.items())
+    assert {name: saved.get(name) for name in (*others, "model.gguf")} == others | {"model.gguf": None}
+    assert saved["tokenizer.json"] == (source / "tokenizer.json").read_bytes()
+    assert "mtp.fc" in json.loads(saved["config.json"])["quantization_config"]["ignore"]
+
+
+def test_a_sources_scales_for_its_cache_are_not_dropped(tmp_path, capsys):
+    makers.compressed_tensors(tmp_path / "source")
+    with makers.editing(tmp_path / "source") as (_, tensors):
+        tensors["model.layers.0.self_attn.k_scale"] = torch.ones(1)
+    assert main(["quantize", str(tmp_path / "source"), str(tmp_path / "new")]) == 2
+    assert "is quantised already" in capsys.readouterr().err
+    with pytest.raises(ValueError, match=r"k_scale, which is part of a quantisation"):
+        mxfp4mm.save(mxfp4mm.from_pretrained(tmp_path / "source"), tmp_path / "new")
+
+
+def test_the_work_grows_no_faster_than_the_layers(tmp_path):
+    def calls(layers):
+        model = mxfp4mm.convert(small("llama", num_hidden_layers=layers))
+        with cProfile.Profile() as profile:
+            mxfp4mm.save(model, tmp_path / str(layers))
+        return pstats.Stats(profile).total_calls
+
+    calls(1)  # It imports.
+    assert calls(100) < 2.1 * calls(50)  # Fewer layers' patterns would fit the cache of `re`.
 
 
 @pytest.mark.parametrize(

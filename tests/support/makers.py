@@ -14,6 +14,10 @@ from mxfp4mm import reference
 from .models import logits, small, transformers
 
 DATA = Path(__file__).parents[1] / "data"
+AUTO_ROUND = {
+    "quant_method": "auto-round", "packing_format": "auto_round:llm_compressor", "data_type": "mx_fp", "bits": 4,
+    "group_size": 32, "act_group_size": 32, "sym": True,
+}  # fmt: skip
 
 
 @contextlib.contextmanager
