@@ -526,7 +526,7 @@ def row_major_layout(shape: list[int], width: int, warps: int, lanes: int = 32, 
 
 
 @gluon_jit
-def sum_parts(parts: tl.tensor, dtype: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
+def sum_slices(parts: tl.tensor, dtype: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
     """Add the warps' `parts` [P, rows, columns] in a fixed order, through shared memory.
 
     Returns the [1, rows, columns] sum in address order, and its row and column indices.
@@ -730,7 +730,7 @@ def _gfx950_kernel(
             total = _multiply_chunk(total, *loaded[step])
 
     parts = total.reshape(PADDED, WAVES, 16, BLOCK_M).permute(1, 3, 0, 2)
-    result, row, column = sum_parts(parts.reshape(WAVES, BLOCK_M, 16 * PADDED), out.dtype.element_ty, 64)
+    result, row, column = sum_slices(parts.reshape(WAVES, BLOCK_M, 16 * PADDED), out.dtype.element_ty, 64)
     out += (split * m.to(gl.int64) + first_row) * N + first_column
     present = (row < tile.rows_left) & (column < 16 * STRIPS)
     cdna4.buffer_store(result, out, row * N + column, present, cache=_WRITE_THROUGH)

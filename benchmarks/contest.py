@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from mxfp4mm.harness import cases, machine
-from mxfp4mm.vllm_plugin import BITS, SWITCH
+from mxfp4mm.bench import cases, machine
+from mxfp4mm.serving.vllm.plugin import BITS, SWITCH
 
 # vLLM's name for each back end, and its switches.
 CONTENDERS: dict[str, tuple[str, dict[str, str]]] = {

@@ -19,7 +19,7 @@ from tabulate import tabulate
 from transformers import AutoModelForCausalLM, GptOssConfig, StaticCache
 
 import mxfp4mm
-from mxfp4mm.harness import machine, timing
+from mxfp4mm.bench import machine, timing
 
 BATCHES = (1, 16)
 PROMPT_TOKENS, CACHE_TOKENS = 64, 128

@@ -9,7 +9,7 @@ from tabulate import tabulate
 
 import mxfp4mm
 from mxfp4mm import reference, submission
-from mxfp4mm.harness import cases, machine, timing
+from mxfp4mm.bench import cases, machine, timing
 
 
 def calls_for(case: cases.Case) -> dict[str, Callable[[], object]]:

@@ -16,7 +16,7 @@ from tabulate import tabulate
 from transformers import AutoModelForCausalLM
 
 import mxfp4mm
-from mxfp4mm.harness import machine
+from mxfp4mm.bench import machine
 
 WARM_STEPS, TIMED_STEPS = 2, 5
 

@@ -16,7 +16,7 @@ import torch
 import triton
 from tabulate import tabulate
 
-from mxfp4mm.harness import machine
+from mxfp4mm.bench import machine
 
 BATCHES = (1, 8, 32, 128)
 PREFILL = (8, 1024)  # prompts, and their length

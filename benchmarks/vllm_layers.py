@@ -13,7 +13,7 @@ from random_models import random_mxfp4
 from tabulate import tabulate
 from torch import Tensor
 
-from mxfp4mm.harness import machine, timing
+from mxfp4mm.bench import machine, timing
 
 
 class Layer(NamedTuple):

@@ -1,8 +1,6 @@
 """Fast MXFP4 linear layers and experts. The names below are the public interface."""
 
 from . import _checkout  # noqa: F401
-from .checkpoints import from_pretrained, save
-from .conversion import convert, widen
 from .experts import Experts
 from .formats import (
     Weight,
@@ -16,6 +14,8 @@ from .formats import (
 )
 from .kernels.moe.gate import Gate
 from .linear import Linear
+from .models.checkpoints import from_pretrained, save
+from .models.conversion import convert, widen
 from .ops import matmul
 
 __version__ = "0.2.0"

@@ -2,7 +2,7 @@
 
 import sys
 
-from .commands.cli import main
+from .cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

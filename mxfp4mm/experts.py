@@ -7,13 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from . import expert_ops, ops, state
+from . import ops, state
 from .formats import dequantize, matching_bytes, pack, row_major
-from .kernels.base import cdiv, padded_scale_shape, require_tensor
+from .kernels.common.base import cdiv, padded_scale_shape, require_tensor
+from .kernels.common.problem import FLOAT_TYPES, require_activation_bits
 from .kernels.moe.gate import NUMBERS, Gate
-from .kernels.problem import FLOAT_TYPES, require_activation_bits
 from .linear import as_activations, padding, quantize_weight, require_features
-from .packed_weight import refuse_copy_for_training
+from .ops import moe
+from .ops.packed_weight import refuse_copy_for_training
 
 GATES = ("silu", "gpt_oss")
 MOST_EXPERTS = 2048
@@ -187,7 +188,7 @@ class Experts(nn.Module):
                 raise ValueError(f"x is on {x.device}, but the routing or the experts are on {tensor.device}")
         routes = (tensor.reshape(len(rows), tensor.shape[-1]) for tensor in (expert_ids, routing_weights))
         floats = rows, routing_weights, *(bias for bias in biases if bias is not None)
-        run: Any = expert_ops.run if ops.is_plain_call(*floats) else expert_ops.experts
+        run: Any = moe.run if ops.is_plain_call(*floats) else moe.experts
         out = run(rows, *routes, packed, *biases, *self._settings()).view(x.shape)
         return out.float() if is_fp32 else out
 
@@ -204,9 +205,7 @@ class Experts(nn.Module):
     def _described_gate(self) -> dict[str, Any]:
         """Equal for equal gates, however they were named. Defaults are left out, so that `Gate` can grow."""
         is_gpt_oss = self.gate == "gpt_oss"
-        gate = (
-            self.gate if isinstance(self.gate, Gate) else expert_ops.gate_of(is_gpt_oss, self.alpha, self.limit, None)
-        )
+        gate = self.gate if isinstance(self.gate, Gate) else moe.gate_of(is_gpt_oss, self.alpha, self.limit, None)
         changed = {name: value for name, value in vars(gate).items() if value != getattr(Gate, name)}
         return {"gate": changed, "interleaved": is_gpt_oss if self.interleaved is None else bool(self.interleaved)}
 

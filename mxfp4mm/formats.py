@@ -6,13 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .kernels.base import require_tensor, submission
-from .kernels.problem import FLOAT_TYPES
+from .kernels.common import base
+from .kernels.common.base import require_tensor
+from .kernels.common.problem import FLOAT_TYPES
 
 # Checkpoints keep the bytes in whatever type their tools had. Scales in e4m3 are numbers of another format, though.
-SCALE_TYPES = (*submission.SCALE_TYPES, torch.int8)
+SCALE_TYPES = (*base.SCALE_TYPES, torch.int8)
 CODE_TYPES = (
-    *submission.CODE_TYPES,
+    *base.CODE_TYPES,
     *SCALE_TYPES[1:],
     *(getattr(torch, f"float8_{kind}") for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")),
 )
@@ -70,7 +71,7 @@ def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     *leading, k = x.shape
     codes, scales = (x.new_empty((*leading, k // size), dtype=torch.uint8) for size in (2, 32))
     for values, some_codes, some_scales in _pieces(x.detach().reshape(-1, 32), codes.view(-1, 16), scales.view(-1, 1)):
-        some_codes[:], some_scales[:] = submission.quantize(values)
+        some_codes[:], some_scales[:] = base.quantize(values)
     return codes, scales
 
 
@@ -79,7 +80,7 @@ def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
     codes, scales = matching_bytes(codes, scales)
     values = codes.new_empty((*codes.shape[:-1], 2 * codes.shape[-1]), dtype=torch.float32)
     for some_values, *piece in _pieces(values.view(-1, 32), codes.reshape(-1, 16), scales.reshape(-1, 1)):
-        some_values[:] = submission.dequantize(*piece)
+        some_values[:] = base.dequantize(*piece)
     return values
 
 
@@ -87,25 +88,25 @@ def shuffle_codes(codes: Tensor) -> Tensor:
     """Row-major codes [N, K/2] in the order of aiter's `shuffle_weight(codes, (16, 16))`."""
     if isinstance(codes, Tensor) and codes.dim() == 3 and codes.shape[2] == 16:
         codes = codes.flatten(1)
-    return submission.shuffle_codes(_matrix_bytes("codes", codes, CODE_TYPES, (16, 16)))
+    return base.shuffle_codes(_matrix_bytes("codes", codes, CODE_TYPES, (16, 16)))
 
 
 def unshuffle_codes(codes: Tensor) -> Tensor:
     """The inverse of `shuffle_codes`."""
-    return submission.unshuffle_codes(_matrix_bytes("codes", codes, CODE_TYPES, (16, 16)))
+    return base.unshuffle_codes(_matrix_bytes("codes", codes, CODE_TYPES, (16, 16)))
 
 
 def shuffle_scales(scales: Tensor) -> Tensor:
     """Row-major scales [N, K/32] in the order of aiter's `e8m0_shuffle`, padded with zeros."""
-    return submission.shuffle_scales(_matrix_bytes("scales", scales, SCALE_TYPES, (1, 1)))
+    return base.shuffle_scales(_matrix_bytes("scales", scales, SCALE_TYPES, (1, 1)))
 
 
 def unshuffle_scales(scales: Tensor, n: int, k: int) -> Tensor:
     """The inverse of `shuffle_scales`, for an [n, k] matrix."""
     scales = _matrix_bytes("scales", scales, SCALE_TYPES, (256, 8))
-    if k % 32 or scales.shape != submission.padded_scale_shape(n, k):
+    if k % 32 or scales.shape != base.padded_scale_shape(n, k):
         raise ValueError(f"scales {list(scales.shape)} are not the shuffled scales of n={n}, k={k}")
-    return submission.unshuffle_scales(scales, n, k).contiguous()
+    return base.unshuffle_scales(scales, n, k).contiguous()
 
 
 def pack(codes: Tensor, scales: Tensor) -> Weight:
@@ -113,13 +114,13 @@ def pack(codes: Tensor, scales: Tensor) -> Weight:
     codes, scales = matching_bytes(codes, scales)
     if codes.dim() != 2 or codes.shape[0] % 64 or codes.shape[1] % 32:
         raise ValueError(f"codes must be [N, K/2] with N and K multiples of 64, got {list(codes.shape)}; Linear pads")
-    return Weight(submission.shuffle_codes(codes), submission.shuffle_scales(scales))
+    return Weight(base.shuffle_codes(codes), base.shuffle_scales(scales))
 
 
 def row_major(codes: Tensor, scales: Tensor, n: int, k: int) -> tuple[Tensor, Tensor]:
     """Copies of the first `n` rows, and the groups that hold `k` columns, of shuffled matrices [..., N, K/2]."""
     rows, groups = codes.shape[:-1], -(-k // 32)
-    codes = submission.unshuffle_codes(codes.flatten(0, -2))
-    scales = submission.unshuffle_scales(scales.flatten(0, -2), len(codes), k + -k % 32)
+    codes = base.unshuffle_codes(codes.flatten(0, -2))
+    scales = base.unshuffle_scales(scales.flatten(0, -2), len(codes), k + -k % 32)
     codes, scales = (x.unflatten(0, rows)[..., :n, : size * groups] for x, size in ((codes, 16), (scales, 1)))
     return codes.contiguous(), scales.contiguous()

@@ -10,9 +10,9 @@ from torch.nn.functional import pad
 
 from . import hooks, ops, state
 from .formats import dequantize, matching_bytes, pack, quantize, row_major
-from .kernels.base import DIMENSION_LIMIT, padded_scale_shape, require_tensor
-from .kernels.problem import FLOAT_TYPES, require_activation_bits
-from .packed_weight import PackedWeight, refuse_change, refuse_copy_for_training
+from .kernels.common.base import DIMENSION_LIMIT, padded_scale_shape, require_tensor
+from .kernels.common.problem import FLOAT_TYPES, require_activation_bits
+from .ops.packed_weight import PackedWeight, refuse_change, refuse_copy_for_training
 
 
 def padding(size: int) -> int:

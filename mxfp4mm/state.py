@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .formats import CODE_TYPES, SCALE_TYPES, unshuffle_codes
-from .kernels.base import require_tensor
+from .kernels.common.base import require_tensor
 
 SETTINGS = "_extra_state"  # torch's key for what `get_extra_state` returns
 

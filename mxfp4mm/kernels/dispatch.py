@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from . import hopper
-from .base import INTERPRETED, Plan, aligned, submission
-from .compiling import compile_together
-from .portable import choose_general
-from .problem import Problem, describe
-from .rounding import odd_bfloat16, round_in_torch
+from .common.base import Plan, aligned, architecture_of, gfx950_plan, hopper_fault, multiply_in_torch
+from .common.compiling import compile_together
+from .common.problem import Problem, describe
+from .common.rounding import odd_bfloat16, round_in_torch
+from .portable.linear import choose_general
 
 _MOST_PLANS = 4096
 _problems: dict[tuple, tuple[torch.device, Problem]] = {}  # by the arguments' shapes, types and devices
@@ -32,19 +32,15 @@ def _cut_to_width(plan: Plan, problem: Problem) -> Plan:
 
 
 def _gfx950_four_bits(device: torch.device, problem: Problem) -> tuple[Plan, bool]:
-    plan, keep = submission.gfx950_plan(device, problem.shape, False, problem.bias_type)
+    plan, keep = gfx950_plan(device, problem.shape, problem.bias_type)
     plan = _cut_to_width(plan, problem)
     if problem.dtype == torch.bfloat16:
         return plan, keep
     return plan._replace(run=lambda a, *rest: plan.run(odd_bfloat16(a), *rest)), keep
 
 
-def architecture_of(device: torch.device) -> str:
-    return "interpreter" if INTERPRETED else submission.architecture_of(device)
-
-
 def has_hopper_kernels(architecture: str) -> bool:
-    return architecture == "cuda:90" and not submission.hopper_fault()
+    return architecture == "cuda:90" and not hopper_fault()
 
 
 def _build_plan(device: torch.device, problem: Problem) -> tuple[Plan, bool]:
@@ -54,13 +50,13 @@ def _build_plan(device: torch.device, problem: Problem) -> tuple[Plan, bool]:
     architecture = architecture_of(device)
     if architecture == "cpu":
         rounded = functools.partial(round_in_torch, bits=problem.activation_bits)
-        in_torch = Plan("torch", functools.partial(submission.multiply_in_torch, rounded=rounded))
+        in_torch = Plan("torch", functools.partial(multiply_in_torch, rounded=rounded))
         return _cut_to_width(in_torch, problem), True
     if has_hopper_kernels(architecture):
         return hopper.choose(problem).plan(problem), True
     if architecture == "hip:gfx950" and problem.activation_bits == 4:
         return _gfx950_four_bits(device, problem)
-    fault = submission.hopper_fault() if architecture == "cuda:90" else ""
+    fault = hopper_fault() if architecture == "cuda:90" else ""
     return choose_general(problem, architecture == "hip:gfx950").plan(problem)._replace(fallback=fault), True
 
 

@@ -7,15 +7,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from mxfp4mm.commands import cli, fit
-from mxfp4mm.harness import saved_timings
+from mxfp4mm.bench import saved_timings
+from mxfp4mm.cli import fit
+from mxfp4mm.cli import main as cli
 from mxfp4mm.kernels import dispatch, hopper
+from mxfp4mm.kernels.common.problem import Problem
 from mxfp4mm.kernels.hopper.heuristics.estimate import COSTS, estimate
-from mxfp4mm.kernels.problem import Problem
 
 from ..support.paths import needs_hopper
 
-TIMINGS = Path(__file__).parents[2] / "benchmarks" / "timings"
+TIMINGS = Path(__file__).parents[2] / "tuning"
 HEAD = "m,n,k,bits,kernel,fields,microseconds\n"
 
 

@@ -5,16 +5,15 @@ import sys
 
 import pytest
 import torch
-import triton
 from triton.backends.compiler import GPUTarget
 
 from mxfp4mm import submission
-from mxfp4mm.commands import tune
-from mxfp4mm.harness import offline, resources
+from mxfp4mm.bench import offline, resources
+from mxfp4mm.cli import tune
 from mxfp4mm.kernels import hopper
+from mxfp4mm.kernels.common.problem import Problem
 from mxfp4mm.kernels.hopper import HOPPER_TABLE, HopperDirect, HopperStaged
-from mxfp4mm.kernels.portable import choose_general
-from mxfp4mm.kernels.problem import Problem
+from mxfp4mm.kernels.portable.linear import choose_general
 from mxfp4mm.submission import GFX950_TABLE, Aiter
 
 AMPERE, MI300 = GPUTarget("cuda", 80, 32), GPUTarget("hip", "gfx942", 64)
@@ -39,14 +38,13 @@ CONFIGS = [
 @pytest.mark.parametrize(
     ("target", "shape", "config"), CONFIGS, ids=[f"{t.arch}-{shape}-{type(c).__name__}" for t, shape, c in CONFIGS]
 )
-def test_compiles_and_on_the_runners_triton_without_spills(target, shape, config):
+def test_compiles_without_spills(target, shape, config):
     launches = offline.compile_launches(target, config, shape)
     assert {launch.metadata.target for launch in launches} == {target}
     adds_third = isinstance(config, hopper.HopperStaged) and launches[-1].name == "add_partials_kernel"
     assert len(launches) <= 2 + adds_third  # Each costs the host about 8 us.
-    if triton.__version__.startswith("3.6."):
-        assert not any(map(resources.spills, launches))
-        assert target != offline.HOPPER or not any(map(resources.waits_for_each_mma, launches))
+    assert not any(map(resources.spills, launches))
+    assert target != offline.HOPPER or not any(map(resources.waits_for_each_mma, launches))
 
 
 @pytest.mark.parametrize(
@@ -97,13 +95,13 @@ def test_one_persistent_kernel_serves_all_prefills_with_its_mmas_in_flight():
 
 def test_the_tuners_processes_agree_on_cache_keys():
     script = (
-        "import pkgutil, sys; from mxfp4mm.commands import tune; tune.settle_cache_keys(); "
+        "import pkgutil, sys; from mxfp4mm.cli import tune; tune.settle_cache_keys(); "
         "print(sorted(pkgutil.resolve_name('mxfp4mm.kernels.hopper.' + name).cache_key for name in sys.argv[1:]))"
     )
     kernels = [
         "direct.kernel:direct_kernel",
         "staged.kernel:staged_kernel",
-        "staged.slabs:slab_kernel",
+        "staged.atoms:atom_kernel",
         "persistent.kernel:persistent_kernel",
     ]
     keys = [subprocess.check_output([sys.executable, "-c", script, *order]) for order in (kernels, kernels[::-1])]

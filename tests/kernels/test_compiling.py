@@ -3,13 +3,15 @@
 import pytest
 import torch
 import triton
+import triton.language as tl
 
 from mxfp4mm import Gate, submission
-from mxfp4mm.harness import offline
-from mxfp4mm.kernels import compiling, dispatch, hopper
+from mxfp4mm.bench import offline
+from mxfp4mm.kernels import dispatch, hopper
+from mxfp4mm.kernels.common import compiling
+from mxfp4mm.kernels.common.problem import Problem
 from mxfp4mm.kernels.moe import dispatch as expert_dispatch
 from mxfp4mm.kernels.moe.problem import Mixture
-from mxfp4mm.kernels.problem import Problem
 
 DEVICE = torch.device("meta")
 
@@ -49,4 +51,18 @@ def test_a_failure_leaves_later_plans_able_to_run():
     problem = Problem(1, 192, 320, 192, activation_bits=16)
     with pytest.raises(ZeroDivisionError):
         compiling.compile_together([lambda: 1 / 0])
+    assert offline.compile_problem(offline.HOPPER, hopper.choose(problem), problem)
+
+
+@triton.jit
+def _broken_kernel():
+    tl.static_assert(False, "this kernel cannot compile")
+
+
+def test_a_kernel_that_fails_to_compile_does_not_stop_the_next():
+    problem = Problem(1, 192, 320, 192, activation_bits=16)
+    with offline.standing_in(offline.HOPPER, print):
+        with pytest.raises(triton.CompilationError, match="cannot compile"):
+            compiling.compile_together([lambda: compiling.compile_launcher(_broken_kernel, (1, 1, 1), (), ())])
+        compiling.compile_together([lambda: hopper.choose(problem).plan(problem)])
     assert offline.compile_problem(offline.HOPPER, hopper.choose(problem), problem)

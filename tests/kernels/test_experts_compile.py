@@ -2,17 +2,15 @@
 
 import pytest
 import torch
-import triton
 from triton.backends.compiler import GPUTarget
 
 from mxfp4mm import Gate
-from mxfp4mm.harness import offline, resources
+from mxfp4mm.bench import offline, resources
 from mxfp4mm.kernels import hopper
 from mxfp4mm.kernels.moe.problem import Mixture
 
 BF16, FP16 = torch.bfloat16, torch.float16
 CLAMPED, CAPPED = Gate(alpha=1.702, gate_limit=7, up_limit=7, up_offset=1), Gate(gate_cap=4, up_cap=25)
-ON_THE_RUNNERS_TRITON = triton.__version__.startswith("3.6.")
 
 
 def _gpt_oss(tokens, bits=16, dtype=BF16):
@@ -44,7 +42,7 @@ def test_hoppers_kernels_keep_their_registers_and_their_mmas_in_flight(mixture):
     launches = offline.compile_experts(offline.HOPPER, mixture)
     assert sum(launch.name in ("grouped_kernel", "direct_experts_kernel") for launch in launches) == 2
     assert not any(map(resources.serialises_mmas, launches))
-    assert not (ON_THE_RUNNERS_TRITON and any(map(resources.spills, launches)))
+    assert not any(map(resources.spills, launches))
 
 
 @pytest.mark.parametrize(
@@ -54,7 +52,7 @@ def test_gfx950_uses_the_scaled_mfma_for_rounded_activations_and_does_not_spill(
     launches = offline.compile_experts(offline.GFX950, mixture)
     multiplies = [resources.gfx950_assembly(launch) for launch in launches if launch.name == "_experts_kernel"]
     assert ["v_mfma_scale" in code for code in multiplies] == [mixture.activation_bits != 16] * 2
-    assert not (ON_THE_RUNNERS_TRITON and any(map(resources.spills, launches)))
+    assert not any(map(resources.spills, launches))
 
 
 @pytest.mark.parametrize("target", [GPUTarget("cuda", 80, 32), GPUTarget("hip", "gfx942", 64)], ids=["80", "gfx942"])

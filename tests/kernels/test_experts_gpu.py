@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mxfp4mm import Experts
-from mxfp4mm.harness import expected
+from mxfp4mm.bench import expected
 
 from ..support.experts import NAMED_GATES
 from ..support.paths import room_on_the_gpu

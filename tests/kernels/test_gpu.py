@@ -11,12 +11,12 @@ import triton.language as tl
 
 import mxfp4mm
 from mxfp4mm import reference, submission
-from mxfp4mm.harness import cases, entry
-from mxfp4mm.harness.offline import plan_of
+from mxfp4mm.bench import cases, entry
+from mxfp4mm.bench.offline import plan_of
 from mxfp4mm.kernels import hopper
+from mxfp4mm.kernels.common.problem import Problem
 from mxfp4mm.kernels.hopper import HopperDirect, HopperPersistent, HopperStaged
 from mxfp4mm.kernels.hopper.common import launch
-from mxfp4mm.kernels.problem import Problem
 
 from ..support.inputs import PAST_TWO_TO_THE_31, assert_right, ending_in, replace_a, varied
 from ..support.paths import dispatching, needs_hopper, room_on_the_gpu
@@ -209,10 +209,10 @@ def test_scratch_is_at_most_the_partials_and_a(shape):
     submission.custom_kernel(data)
     scratch = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - 2 * m * n
     path = submission.plan_for(data[0], *data[3:], race=True).path
-    splits, parts = (
-        int(found[1]) if (found := re.search(rf"{name}=(\d+)", path)) else 1 for name in ("splits", "parts")
+    splits, slices = (
+        int(found[1]) if (found := re.search(rf"{name}=(\d+)", path)) else 1 for name in ("splits", "slices")
     )
     if path.startswith("Aiter"):  # It pads C to 32 rows, and A's scales to 256.
         assert scratch <= m * k // 2 + (m + 255) * k // 32 + 2 * 31 * n
     else:
-        assert scratch <= 2 * max(m, 8) * 2 * k + (splits * parts * 4 * max(m, 8) * n if splits > 1 else 0)
+        assert scratch <= 2 * max(m, 8) * 2 * k + (splits * slices * 4 * max(m, 8) * n if splits > 1 else 0)

@@ -5,7 +5,7 @@ import torch
 
 import mxfp4mm
 from mxfp4mm import ops, reference
-from mxfp4mm.harness import expected
+from mxfp4mm.bench import expected
 
 from ..support.inputs import LAYOUTS, varied
 from ..support.modes import DENSE, MODES, simulated

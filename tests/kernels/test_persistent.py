@@ -7,9 +7,9 @@ import torch
 
 import mxfp4mm
 from mxfp4mm import reference
-from mxfp4mm.harness import expected
+from mxfp4mm.bench import expected
+from mxfp4mm.kernels.common.problem import Problem
 from mxfp4mm.kernels.hopper import HopperPersistent
-from mxfp4mm.kernels.problem import Problem
 
 from ..support.inputs import PAST_TWO_TO_THE_31, ending_in, varied
 from ..support.paths import needs_hopper, room_on_the_gpu

@@ -10,10 +10,10 @@ import torch
 
 import mxfp4mm
 from mxfp4mm import reference, submission
-from mxfp4mm.harness import cases
+from mxfp4mm.bench import cases
+from mxfp4mm.kernels.common.problem import Problem
 from mxfp4mm.kernels.hopper import HopperDirect, HopperPersistent, HopperStaged
-from mxfp4mm.kernels.portable import General
-from mxfp4mm.kernels.problem import Problem
+from mxfp4mm.kernels.portable.linear import General
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sanitize]
 

@@ -6,15 +6,15 @@ import pytest
 import torch
 
 import mxfp4mm
-from mxfp4mm.harness import expected, offline
+from mxfp4mm.bench import expected, offline
+from mxfp4mm.kernels.common.problem import Problem
 from mxfp4mm.kernels.hopper import HopperPersistent, HopperStaged
-from mxfp4mm.kernels.problem import Problem
 
 from ..support.paths import needs_hopper
 
 
 @pytest.mark.parametrize(
-    ("config", "shape", "whole_tiles", "shares"),
+    ("config", "shape", "whole_tiles", "work_tiles"),
     [
         (HopperPersistent(256, 2), (2048, 5120, 17408), 264, 376),
         (HopperPersistent(256, 2), (256, 132 * 128, 4096), 132, 132),
@@ -25,10 +25,10 @@ from ..support.paths import needs_hopper
     ],
     ids=str,
 )
-def test_only_the_last_wave_is_split_and_no_split_is_empty(config, shape, whole_tiles, shares, monkeypatch):
+def test_only_the_last_wave_is_split_and_no_split_is_empty(config, shape, whole_tiles, work_tiles, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # An H100's size then stands in.
     work = config.work(Problem(*shape, shape[1], activation_bits=16))
-    assert (work.whole_tiles, work.shares) == (whole_tiles, shares)
+    assert (work.whole_tiles, work.work_tiles) == (whole_tiles, work_tiles)
 
 
 @pytest.mark.runner_triton

@@ -3,15 +3,12 @@
 import dataclasses
 import itertools
 
-import pytest
 import torch
 
-from mxfp4mm.harness import offline, resources
+from mxfp4mm.bench import offline, resources
+from mxfp4mm.kernels.common.problem import Problem
 from mxfp4mm.kernels.hopper import HopperDirect, HopperPersistent, HopperStaged
 from mxfp4mm.kernels.hopper.heuristics.candidates import candidates, fits_registers
-from mxfp4mm.kernels.problem import Problem
-
-pytestmark = pytest.mark.runner_triton
 
 TYPES = (torch.float16, torch.bfloat16)
 STEPS = (8, 4.5, 34, 3, 6.5, 20.5, 7)  # of a direct kernel, which unrolls up to eight
@@ -44,7 +41,7 @@ def _sample():
     by_tile = {}
     for config, bits in _variants():
         tile = (
-            (config.block_m, config.block_n, config.parts)
+            (config.block_m, config.block_n, config.slices)
             if isinstance(config, HopperStaged)
             else (bits, dataclasses.replace(config, prefetch_kib=0) if isinstance(config, HopperDirect) else None)
         )

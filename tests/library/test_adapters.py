@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import mxfp4mm
-from mxfp4mm.conversion.marker import modes_in
+from mxfp4mm.models.conversion.marker import modes_in
 
 from ..support.models import TOKENS, assert_near, logits, small, transformers, with_rounded
 

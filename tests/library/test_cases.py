@@ -2,7 +2,7 @@
 
 import pytest
 
-from mxfp4mm.harness.cases import Case, InputError, parse_shape, read_cases
+from mxfp4mm.bench.cases import Case, InputError, parse_shape, read_cases
 
 PLAIN = "m: 4; n: 2880; k: 512; seed: 1\nm: 16; n: 64; k: 128; seed: 0\n"
 

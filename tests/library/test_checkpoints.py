@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 
 import mxfp4mm
 from mxfp4mm import reference
-from mxfp4mm.checkpoints.layers import Recipe
-from mxfp4mm.conversion.marker import modes_in
+from mxfp4mm.models.checkpoints.layers import Recipe
+from mxfp4mm.models.conversion.marker import modes_in
 
 from ..support import makers
 from ..support.makers import editing

@@ -11,9 +11,10 @@ import pytest
 import torch
 
 from mxfp4mm import submission
-from mxfp4mm.commands import cli, plot, tune
-from mxfp4mm.harness import offline, timing
-from mxfp4mm.harness.cases import Case, InputError
+from mxfp4mm.bench import offline, timing
+from mxfp4mm.bench.cases import Case, InputError
+from mxfp4mm.cli import main as cli
+from mxfp4mm.cli import plot, tune
 from mxfp4mm.kernels import hopper
 
 from ..support.paths import HAS_GPU

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from mxfp4mm.conversion import dense_experts
+from mxfp4mm.models.conversion import dense_experts
 
 from ..support.experts import dense_weights, random_routing
 from ..support.models import transformers, with_rounded

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import mxfp4mm
-from mxfp4mm.conversion.marker import modes_in
+from mxfp4mm.models.conversion.marker import modes_in
 
 from ..support.families import tiny
 from ..support.models import TOKENS, assert_near, logits, small, transformers, with_rounded

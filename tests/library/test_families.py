@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import mxfp4mm
-from mxfp4mm.commands.cli import main
-from mxfp4mm.conversion.marker import modes_in
+from mxfp4mm.cli.main import main
+from mxfp4mm.models.conversion.marker import modes_in
 
 from ..support.families import CLASSES, outputs, tiny
 from ..support.models import transformers, with_rounded

@@ -10,9 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 import mxfp4mm
 from mxfp4mm import Experts, Linear, reference
-from mxfp4mm.harness import expected
+from mxfp4mm.bench import expected
 from mxfp4mm.kernels.moe import backward
-from mxfp4mm.kernels.unpack import unpack
+from mxfp4mm.kernels.portable.unpack import unpack
 
 from ..support.experts import NAMED_GATES, dense_weights, random_routing
 from ..support.modes import ANY_LAYER, MODES

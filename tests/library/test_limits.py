@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import mxfp4mm
-from mxfp4mm.commands.cli import main
+from mxfp4mm.cli.main import main
 
 from ..support.makers import DATA, editing
 from ..support.models import small

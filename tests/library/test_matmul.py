@@ -7,9 +7,9 @@ import torch
 
 import mxfp4mm
 from mxfp4mm import reference
-from mxfp4mm.harness import cases, expected
-from mxfp4mm.kernels.portable import General
-from mxfp4mm.kernels.problem import Problem
+from mxfp4mm.bench import cases, expected
+from mxfp4mm.kernels.common.problem import Problem
+from mxfp4mm.kernels.portable.linear import General
 
 from ..support.inputs import PAST_TWO_TO_THE_31, assert_right, ending_in, varied
 from ..support.modes import MODES, interpreted

@@ -8,9 +8,8 @@ import pytest
 import torch
 
 import mxfp4mm
-from mxfp4mm import reference
-from mxfp4mm.checkpoints import schemes
-from mxfp4mm.conversion.marker import modes_in
+from mxfp4mm import reference, schemes
+from mxfp4mm.models.conversion.marker import modes_in
 
 from ..support import makers
 from ..support.makers import editing

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import mxfp4mm
-from mxfp4mm.checkpoints import saving, staging
+from mxfp4mm.models.checkpoints import saving, staging
 
 from ..support.makers import DATA
 from ..support.models import logits, small, transformers

@@ -12,9 +12,9 @@ import torch
 from safetensors.torch import load_file
 
 import mxfp4mm
-from mxfp4mm.checkpoints import saving
-from mxfp4mm.commands.cli import main
-from mxfp4mm.conversion.marker import modes_in
+from mxfp4mm.cli.main import main
+from mxfp4mm.models.checkpoints import saving
+from mxfp4mm.models.conversion.marker import modes_in
 
 from ..support import makers
 from ..support.models import TOKENS, logits, small, transformers, with_rounded

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from mxfp4mm import ops, reference, submission
-from mxfp4mm.harness import offline
+from mxfp4mm.bench import offline
 from mxfp4mm.submission import Aiter, Gfx950
 
 from ..support.inputs import assert_close, assert_right, varied
@@ -83,7 +83,7 @@ def test_aiter_is_checked_and_the_native_kernel_stands_in(monkeypatch, gemm, fau
         assert_right(data, submission.custom_kernel(data))
         plan = submission.plan_for(data[0], *data[3:])
         messages = [str(item.message) for item in caught]
-        assert_close(ops._matmul(data[0], *data[3:], torch.ones(64)), reference.ref_kernel(data) + 1)
+        assert_close(ops.dense._matmul(data[0], *data[3:], torch.ones(64)), reference.ref_kernel(data) + 1)
     assert plan.path.startswith("Gfx950" if fault else "Aiter")
     assert [fault in message and fault in plan.fallback for message in messages] == ([True] if fault else [])
 

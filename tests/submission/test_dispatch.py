@@ -10,10 +10,10 @@ import torch
 from triton.backends.compiler import GPUTarget
 
 from mxfp4mm import submission
-from mxfp4mm.harness import cases, offline
+from mxfp4mm.bench import cases, offline
 from mxfp4mm.kernels import hopper
+from mxfp4mm.kernels.common.problem import Problem
 from mxfp4mm.kernels.hopper import HopperDirect, HopperStaged
-from mxfp4mm.kernels.problem import Problem
 from mxfp4mm.submission import Gfx950, Portable
 
 from ..support.inputs import assert_right, varied

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from mxfp4mm import ops, submission
-from mxfp4mm.harness import entry
-from mxfp4mm.harness.cases import Case
+from mxfp4mm.bench import entry
+from mxfp4mm.bench.cases import Case
 
 from ..support.inputs import assert_right, varied
 from ..support.paths import HAS_GPU, dispatching, needs_runner_triton
@@ -74,7 +74,7 @@ def test_the_kernel_with_a_bias_is_checked_apart():
     with dispatching(), SimulatedGpu().running(submission) as gpu:
         _launched(gpu)
         for _ in range(2):
-            ops._matmul(data[0], *data[3:], torch.ones(64))
+            ops.dense._matmul(data[0], *data[3:], torch.ones(64))
     assert [launch.name for launch in gpu.launches[3:]] == [PORTABLE, NATIVE, NATIVE, NATIVE]
 
 

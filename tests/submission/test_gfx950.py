@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from mxfp4mm import reference, submission
-from mxfp4mm.harness import cases
+from mxfp4mm.bench import cases
 from mxfp4mm.submission import Gfx950, Portable
 
 from ..support.inputs import PAST_TWO_TO_THE_31, assert_close, assert_right, ending_in, varied

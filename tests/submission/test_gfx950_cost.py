@@ -15,7 +15,7 @@ import torch
 from tabulate import tabulate
 
 from mxfp4mm import submission
-from mxfp4mm.harness import cases, offline, resources
+from mxfp4mm.bench import cases, offline, resources
 from mxfp4mm.submission import GFX950_TABLE, Gfx950
 
 from ..support.paths import needs_runner_triton

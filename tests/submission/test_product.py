@@ -6,7 +6,7 @@ import torch
 from hypothesis import strategies
 
 from mxfp4mm import reference
-from mxfp4mm.harness import cases
+from mxfp4mm.bench import cases
 
 from ..support.inputs import LAYOUTS, assert_close, assert_right, from_matrices, replace_a, varied
 from ..support.paths import PATHS, interpreted

@@ -68,7 +68,7 @@ def test_no_race_when_switched_off_or_memory_is_short(monkeypatch, switch, free_
 def test_the_race_waits_for_the_end_of_a_capture_and_the_library_never_gets_its_winner():
     data, capturing = varied(*SHAPE), mock.Mock(return_value=False)
     with _contest({FIRST: 10, SECOND: 1, THIRD: 10}, _is_capturing=capturing) as clock:
-        assert_right(data, ops._matmul(data[0], *data[3:]))  # The simulator cannot see into the operator.
+        assert_right(data, ops.dense._matmul(data[0], *data[3:]))  # The simulator cannot see into the operator.
         capturing.return_value = True
         assert _chosen(data).path == str(FIRST)
         clock.assert_not_called()

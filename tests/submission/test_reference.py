@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mxfp4mm import reference, submission
-from mxfp4mm.harness import baselines, cases
+from mxfp4mm.bench import baselines, cases
 
 from ..support.inputs import assert_close, assert_right
 

@@ -4,7 +4,7 @@ import torch
 from torch.nn.functional import pad
 
 from mxfp4mm import Experts, reference
-from mxfp4mm.harness import expected
+from mxfp4mm.bench import expected
 
 NAMED_GATES = {"silu": expected.silu_gate, "gpt_oss": expected.gpt_oss_gate}
 

@@ -44,7 +44,7 @@ def simulated(function, *arguments):
     """The simulator cannot see into the operator, so calls go past it."""
     with (
         dispatching(_gfx950_fault=lambda *_: "", load_aiter=lambda: None),
-        mock.patch.object(ops, "is_plain_call", return_value=True),
+        mock.patch.object(ops.dense, "is_plain_call", return_value=True),
         SimulatedGpu().running(submission),
     ):
         return function(*arguments)
@@ -101,7 +101,7 @@ DENSE = [
     _hopper("hopper-two-runs", HopperDirect(16, 40, 4, 16), (4, 16)),
     _hopper("hopper-staged", HopperStaged(64, 128, 1, 1, 3)),
     _hopper("hopper-split", HopperStaged(8, 64, 2, 2, 2)),
-    _hopper("hopper-parts", HopperStaged(16, 64, 4, 3, 3)),
+    _hopper("hopper-slices", HopperStaged(16, 64, 4, 3, 3)),
     _hopper("hopper-persistent", HopperPersistent(48), (16,)),
     _hopper("hopper-persistent-split", HopperPersistent(32, 3), (16,)),
 ]

@@ -122,5 +122,5 @@ PATHS = [
     _hopper("hopper-two-runs", HopperDirect(8, 48, 8)),
     _hopper("hopper-staged", HopperStaged(64, 128, 1, 1, 3)),
     _hopper("hopper-split", HopperStaged(8, 64, 2, 2, 3)),
-    _hopper("hopper-parts", HopperStaged(16, 64, 4, 3, 3)),
+    _hopper("hopper-slices", HopperStaged(16, 64, 4, 3, 3)),
 ]

@@ -16,8 +16,8 @@ from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.model_loader import get_model, get_model_loader
 from vllm.model_executor.model_loader.reload import lifecycle
 
-from mxfp4mm.vllm import configs
-from mxfp4mm.vllm import report as log
+from mxfp4mm.serving.vllm import configs
+from mxfp4mm.serving.vllm import report as log
 
 from .test_experts import CHOICES, LAYERS, MODELS, SPLITS, layer_inputs
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from torch.nn.functional import silu
 
 from benchmarks import random_models
-from mxfp4mm.harness import expected
+from mxfp4mm.bench import expected
 
 from ..support.makers import DATA
 from ..support.models import transformers

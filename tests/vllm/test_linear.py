@@ -5,7 +5,7 @@ import safetensors.torch
 import torch
 
 from mxfp4mm import reference
-from mxfp4mm.harness import expected
+from mxfp4mm.bench import expected
 
 from ..support import makers
 from .ranks import needs_vllm, reports

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from mxfp4mm import vllm_plugin
+from mxfp4mm.serving.vllm import plugin
 
 from .ranks import needs_vllm, python
 
@@ -15,7 +15,7 @@ def test_without_the_switch_vllm_is_unchanged():
     script = (
         "from vllm.plugins import load_general_plugins; load_general_plugins(); import sys, vllm.envs; "
         "from vllm.model_executor.layers.quantization import get_quantization_config as config; "
-        "assert 'mxfp4mm.vllm_plugin' in sys.modules and 'mxfp4mm.vllm' not in sys.modules; "
+        "assert 'mxfp4mm.serving.vllm.plugin' in sys.modules and 'mxfp4mm.serving.vllm.configs' not in sys.modules; "
         "assert 'MXFP4MM_VLLM' not in vllm.envs.compile_factors(); "
         "assert all(config(name).__module__.startswith('vllm.') for name in ('quark', 'compressed-tensors'))"
     )
@@ -23,9 +23,7 @@ def test_without_the_switch_vllm_is_unchanged():
 
 
 def test_the_package_imports_neither_vllm_nor_transformers():
-    script = (
-        "import sys, mxfp4mm.vllm_plugin as p; p.register(); assert not {'vllm', 'transformers'} & set(sys.modules)"
-    )
+    script = "import sys, mxfp4mm.serving.vllm.plugin as p; p.register(); assert not {'vllm', 'transformers'} & set(sys.modules)"
     assert python("-c", script, MXFP4MM_VLLM="0").wait() == 0
 
 
@@ -34,7 +32,7 @@ def test_a_wrong_switch_is_named(monkeypatch, name, value):
     monkeypatch.setenv("MXFP4MM_VLLM", "1")
     monkeypatch.setenv(name, value)
     with pytest.raises(ValueError, match=f"{name} must be .* got '{value}'"):
-        vllm_plugin.register()
+        plugin.register()
 
 
 def test_another_vllm_is_told_which_was_tested(monkeypatch):
@@ -44,4 +42,4 @@ def test_another_vllm_is_told_which_was_tested(monkeypatch):
         mock.patch("importlib.metadata.version", return_value="0.9.0"),
         pytest.raises(ImportError, match=r"tested with vLLM 0\.35\.0.* in vLLM 0\.9\.0"),
     ):
-        vllm_plugin.register()
+        plugin.register()

@@ -1,7 +1,7 @@
 """The tuned kernels for the H100 and H200. `submission.py` finds them here."""
 
-from ..base import Plan
-from ..problem import Problem
+from ..common.base import Plan
+from ..common.problem import Problem
 from .common.ptx import hopper as _gluon_for_hopper
 from .direct import HopperDirect, HopperDirectExperts
 from .grouped import HopperGrouped

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm, pad
 
-from ..rounding import round_in_torch
-from ..unpack import unpack
+from ..common.rounding import round_in_torch
+from ..portable.unpack import unpack
 from .problem import Mixture, Weights
 
 UNPACKED_VALUES = 2**28  # the most, unless one expert has more

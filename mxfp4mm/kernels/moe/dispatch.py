@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from .. import hopper
-from ..base import aligned
-from ..compiling import compile_together
+from ..common.base import aligned
+from ..common.compiling import compile_together
 from ..dispatch import architecture_of, has_hopper_kernels
+from ..portable.experts import choose_general_experts
 from . import sort
 from .in_torch import run_in_torch
 from .plan import Config, Run, build
-from .portable import choose_general_experts
 from .problem import Mixture, Weights
 
 SCRATCH_BYTES = 2**31  # for the rows of one piece of a batch, whose offsets then fit 32 bits
@@ -31,7 +31,7 @@ def warming_tokens(device: torch.device, longest: Mixture) -> list[int]:
     for tokens in range(longest.tokens, 0, -1):
         mixture = longest._replace(tokens=tokens)
         config = choose(mixture, architecture)
-        shortest[config._replace(handed=0), sort.programs_for(mixture.choices, config.early) > 1] = tokens
+        shortest[config._replace(handed=0), sort.programs_for(mixture.choices, config.pdl) > 1] = tokens
     return sorted(shortest.values())
 
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..base import narrow
-from ..rounding import widen
+from ..common.base import narrow
+from ..common.rounding import widen
 from .gate import apply_gate
 from .tiles import RowTile, row_of_b
 

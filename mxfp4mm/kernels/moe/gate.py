@@ -67,7 +67,7 @@ class Gate:
             return x if limit is None else x.clamp(max=limit)
 
         gate = at_most(gate, self.gate_limit)
-        share = {
+        factor = {
             "silu": lambda: torch.sigmoid(self.alpha * gate),
             "gelu": lambda: torch.special.ndtr(gate),
             "gelu_tanh": lambda: torch.sigmoid(gate * (_LINEAR.value + _CUBIC.value * gate * gate)),
@@ -75,7 +75,7 @@ class Gate:
             "relu2": gate.relu,
         }[self.activation]()
         up = up if self.up_limit is None else up.clamp(-self.up_limit, self.up_limit)
-        activated = at_most(capped(gate, self.gate_cap) * share, self.activation_limit)
+        activated = at_most(capped(gate, self.gate_cap) * factor, self.activation_limit)
         return activated * (capped(up, self.up_cap) + self.up_offset)
 
 
@@ -105,18 +105,18 @@ def apply_gate(gate: tl.tensor, up: tl.tensor, G: tl.constexpr) -> tl.tensor:
     """`Gate.__call__`, on fp32 values."""
     gate = _at_most(gate, G.gate_limit)
     if G.activation == "silu":
-        share = _sigmoid(gate * G.alpha)
+        factor = _sigmoid(gate * G.alpha)
     elif G.activation == "gelu":
-        share = tl.erf(gate * 0.7071067811865476) * 0.5 + 0.5
+        factor = tl.erf(gate * 0.7071067811865476) * 0.5 + 0.5
     elif G.activation == "gelu_tanh":
-        share = _sigmoid(gate * (gate * gate * _CUBIC + _LINEAR))
+        factor = _sigmoid(gate * (gate * gate * _CUBIC + _LINEAR))
     elif G.activation == "relu":
-        share = (gate > 0).to(tl.float32)
+        factor = (gate > 0).to(tl.float32)
     else:
-        share = tl.maximum(gate, 0.0)
+        factor = tl.maximum(gate, 0.0)
     if G.up_limit is not None:
         up = tl.maximum(_at_most(up, G.up_limit), -G.up_limit, tl.PropagateNan.ALL)
     up = _capped(up, G.up_cap)
     if G.up_offset != 0:
         up += G.up_offset
-    return _at_most(_capped(gate, G.gate_cap) * share, G.activation_limit) * up
+    return _at_most(_capped(gate, G.gate_cap) * factor, G.activation_limit) * up

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..base import multiply_in_torch
-from ..rounding import round_in_torch
+from ..common.base import multiply_in_torch
+from ..common.rounding import round_in_torch
 from .problem import Mixture, Weights
 
 

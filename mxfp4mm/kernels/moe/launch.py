@@ -1,4 +1,4 @@
-"""How the layer's plain Triton kernels start. With EARLY, on Hopper, each starts before the one ahead has ended."""
+"""How the layer's plain Triton kernels start. With PDL, on Hopper, each starts before the one ahead has ended."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,14 +6,14 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from ..base import compile_launcher
+from ..common.compiling import compile_launcher
 
 Start = Callable[..., None]  # of a kernel's tensors
 
 
 @triton.jit
-def take_turn(EARLY: tl.constexpr) -> None:
-    if EARLY:
+def take_turn(PDL: tl.constexpr) -> None:
+    if PDL:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
 
@@ -24,8 +24,8 @@ def precompiled(kernel: Any, blocks: int, types: tuple, sizes: tuple, constants:
     return lambda *tensors: start(*tensors, *sizes, *constants)
 
 
-def launcher(kernel: Any, blocks: int, types: tuple, sizes: tuple, constants: tuple, early: bool, warps: int) -> Start:
+def launcher(kernel: Any, blocks: int, types: tuple, sizes: tuple, constants: tuple, pdl: bool, warps: int) -> Start:
     """Other GPUs go through the JIT each time: on AMD it picks other code for tensors over 2 GiB."""
-    if early:
+    if pdl:
         return precompiled(kernel, blocks, types, sizes, (*constants, True), num_warps=warps)
     return lambda *tensors: kernel[(blocks,)](*tensors, *sizes, *constants, False, num_warps=warps)

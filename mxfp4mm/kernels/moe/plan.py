@@ -6,9 +6,9 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..base import INTERPRETED, cdiv
-from ..problem import as_constants
-from ..rows import Form
+from ..common.base import INTERPRETED, cdiv
+from ..common.problem import as_constants
+from ..common.rows import Form
 from . import sort
 from .launch import Start, launcher
 from .problem import Mixture, Projection, Weights
@@ -31,7 +31,7 @@ class Config(NamedTuple):
     block_m: int  # the most rows of a tile; with one, nothing is sorted
     up: MultiplyConfig
     down: MultiplyConfig
-    early: bool = False  # on Hopper
+    pdl: bool = False  # on Hopper
     handed: int = 0  # row tiles that Hopper's down multiply may start before the up multiply has ended
 
 
@@ -47,7 +47,7 @@ def _rounding(mixture: Mixture, config: Config, form: Form | None, of_slots: boo
     m = mixture.choices if of_slots else mixture.tokens
     routes = mixture.pointer_types(mixture.up, config.block_m > 1)[2:4] if of_slots else (None, None)
     types, constants = (mixture.dtype, *routes, *form.types(mixture.dtype)), (mixture.experts, as_constants(form))
-    start = launcher(rows_kernel, cdiv(m, form.rows), types, (m,), constants, config.early, 8)
+    start = launcher(rows_kernel, cdiv(m, form.rows), types, (m,), constants, config.pdl, 8)
 
     def run(a: Tensor, ids: Tensor | None = None, table: Tensor | None = None) -> Rows:
         rows = _new_rows(a, form)
@@ -63,7 +63,7 @@ def _sorting(mixture: Mixture, config: Config) -> Callable[[Tensor, Tensor], tup
     if config.block_m == 1:
         rounded = _rounding(mixture, config, form, False)
         return lambda x, ids: (rounded(x), (ids, None, None))
-    programs = sort.programs_for(mixture.choices, config.early)
+    programs = sort.programs_for(mixture.choices, config.pdl)
     tiles = mixture.most_tiles(config.block_m)
     words = (2 * programs * sort.bins_for(experts), HEADER.value + tiles * ENTRY.value, mixture.choices + 7 * experts)
     types, sizes = (mixture.id_type, *[torch.int32] * 3), (mixture.choices, programs, config.block_m, tiles)
@@ -73,10 +73,10 @@ def _sorting(mixture: Mixture, config: Config) -> Callable[[Tensor, Tensor], tup
         (*types, mixture.dtype, *(form.types(mixture.dtype) if form else (None, None))),
         (mixture.tokens, *sizes),
         (experts, form and as_constants(form)),
-        config.early,
+        config.pdl,
         8,
     )
-    place = programs > 1 and launcher(sort.place_kernel, programs, types, sizes, (experts,), config.early, 8)
+    place = programs > 1 and launcher(sort.place_kernel, programs, types, sizes, (experts,), config.pdl, 8)
 
     def run(x: Tensor, ids: Tensor) -> tuple[Rows, tuple]:
         counters, table, order = (x.new_empty(size, dtype=torch.int32) for size in words)
@@ -89,17 +89,17 @@ def _sorting(mixture: Mixture, config: Config) -> Callable[[Tensor, Tensor], tup
     return run
 
 
-def _combining(mixture: Mixture, early: bool) -> Start:
+def _combining(mixture: Mixture, pdl: bool) -> Start:
     tokens, columns = (64, 512) if INTERPRETED else (1, 1024)
     blocks = cdiv(mixture.tokens, tokens) * cdiv(mixture.hidden, columns)
     types = (mixture.dtype, mixture.id_type, mixture.dtype)
     constants = (as_constants(mixture.down), tokens, columns)
-    return launcher(combine_kernel, blocks, types, (mixture.tokens,), constants, early, 4)
+    return launcher(combine_kernel, blocks, types, (mixture.tokens,), constants, pdl, 4)
 
 
 def build(mixture: Mixture, config: Config) -> Run:
     up, down = mixture.up, mixture.down
-    sort_choices, combine = _sorting(mixture, config), _combining(mixture, config.early)
+    sort_choices, combine = _sorting(mixture, config), _combining(mixture, config.pdl)
     gated_form = config.down.form(down)
     # The last tile is never handed over, so that the down multiply cannot end before the up.
     handed = 0 if gated_form or config.block_m == 1 else min(config.handed, mixture.most_tiles(config.block_m) - 1)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..base import cdiv
-from ..problem import Layer
+from ..common.base import cdiv
+from ..common.problem import Layer
 from .gate import Gate
 
 
@@ -56,7 +56,7 @@ class Mixture(NamedTuple):
         return self.tokens * self.top_k
 
     @property
-    def share(self) -> float:
+    def rows_per_expert(self) -> float:
         """An expert's mean number of choices."""
         return self.choices / self.all_experts
 

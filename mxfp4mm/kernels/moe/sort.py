@@ -7,8 +7,8 @@ one launch. The order within an expert varies from call to call, but a row's res
 import triton
 import triton.language as tl
 
-from ..base import cdiv
-from ..rows import write_rows
+from ..common.base import cdiv
+from ..common.rows import write_rows
 from .launch import take_turn
 from .sort_alone import MOST_CHOICES, MOST_EXPERTS, sort_alone
 from .tiles import BLOCK, ENTRY, HEADER, clear, entry_of, expert_of, height_of
@@ -116,11 +116,11 @@ def count_kernel(
     most_tiles: tl.tensor,
     EXPERTS: tl.constexpr,
     FORM: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """The first `programs` count; one alone goes on to place. Any others meanwhile write `x` in the multiply's FORM."""
-    take_turn(EARLY)
-    IN_SHARED_MEMORY: tl.constexpr = EARLY and EXPERTS <= MOST_EXPERTS
+    take_turn(PDL)
+    IN_SHARED_MEMORY: tl.constexpr = PDL and EXPERTS <= MOST_EXPERTS
     if IN_SHARED_MEMORY and (programs == 1) & (tl.program_id(0) == 0):
         sort_alone(ids, table, order, choices, block_m, most_tiles, EXPERTS)
     elif tl.program_id(0) < programs:
@@ -147,8 +147,8 @@ def place_kernel(
     block_m: tl.tensor,
     most_tiles: tl.tensor,
     EXPERTS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A program holds every expert's count, and places the choices that it counted."""
-    take_turn(EARLY)
+    take_turn(PDL)
     _place(ids, counters, table, order, choices, programs, block_m, most_tiles, EXPERTS, 8)

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from ..base import narrow
-from ..rounding import widen
-from ..rows import write_rows
+from ..common.base import narrow
+from ..common.rounding import widen
+from ..common.rows import write_rows
 from .launch import take_turn
 from .tiles import expert_of
 
@@ -20,10 +20,10 @@ def rows_kernel(
     m: tl.tensor,
     EXPERTS: tl.constexpr,
     FORM: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A program holds a few rows of `a`. Where those are slots, the `table` or the `ids` say which are in use."""
-    take_turn(EARLY)
+    take_turn(PDL)
     row = tl.program_id(0) * FORM.rows + tl.arange(0, FORM.rows)
     present = row < (m if table is None else tl.load(table))
     if ids is not None:
@@ -40,10 +40,10 @@ def combine_kernel(
     P: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A program holds some columns of a few tokens, and adds their choices' `rows` in one order."""
-    take_turn(EARLY)
+    take_turn(PDL)
     PIECES: tl.constexpr = (P.width + COLUMNS - 1) // COLUMNS
     token = tl.program_id(0) // PIECES * TOKENS + tl.arange(0, TOKENS)[:, None]
     column = tl.program_id(0) % PIECES * COLUMNS + tl.arange(0, COLUMNS)[None, :]

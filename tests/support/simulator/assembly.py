@@ -4,7 +4,7 @@ import re
 import struct
 from typing import NamedTuple
 
-from mxfp4mm.harness import resources
+from mxfp4mm.bench import resources
 
 # One numbering for all registers. a0 follows v255.
 SGPR, VCC, EXEC, VGPR, AGPR, REGISTER_COUNT = 0, 106, 126, 128, 384, 640

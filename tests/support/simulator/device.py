@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
-from mxfp4mm.harness import offline
+from mxfp4mm.bench import offline
 
 from .assembly import SimulationError, parse
 from .memory import Memory, Region

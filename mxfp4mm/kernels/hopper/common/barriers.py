@@ -1,12 +1,12 @@
-"""Barriers that not all of a block's threads wait at.
+"""Barriers that not all of a CTA's threads wait at.
 
 One in shared memory ends a *phase* when its threads, and the bytes that they announced, have come.
-A block also has sixteen named ones, which count threads alone.
+A CTA also has sixteen named ones, which count threads alone.
 """
 
 import triton.language as tl
 
-from ...base import gl, gluon_jit
+from ...common.base import gl, gluon_jit
 from .ptx import ptx
 
 _INIT = tl.constexpr("""{

@@ -9,7 +9,7 @@ sum, so A is put in that order too. Only `decode_in_order` keeps the order of K.
 
 import triton.language as tl
 
-from ...base import compile_time, gl, gluon_jit
+from ...common.base import compile_time, gl, gluon_jit
 from .ptx import pair_fma, pair_mul, ptx, scale_pair, unpair
 
 
@@ -151,11 +151,11 @@ def decode_in_order(
     return pairs
 
 
-# e4m3's normal numbers hold the FP4 values across twelve scales. At rung r, a code reads as its value times 2^(r - 5).
-E4M3_RUNGS = tl.constexpr(12)
-E4M3_UNIT_RUNG = tl.constexpr(5)
-# The rung of e4m3 that the largest scale of a row's first chunk gets. Outliers are likelier to lie below it.
-FIRST_RUNG = tl.constexpr(7)
+# e4m3's normal numbers hold the FP4 values across twelve scales. At shift r, a code reads as its value times 2^(r - 5).
+E4M3_SHIFTS = tl.constexpr(12)
+E4M3_UNIT_SHIFT = tl.constexpr(5)
+# The shift of e4m3 that the largest scale of a row's first chunk gets. Outliers are likelier to lie below it.
+FIRST_SHIFT = tl.constexpr(7)
 _ROW_MAXIMUM = tl.constexpr("""{
     .reg .b32 other;
     shfl.sync.bfly.b32 other, $1, 1, 31, -1;
@@ -185,10 +185,10 @@ def row_maximum(value: tl.tensor) -> tl.tensor:
 
 
 @gluon_jit
-def e4m3_table(rung: tl.tensor, CHECKED: tl.constexpr) -> tl.tuple:
-    """The eight magnitudes in two words, and whether there is such a rung. If not, a CHECKED table has zeros."""
-    first, last = 0x14100800 + rung * 0x08080800, 0x24201C18 + rung * 0x08080808
-    fits = rung.to(gl.uint32) < E4M3_RUNGS
+def e4m3_table(shift: tl.tensor, CHECKED: tl.constexpr) -> tl.tuple:
+    """The eight magnitudes in two words, and whether there is such a shift. If not, a CHECKED table has zeros."""
+    first, last = 0x14100800 + shift * 0x08080800, 0x24201C18 + shift * 0x08080808
+    fits = shift.to(gl.uint32) < E4M3_SHIFTS
     return (gl.where(fits, first, 0), gl.where(fits, last, 0)) if CHECKED else (first, last), fits
 
 

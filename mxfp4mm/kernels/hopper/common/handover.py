@@ -4,15 +4,15 @@ The first few tiles are *handed over*. Their *progress* in the table starts at 1
 and the up multiply adds the gated columns that it has written. The down multiply reads nothing else until it has
 either acquired a complete count or waited for the whole launch, as it does for every later tile.
 
-It cannot meet a progress older than the sort's, nor keep a block of the up multiply off the card: it starts only
+It cannot meet a progress older than the sort's, nor keep a CTA of the up multiply off the card: it starts only
 once all of those have waited for the sort and let it.
 """
 
 import triton.language as tl
 
-from ...base import gl, gluon_jit
+from ...common.base import gl, gluon_jit
 from ...moe.tiles import ENTRY, HEADER, PROGRESS
-from .overlap import await_earlier_launches
+from .pdl import await_earlier_launches
 from .ptx import ptx
 
 _REPORT = tl.constexpr("""{

@@ -14,13 +14,13 @@ except ImportError:
     _empty_strided_cuda = None
 
 SHARED_BYTES = 227 * 1024
-_H100_MULTIPROCESSORS = 132
+_H100_SMS = 132
 
 
-def multiprocessors() -> int:
+def sm_count() -> int:
     """Those of the current GPU. Without one, choices are made for an H100 SXM."""
     if not torch.cuda.is_available():
-        return _H100_MULTIPROCESSORS
+        return _H100_SMS
     return torch.cuda.get_device_properties().multi_processor_count
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import triton.language as tl
 
-from ...base import compile_time, gl, gluon_jit
+from ...common.base import compile_time, gl, gluon_jit
 
 try:
     from triton.experimental.gluon.language.nvidia import hopper

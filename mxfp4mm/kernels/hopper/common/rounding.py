@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from ...base import gl, gluon_jit, scale_byte
+from ...common.base import gl, gluon_jit, scale_byte
 from .decoder import in_decoder_order, wide_type
 from .ptx import pair_larger_magnitude, pair_mul, scale_pair
 

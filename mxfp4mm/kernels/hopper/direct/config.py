@@ -6,24 +6,25 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from ...base import Plan, cdiv, compile_launcher, is_power_of_two, require_config
-from ...problem import Problem, as_constants
-from ...tiles import grid_for
+from ...common.base import Plan, cdiv, is_power_of_two, require_config
+from ...common.compiling import compile_launcher
+from ...common.problem import Problem, as_constants
+from ...common.tiles import grid_for
 from ..common.launch import address, allocator
 from .kernel import Sizes, direct_kernel
-from .sums import register_limit
+from .mainloop import register_limit
 
 
 @dataclasses.dataclass(frozen=True)
 class HopperDirect:
-    """One launch with the shortest start, for little work. Every block reads, and rounds, its rows of A."""
+    """One launch with the shortest start, for little work. Every CTA reads, and rounds, its rows of A."""
 
     block_m: int
     block_n: int  # 40 and 48 spread some widths more evenly over the card than a power of two does
     warps: int  # warps that share K
-    prefetch_kib: int = 0  # of its weights that a block keeps on their way to L2
-    blocks: int = 1  # that the registers must let share a multiprocessor
-    overlap: bool = False  # with the launches before and after; that delays a call that comes alone
+    prefetch_kib: int = 0  # of its weights that a CTA keeps on their way to L2
+    ctas: int = 1  # that the registers must let share an SM
+    pdl: bool = False  # with the launches before and after; that delays a call that comes alone
 
     def kernel(self, problem: Problem) -> Hashable:
         return self, problem.k
@@ -40,13 +41,11 @@ class HopperDirect:
             warps=(self.warps in (1, 2, 4, 8, 16, 32), "a power of two up to 32"),
             activation_bits=(problem.activation_bits != 8, "4 or 16"),
         )
-        first_run = 1 << self.block_n.bit_length() - 1
+        first_panel = 1 << self.block_n.bit_length() - 1
         ahead = cdiv(32 * self.prefetch_kib, self.block_n * self.warps)
-        layer, registers = problem.layer, register_limit(self.warps, self.blocks)
+        layer, registers = problem.layer, register_limit(self.warps, self.ctas)
         sizes = as_constants(
-            Sizes(
-                layer.k, layer.bits, layer.fp16, self.block_m, self.block_n, first_run, ahead, self.overlap, registers
-            )
+            Sizes(layer.k, layer.bits, layer.fp16, self.block_m, self.block_n, first_panel, ahead, self.pdl, registers)
         )
         start = compile_launcher(
             direct_kernel,
@@ -55,7 +54,7 @@ class HopperDirect:
             (sizes,),
             num_warps=self.warps,
             maxnreg=registers,
-            launch_pdl=self.overlap,
+            launch_pdl=self.pdl,
         )
         new_out, rest = allocator(problem.m, problem.width, problem.dtype), (problem.m, problem.width, sizes)
 

@@ -5,17 +5,25 @@ import dataclasses
 import torch
 import triton.language as tl
 
-from ...base import axis_index, cdiv, gl, gluon_jit, require_config, row_major_layout, scale_offset
+from ...common.base import axis_index, cdiv, gl, gluon_jit, require_config, row_major_layout, scale_offset
+from ...common.problem import as_constants
+from ...common.rows import Form
 from ...moe.epilogue import finish, load_ending
 from ...moe.launch import Start, precompiled
 from ...moe.problem import Mixture, Projection
 from ...moe.tiles import row_of_a, row_tile
-from ...problem import as_constants
-from ...rows import Form
 from ..common.handover import await_tile, report_columns
-from ..common.overlap import await_earlier_launches, let_next_launch_start, prefetch
+from ..common.pdl import await_earlier_launches, let_next_launch_start, prefetch
 from ..common.ptx import block_barrier, thread_number, warp_number
-from .sums import Operands, needs_general_decoder, own_indices, own_place, own_steps, register_limit, sum_direct
+from .mainloop import (
+    Operands,
+    direct_mainloop,
+    needs_general_decoder,
+    own_indices,
+    own_place,
+    own_steps,
+    register_limit,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +31,7 @@ class _Sizes(Projection):
     block_n: int
     registers: int
     unrolled: int  # the most steps that go without a loop
-    prefetching: int  # the first blocks, which ask for their weights before they wait
+    prefetching: int  # the first CTAs, which ask for their weights before they wait
     block_m: int = 8
     ahead: int = 0
 
@@ -39,13 +47,13 @@ def _b_rows(first_column: tl.tensor, r: tl.tensor, eighth: tl.tensor, D: tl.cons
 
 
 @gluon_jit
-def _add_warps(parts: tl.tensor, layout: tl.constexpr, D: tl.constexpr) -> tl.tensor:
-    """The sum of `parts` [warp, row, column], with its columns interleaved."""
+def _add_warps(slices: tl.tensor, layout: tl.constexpr, D: tl.constexpr) -> tl.tensor:
+    """The sum of `slices` [warp, row, column], with its columns interleaved."""
     if D.gate is not None and not D.interleaved:
-        parts = parts.reshape(gl.num_warps(), D.block_m, D.block_n // 16, 2, 8).permute(0, 1, 2, 4, 3)
-        parts = parts.reshape(gl.num_warps(), D.block_m, D.block_n)
+        slices = slices.reshape(gl.num_warps(), D.block_m, D.block_n // 16, 2, 8).permute(0, 1, 2, 4, 3)
+        slices = slices.reshape(gl.num_warps(), D.block_m, D.block_n)
     swizzle: tl.constexpr = gl.SwizzledSharedLayout(8, 2, min(4, D.block_n // 8), [2, 1, 0])
-    return gl.sum(gl.allocate_shared_memory(gl.float32, parts.shape, swizzle, parts).load(layout), 0)
+    return gl.sum(gl.allocate_shared_memory(gl.float32, slices.shape, swizzle, slices).load(layout), 0)
 
 
 @gluon_jit
@@ -74,7 +82,7 @@ def direct_experts_kernel(
     handed: tl.tensor,
     D: tl.constexpr,
 ) -> None:
-    """A block holds some columns of a row tile, and shares them among its threads as `direct_kernel` does."""
+    """A CTA holds some columns of a row tile, and shares them among its threads as `direct_kernel` does."""
     COLUMNS: tl.constexpr = D.out_width * (1 if D.gate is None else 2)
     number, first_column = (
         gl.program_id(0) // (COLUMNS // D.block_n),
@@ -93,7 +101,7 @@ def direct_experts_kernel(
     else:
         await_earlier_launches()
     let_next_launch_start()
-    # The choice is loaded beside the tile, and not after it: a block is too brief for two trips to memory.
+    # The choice is loaded beside the tile, and not after it: a CTA is too brief for two trips to memory.
     own_row = row if D.gate is None else r.to(gl.int32)
     choice = number + 0 * own_row if order is None else gl.load(order + 8 * number + own_row, volatile=True)
     tile = row_tile(ids, table, number, D.experts)
@@ -113,10 +121,10 @@ def direct_experts_kernel(
     ending = load_ending(bias, weights, choice, tile, row, column, D)
 
     steps = own_steps(D.k)
-    parts, large = sum_direct(source, (codes,), None, (tile,), steps, D, True)
+    slices, large = direct_mainloop(source, (codes,), None, (tile,), steps, D, True)
     if needs_general_decoder(large, D):
-        parts = sum_direct(source, (codes,), None, (tile,), steps, D, False)[0]
-    finish(out, _add_warps(parts[0], layout, D), ending, D)
+        slices = direct_mainloop(source, (codes,), None, (tile,), steps, D, False)[0]
+    finish(out, _add_warps(slices[0], layout, D), ending, D)
     if D.gate is not None and table is not None and number < handed:
         block_barrier()
         report_columns(table, number, D.block_n // 2, thread_number())
@@ -124,11 +132,11 @@ def direct_experts_kernel(
 
 @dataclasses.dataclass(frozen=True)
 class HopperDirectExperts:
-    """Small blocks with the shortest start. Rounded activations are multiplied in bf16."""
+    """Small CTAs with the shortest start. Rounded activations are multiplied in bf16."""
 
     block_n: int  # 16, 32 or 64
     warps: int  # that share K
-    blocks: int  # that the registers must let share a multiprocessor
+    ctas: int  # that the registers must let share an SM
     unrolled: int = 8  # the most steps that go without a loop
     prefetch_kib: int = 0  # of its weights that an unsorted down multiply asks for while the up multiply ends
 
@@ -138,7 +146,7 @@ class HopperDirectExperts:
     def launcher(self, mixture: Mixture, projection: Projection, block_m: int, handed: int) -> Start:
         require_config(self, block_m=(block_m in (1, 8), "1 or 8"))
         in_wide_type = dataclasses.replace(projection, bits=16, fp16=projection.fp16 and projection.bits == 16)
-        registers = register_limit(self.warps, self.blocks)
+        registers = register_limit(self.warps, self.ctas)
         follows_up = block_m == 1 and projection.gate is None and projection.bits == 16
         prefetching = 2048 * self.prefetch_kib // (self.block_n * projection.k) if follows_up else 0
         sizes = _Sizes(

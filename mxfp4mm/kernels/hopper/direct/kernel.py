@@ -4,12 +4,20 @@ import dataclasses
 
 import triton.language as tl
 
-from ...base import code_offset, gl, gluon_jit, scale_offset
-from ...tiles import Tile, this_tile
-from ..common.overlap import await_earlier_launches, let_next_launch_start, prefetch
+from ...common.base import code_offset, gl, gluon_jit, scale_offset
+from ...common.tiles import Tile, this_tile
+from ..common.pdl import await_earlier_launches, let_next_launch_start, prefetch
 from ..common.ptx import ptx, warp_number
-from ..common.store import store_parts
-from .sums import Operands, needs_general_decoder, own_indices, own_place, own_steps, prefetch_steps, sum_direct
+from ..common.store import store_slices
+from .mainloop import (
+    Operands,
+    direct_mainloop,
+    needs_general_decoder,
+    own_indices,
+    own_place,
+    own_steps,
+    prefetch_steps,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,17 +27,17 @@ class Sizes:
     fp16: bool
     block_m: int
     block_n: int
-    first_run: int  # the rest of the columns are the second
+    first_panel: int  # the rest of the columns are the second
     ahead: int  # steps of B that are on their way to L2
-    overlap: bool
+    pdl: bool
     registers: int
     unrolled: int = 8
 
 
 @gluon_jit
-def _store_runs(out: tl.tensor, parts: tl.tuple, tiles: tl.tuple) -> None:
-    for run in gl.static_range(len(tiles)):
-        store_parts(out, parts[run], tiles[run])
+def _store_panels(out: tl.tensor, slices: tl.tuple, tiles: tl.tuple) -> None:
+    for panel in gl.static_range(len(tiles)):
+        store_slices(out, slices[panel], tiles[panel])
 
 
 @gluon_jit(do_not_specialize=["m"])
@@ -43,34 +51,34 @@ def direct_kernel(
     width: tl.tensor,
     D: tl.constexpr,
 ) -> None:
-    """A block holds a tile of C; its warps take turns along K, two groups each.
+    """A CTA holds a tile of C; its warps take turns along K, two groups each.
 
     Lane 4 r + c holds quarter c of those 64 values, for rows r, r + 8, ... of both A and B.
-    Only the final sum over the warps goes through shared memory. All tiles' first runs lie before the second ones.
+    Only the final sum over the warps goes through shared memory. All tiles' first panels lie before the second ones.
     """
     WARPS: tl.constexpr = gl.num_warps()
     K: tl.constexpr = D.k
-    RUNS: tl.constexpr = (D.first_run, D.block_n - D.first_run)
-    tile = this_tile(m, width, D.block_m, D.first_run)
+    PANELS: tl.constexpr = (D.first_panel, D.block_n - D.first_panel)
+    tile = this_tile(m, width, D.block_m, D.first_panel)
     second = Tile(
-        tile.first_row, tile.rows, gl.num_programs(1) * RUNS[0] + gl.program_id(1) * RUNS[1], width, tile.split
+        tile.first_row, tile.rows, gl.num_programs(1) * PANELS[0] + gl.program_id(1) * PANELS[1], width, tile.split
     )
-    tiles = (tile, second) if RUNS[1] > 0 else (tile,)
+    tiles = (tile, second) if PANELS[1] > 0 else (tile,)
 
     r, quarter = own_place()
     warp = warp_number() if D.ahead > 0 else 0
     strips, words, scale_bytes = (), (), ()  # type: tuple, tuple, tuple
-    for run in gl.static_range(len(tiles)):
-        first = gl.minimum(tiles[run].first_column, width - 1 & -RUNS[run]) if run else tile.first_column
+    for panel in gl.static_range(len(tiles)):
+        first = gl.minimum(tiles[panel].first_column, width - 1 & -PANELS[panel]) if panel else tile.first_column
         first = first.to(gl.uint32).to(gl.int64)
         strips += (codes + (first & -16) * (K // 8),)
-        eighth, word = own_indices(RUNS[run] // 8, 2)
+        eighth, word = own_indices(PANELS[panel] // 8, 2)
         own = quarter // 2 * 64 + (r + (first & 8)) * 4 + quarter % 2 * 2
-        words += (strips[run] + own + (code_offset(8 * eighth, 0, K) // 4 + word),)
+        words += (strips[panel] + own + (code_offset(8 * eighth, 0, K) // 4 + word),)
         own = scale_offset(first, 0, K) + scale_offset(r, quarter // 2, K)
-        scale_bytes += (scales + own + scale_offset(8 * own_indices(RUNS[run] // 8, 1)[0], 0, K),)
+        scale_bytes += (scales + own + scale_offset(8 * own_indices(PANELS[panel] // 8, 1)[0], 0, K),)
         if D.ahead > 0:
-            size = (K + 255) // 256 * 256 * max(RUNS[run] // 32, 1)
+            size = (K + 255) // 256 * 256 * max(PANELS[panel] // 32, 1)
             prefetch(scales + scale_offset(first & -32, 0, K), size, warp == WARPS - 1)
             if bias is not None:
                 ptx("prefetch.global.L2 [$1];", (bias + gl.minimum(first, width - 1),))
@@ -81,11 +89,11 @@ def direct_kernel(
         prefetch_steps(strips, source, 0, min(D.ahead, (K + 64 * WARPS - 1) // (64 * WARPS)), warp, K)
 
     steps = own_steps(K)
-    if D.overlap:
+    if D.pdl:
         await_earlier_launches()
         let_next_launch_start()
-    # The cheaper arithmetic is tried first. A block that met a large value writes its tile again.
-    parts, large = sum_direct(source, strips, bias, tiles, steps, D, True)
-    _store_runs(out, parts, tiles)
+    # The cheaper arithmetic is tried first. A CTA that met a large value writes its tile again.
+    slices, large = direct_mainloop(source, strips, bias, tiles, steps, D, True)
+    _store_panels(out, slices, tiles)
     if needs_general_decoder(large, D):
-        _store_runs(out, sum_direct(source, strips, bias, tiles, steps, D, False)[0], tiles)
+        _store_panels(out, direct_mainloop(source, strips, bias, tiles, steps, D, False)[0], tiles)

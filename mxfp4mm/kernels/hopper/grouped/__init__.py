@@ -1,6 +1,6 @@
-"""For experts with many choices: blocks that stay, and take the next work from a counter."""
+"""For experts with many choices: CTAs that stay, and take the next work from a counter."""
 
 from .config import HopperGrouped
-from .layout import ROOMS
+from .layout import BUDGETS
 
-__all__ = ["ROOMS", "HopperGrouped"]
+__all__ = ["BUDGETS", "HopperGrouped"]

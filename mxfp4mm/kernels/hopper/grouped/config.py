@@ -4,14 +4,14 @@ import dataclasses
 
 import torch
 
-from ...base import cdiv, require_config
+from ...common.base import cdiv, require_config
+from ...common.problem import as_constants
+from ...common.rows import Form
 from ...moe.launch import Start, precompiled
 from ...moe.problem import Mixture, Projection
-from ...problem import as_constants
-from ...rows import Form
-from ..common.launch import multiprocessors
+from ..common.launch import sm_count
 from .kernel import grouped_kernel
-from .layout import MOST_STAGES, ROOMS, ROWS_AT, WARPGROUPS, Mode, Sizes, shared_bytes
+from .layout import BUDGETS, MOST_STAGES, ROWS_AT, WARPGROUPS, Mode, Sizes, shared_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +19,7 @@ class HopperGrouped:
     """Warpgroup MMAs as tall as each tile, whose rows are gathered. With 8 bits, on the 8-bit tensor cores."""
 
     rounds: int = 1  # of an item
-    blocks: int = 1  # that share a multiprocessor
+    ctas: int = 1  # that share an SM
 
     def form(self, projection: Projection) -> Form | None:
         """With 16 bits, the up multiply has reordered the down's rows already."""
@@ -27,22 +27,24 @@ class HopperGrouped:
         return Form.of(projection.k, projection.bits, projection.bits == 8, reordered)
 
     def launcher(self, mixture: Mixture, projection: Projection, block_m: int, handed: int) -> Start:
-        p, e4m3, room = projection, projection.bits == 8, ROOMS[self.blocks]
-        require_config(self, block_m=(block_m in range(8, room.tallest + 1, 8), f"a multiple of 8 to {room.tallest}"))
+        p, e4m3, budget = projection, projection.bits == 8, BUDGETS[self.ctas]
+        require_config(
+            self, block_m=(block_m in range(8, budget.tallest + 1, 8), f"a multiple of 8 to {budget.tallest}")
+        )
         wide = p.bits == 16
         mode = Mode(
-            **vars(room), e4m3=e4m3, fp16=p.fp16 and wide, gate=p.gate, interleaved=p.interleaved, reorders=wide
+            **vars(budget), e4m3=e4m3, fp16=p.fp16 and wide, gate=p.gate, interleaved=p.interleaved, reorders=wide
         )
         tiles, slabs, span = mixture.most_tiles(block_m), p.columns // 64, self.rounds * WARPGROUPS.value
         stage_bytes = ROWS_AT.value + block_m * (128 if e4m3 else 256)
-        stages = min(room.ring_bytes // stage_bytes, MOST_STAGES.value)
+        stages = min(budget.ring_bytes // stage_bytes, MOST_STAGES.value)
         return precompiled(
             grouped_kernel,
-            min(tiles * cdiv(slabs, span), self.blocks * multiprocessors()),
+            min(tiles * cdiv(slabs, span), self.ctas * sm_count()),
             (torch.uint8, torch.float32 if e4m3 else None, torch.uint8, torch.uint8, *mixture.pointer_types(p, True)),
             Sizes(p.n, p.k, p.width, p.out_width, p.top_k, tiles, slabs, span, stages, stage_bytes, handed),
             (as_constants(mode),),
-            shared_bytes=shared_bytes(room.ring_bytes, room.buffers),
+            shared_bytes=shared_bytes(budget.ring_bytes, budget.buffers),
             num_warps=16,
-            maxnreg=128 // self.blocks,  # The warps' shares, which they then trade, must add up to all registers.
+            maxnreg=128 // self.ctas,  # The warps' registers, which they then trade, must add up to the SM's.
         )

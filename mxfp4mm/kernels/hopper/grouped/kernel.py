@@ -2,13 +2,13 @@
 
 import triton.language as tl
 
-from ...base import compile_time, gl, gluon_jit
+from ...common.base import compile_time, gl, gluon_jit
 from ...moe.epilogue import load_expert_bias
 from ..common.barriers import await_phase, await_signals, init_barrier, signal
 from ..common.handover import report_columns
-from ..common.overlap import await_earlier_launches, let_next_launch_start
+from ..common.pdl import await_earlier_launches, let_next_launch_start
 from ..common.ptx import block_barrier, first_lanes, hopper, ptx, thread_number, warp_number
-from ..common.sums import zero_sums
+from ..common.wgmma import zero_accumulators
 from .layout import (
     FREE_AT,
     ITEMS,
@@ -33,12 +33,12 @@ from .layout import (
     free_item,
     item_at,
     rounds_of,
-    scale_runs,
+    scale_blocks,
     shared_bytes,
 )
 from .load import load_items
+from .mainloop import Step, Window, e4m3_step, own_codes, unit_of, wide_step
 from .schedule import schedule_items
-from .steps import Step, Window, e4m3_step, own_codes, unit_of, wide_step
 from .write import write_results
 
 
@@ -50,9 +50,9 @@ def _trade_text(direction: str, registers: int) -> str:
 @gluon_jit
 def _scale_at(row: tl.tensor, slab: tl.tensor, sizes: Sizes, M: tl.constexpr) -> tl.tensor:
     """Where this lane's scale of the expert's `row` lies in its slab, in an even step."""
-    first, second = scale_runs(slab, sizes, M)
-    run = gl.where(row >> 5 == first, 0, (row >> 5) - second + 1)
-    return SCALES_AT + run * 256 + (thread_number() & 3) * 64 + (row & 15) * 4 + (row >> 4 & 1)
+    first, second = scale_blocks(slab, sizes, M)
+    block = gl.where(row >> 5 == first, 0, (row >> 5) - second + 1)
+    return SCALES_AT + block * 256 + (thread_number() & 3) * 64 + (row & 15) * 4 + (row >> 4 & 1)
 
 
 @gluon_jit
@@ -78,7 +78,7 @@ def _multiply_items(
 ) -> None:
     warpgroup, own_row = warp >> 2, (thread_number() & 127) >> 2
     codes_at, own_steps = warpgroup * SLAB_BYTES + own_codes(M), (sizes.k + 127 - 32 * (thread_number() & 3)) >> 7
-    ring, turn, sums = Ring(gl.to_tensor(0), gl.to_tensor(0)), 0, zero_sums(M.tallest)
+    ring, turn, acc = Ring(gl.to_tensor(0), gl.to_tensor(0)), 0, zero_accumulators(M.tallest)
     for stage in range(sizes.stages):
         signal(USED + stage, USED_THREADS)
     item = await_item(shared, turn)
@@ -101,14 +101,14 @@ def _multiply_items(
                     low = ptx("ld.shared.u8 $0, [$1];", (stage + 2 * (number & 1) + scales_at[1],))
                     step = Step(number, stage, stage + codes_at, number < own_steps, (top, low), item.rows, warpgroup)
                     if M.e4m3:
-                        sums, windows = e4m3_step(sums, windows, step, sizes, M)
+                        acc, windows = e4m3_step(acc, windows, step, sizes, M)
                     else:
-                        sums = wide_step(sums, step, sizes, M)
+                        acc = wide_step(acc, step, sizes, M)
                 signal(USED + ring.stage, USED_THREADS)
                 ring = advance(ring, sizes)
             if slab < sizes.slabs:
                 units = (unit_of(windows[0]), unit_of(windows[1])) if M.e4m3 else ()
-                write_results(out, sums, biases, units, item, slab, shared, warpgroup, sizes, M)
+                write_results(out, acc, biases, units, item, slab, shared, warpgroup, sizes, M)
                 if M.gate is not None and M.reorders:
                     _hand_over(table, item, warpgroup, sizes)
         free_item(item)
@@ -141,7 +141,7 @@ def grouped_kernel(
     handed: tl.tensor,
     M: tl.constexpr,
 ) -> None:
-    """A block holds a row tile against three slabs at a time, and its warps meet only at barriers.
+    """A CTA holds a row tile against three slabs at a time, and its warps meet only at barriers.
 
     Warps 0 to 11 multiply and write, 12 to 14 load ahead, and 15 finds the next work.
     The sizes are arguments, so one compiled kernel serves all layers and batches of a mode.

@@ -1,4 +1,4 @@
-"""What a block's warps agree on: its work, its shared memory, and its barriers.
+"""What a CTA's warps agree on: its work, its shared memory, and its barriers.
 
 A *slab* is 64 rows of an expert's B: 32 *top* rows and their 32 *low* partners. In the up multiply those are
 a gate's rows and the others. A *round* is a slab for each of the three multiplying warpgroups against a row tile,
@@ -6,7 +6,7 @@ and a *step* is one chunk of that. An *item* is one or more rounds of a row tile
 
 Shared memory holds a ring of items; from the address `shared`, a ring of stages; and buffers for each warpgroup's
 results. A stage holds a step: for each slab the codes as [group][row][16 bytes], padded so that accesses miss each
-other's banks, and runs of scales as they lie in memory; then the barrier that counts its loads; then A, in blocks
+other's banks, and blocks of scales as they lie in memory; then the barrier that counts its loads; then A, in blocks
 of eight rows by 128 bytes with that swizzle.
 """
 
@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from ...base import compile_time, gl, gluon_jit
+from ...common.base import compile_time, gl, gluon_jit
 from ...moe.gate import Gate
 from ..common.barriers import arrive, await_phase
 from ..common.ptx import first_lanes, ptx, read_four_words
@@ -42,8 +42,8 @@ USED, USED_THREADS = tl.constexpr(8), tl.constexpr(MULTIPLIERS + LOADERS)  # one
 
 
 @dataclasses.dataclass(frozen=True)
-class Room:
-    """A block's share of a multiprocessor."""
+class Budget:
+    """A CTA's budget on an SM."""
 
     tallest: int
     ring_bytes: int
@@ -52,8 +52,8 @@ class Room:
     other_registers: int
 
 
-# By the blocks that share a multiprocessor. With few rows a step waits on its own latencies, which a second hides.
-ROOMS = {1: Room(TALLEST.value, 192 * 1024, 2, 160, 32), 2: Room(48, 92 * 1024, 1, 72, 40)}
+# By the CTAs that share an SM. With few rows a step waits on its own latencies, which a second hides.
+BUDGETS = {1: Budget(TALLEST.value, 192 * 1024, 2, 160, 32), 2: Budget(48, 92 * 1024, 1, 72, 40)}
 
 
 @compile_time
@@ -62,7 +62,7 @@ def shared_bytes(ring_bytes: int, buffers: int) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
-class Mode(Room):
+class Mode(Budget):
     """All that is compiled in, beside the types."""
 
     e4m3: bool
@@ -112,7 +112,7 @@ def item_at(shared: tl.tensor, turn: tl.tensor) -> tl.tensor:
 
 @gluon_jit
 def await_item(shared: tl.tensor, turn: tl.tensor) -> Item:
-    """`turn` counts the block's items."""
+    """`turn` counts the CTA's items."""
     at = item_at(shared, turn)
     await_phase(at + READY_AT, turn // ITEMS)
     rows, expert, first_slot, first_slab = read_four_words(at)
@@ -148,8 +148,8 @@ def codes_at(row: tl.tensor, is_low: tl.tensor, M: tl.constexpr) -> tl.tensor:
 
 
 @gluon_jit
-def scale_runs(slab: tl.tensor, sizes: Sizes, M: tl.constexpr) -> tl.tuple:
-    """A run holds the scales of 32 rows. A stage has the first of these, then the second and perhaps the next."""
+def scale_blocks(slab: tl.tensor, sizes: Sizes, M: tl.constexpr) -> tl.tuple:
+    """A *scale block* is 32 rows' scales. A stage has the first of these, then the second and perhaps the next."""
     first = b_row(slab, 0, 0, sizes, M) >> 5
     return first, gl.maximum(b_row(slab, 0, 1, sizes, M) >> 5, first + 1)
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from ...base import code_offset, gl, gluon_jit, scale_offset
+from ...common.base import code_offset, gl, gluon_jit, scale_offset
 from ...moe.tiles import slot_of
 from ..common.barriers import await_signals, signal
 from ..common.ptx import ptx, read_four_words, thread_number
@@ -29,7 +29,7 @@ from .layout import (
     codes_at,
     free_item,
     rounds_of,
-    scale_runs,
+    scale_blocks,
 )
 
 _LEAD = tl.constexpr(3)  # steps before an item's end at which the next is asked for
@@ -59,7 +59,7 @@ class _Slab(NamedTuple):
 
     codes: tl.tensor
     scales: tl.tensor
-    has_third_run: tl.tensor
+    has_third_block: tl.tensor
 
 
 @gluon_jit
@@ -75,7 +75,7 @@ def _find_slab(
 ) -> _Slab:
     lane, first_row = thread_number() & 31, (item.expert * sizes.n).to(gl.uint32).to(gl.int64)
     row, is_low = _own_row(M)
-    first, second = scale_runs(slab, sizes, M)
+    first, second = scale_blocks(slab, sizes, M)
     codes += code_offset(first_row + b_row(slab, row, is_low, sizes, M).to(gl.uint32), 0, sizes.k)
     scales += scale_offset(first_row + 32 * gl.where(lane < 16, first, second).to(gl.uint32), 0, sizes.k)
     return _Slab(codes, scales + (lane & 15) * 16, (lane >= 16) & (b_row(slab, 31, 1, sizes, M) >> 5 > second))
@@ -93,7 +93,7 @@ def _load_slab(
         codes += (16 if M.interleaved else 8) * sizes.k
     _copy(stage + own.scales, scales, True)
     if M.gate is not None and not M.interleaved:
-        _copy(stage + own.scales + 256, scales + scale_offset(32, 0, sizes.k), slab.has_third_run)
+        _copy(stage + own.scales + 256, scales + scale_offset(32, 0, sizes.k), slab.has_third_block)
 
 
 @gluon_jit

@@ -1,10 +1,10 @@
-"""The scheduling warp. It takes each item late, so that the blocks end together, and looks up its rows."""
+"""The scheduling warp. It takes each item late, so that the CTAs end together, and looks up its rows."""
 
 import triton.language as tl
 
-from ...base import gl, gluon_jit
+from ...common.base import gl, gluon_jit
+from ...common.rounding import widen
 from ...moe.tiles import choice_of, row_tile, slot_of
-from ...rounding import widen
 from ..common.barriers import arrive, await_phase, await_signals
 from ..common.handover import await_tile
 from ..common.ptx import first_lanes, ptx, thread_number

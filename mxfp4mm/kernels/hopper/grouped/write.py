@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from ...base import gl, gluon_jit
+from ...common.base import gl, gluon_jit
 from ...moe.gate import apply_gate
 from ..common.barriers import await_signals
 from ..common.ptx import ptx, read_four_words, thread_number, to_pair
@@ -27,13 +27,13 @@ def _of_own_rows(at: tl.tensor, row: tl.tensor) -> tl.tuple:
 
 
 @gluon_jit
-def _totals(sums: tl.tuple, ROW: tl.constexpr, biases: tl.tuple, units: tl.tuple, item: Item) -> tl.tuple:
-    """This lane's four true sums among the eight rows from ROW, with the bias."""
+def _totals(acc: tl.tuple, ROW: tl.constexpr, biases: tl.tuple, units: tl.tuple, item: Item) -> tl.tuple:
+    """This lane's four true accumulators among the eight rows from ROW, with the bias."""
     totals = ()  # type: tuple
     if len(units) > 0:
         scales = _of_own_rows(item.at + ROW_SCALES_AT, ROW)
     for i in gl.static_range(4):
-        total = sums[ROW // 2 + i] * (units[i // 2] * scales[i % 2]) if len(units) > 0 else sums[ROW // 2 + i]
+        total = acc[ROW // 2 + i] * (units[i // 2] * scales[i % 2]) if len(units) > 0 else acc[ROW // 2 + i]
         totals += (total + biases[i // 2] if len(biases) > 0 else total,)
     return totals
 
@@ -41,7 +41,7 @@ def _totals(sums: tl.tuple, ROW: tl.constexpr, biases: tl.tuple, units: tl.tuple
 @gluon_jit
 def write_results(
     out: tl.tensor,
-    sums: tl.tuple,
+    acc: tl.tuple,
     biases: tl.tuple,
     units: tl.tuple,
     item: Item,
@@ -65,7 +65,7 @@ def write_results(
                 for sixteen in gl.static_range(0, min(32, M.tallest - first), 16):
                     operands = (own + sixteen * _PITCH,)  # type: tuple
                     for row in gl.static_range(first + sixteen, first + sixteen + 16, 8):
-                        x, w = _totals(sums, row, biases, units, item), _of_own_rows(item.at + WEIGHTS_AT, row)
+                        x, w = _totals(acc, row, biases, units, item), _of_own_rows(item.at + WEIGHTS_AT, row)
                         operands += (to_pair(x[0] * w[0], x[1] * w[1], dtype), to_pair(x[2] * w[0], x[3] * w[1], dtype))
                     ptx("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$1], {$2, $3, $4, $5};", operands)
                 await_signals(OWN + warpgroup, 128)
@@ -83,7 +83,7 @@ def write_results(
                     gl.where(64 * slab + 2 * column < sizes.width, -1, 0),
                 )
                 for row in gl.static_range(first, min(first + 32, M.tallest), 8):
-                    x = _totals(sums, row, biases, units, item)
+                    x = _totals(acc, row, biases, units, item)
                     pair = to_pair(apply_gate(x[0], x[2], M.gate), apply_gate(x[1], x[3], M.gate), dtype)
                     ptx(_WRITE_HALVES, (own + (row - first) * _GATED_PITCH, pair & kept))
                 await_signals(OWN + warpgroup, 128)

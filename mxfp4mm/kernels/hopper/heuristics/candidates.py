@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import torch
 
-from ...base import cdiv, is_power_of_two, power_of_two
-from ...problem import Problem
-from ..common.launch import SHARED_BYTES, multiprocessors
+from ...common.base import cdiv, is_power_of_two, power_of_two
+from ...common.problem import Problem
+from ..common.launch import SHARED_BYTES, sm_count
 from ..direct import HopperDirect
 from ..direct.kernel import Sizes
 from ..persistent import TALLEST, HopperPersistent
@@ -15,7 +15,7 @@ from ..staged import HopperStaged
 
 HopperConfig = HopperDirect | HopperStaged | HopperPersistent
 
-# By rows and columns: warps, KiB to prefetch, and blocks.
+# By rows and columns: warps, KiB to prefetch, and CTAs.
 _DIRECT: dict[int, dict[tuple[int, int], list[tuple[int, int, int]]]] = {
     16: {
         (8, 16): [(8, 0, 3), (8, 32, 2), (16, 0, 1), (16, 32, 2)],
@@ -43,7 +43,7 @@ _DIRECT: dict[int, dict[tuple[int, int], list[tuple[int, int, int]]]] = {
 # The rows, columns and warps of those that leave no register to spare.
 _FULL = {(8, 64, 16), (16, 40, 16), (16, 48, 2)}
 _FULL_IF_LONG_UNROLLED = {(8, 40, 16), (8, 48, 4), (8, 48, 8), (8, 48, 16), (8, 64, 4), (16, 32, 4)}
-# By rows: columns, parts and stages.
+# By rows: columns, slices and stages.
 _STAGED = {
     8: [(64, 1, 4), (64, 2, 4)],
     16: [(64, 1, 3), (64, 1, 4), (64, 2, 4)],
@@ -68,12 +68,12 @@ def _direct(problem: Problem) -> Iterator[HopperDirect]:
     tallest = power_of_two(problem.m, 8, 256)
     for (block_m, block_n), variants in _DIRECT[problem.activation_bits].items():
         tiles = cdiv(problem.m, block_m) * cdiv(problem.n, block_n)
-        for warps, prefetch_kib, blocks in variants:
-            config = HopperDirect(block_m, block_n, warps, prefetch_kib, blocks, problem.activation_bits == 16)
+        for warps, prefetch_kib, ctas in variants:
+            config = HopperDirect(block_m, block_n, warps, prefetch_kib, ctas, problem.activation_bits == 16)
             if (
                 tallest // 4 <= block_m <= tallest
                 and 64 * warps <= max(problem.k, 512)
-                and (is_power_of_two(block_n, 16) or tiles <= blocks * multiprocessors())  # The others fill one wave.
+                and (is_power_of_two(block_n, 16) or tiles <= ctas * sm_count())  # The others fill one wave.
                 and fits_registers(config, problem)
             ):
                 yield config
@@ -86,12 +86,12 @@ def _staged(problem: Problem) -> Iterator[HopperStaged]:
     for block_m, variants in _STAGED.items():
         if not tallest // 4 <= block_m <= tallest or (block_m, problem.activation_bits) == (256, 16):
             continue  # With such tiles the persistent kernel is faster.
-        for (block_n, parts, stages), splits, last_wave in itertools.product(variants, _SPLITS, (False, True)):
-            config = HopperStaged(block_m, block_n, parts, splits, stages, last_wave=last_wave)
+        for (block_n, slices, stages), splits, last_wave in itertools.product(variants, _SPLITS, (False, True)):
+            config = HopperStaged(block_m, block_n, slices, splits, stages, last_wave=last_wave)
             work = config.work(problem)
             if (
                 cdiv(work.steps, work.split_steps) == splits
-                and work.shares - work.whole_tiles <= 5 * multiprocessors()
+                and work.work_tiles - work.whole_tiles <= 5 * sm_count()
                 and (not last_wave or (work.whole_tiles and work.split_tiles))
                 and config.tiling(problem).shared_bytes <= SHARED_BYTES
             ):

@@ -8,9 +8,9 @@ import dataclasses
 import functools
 from collections.abc import Hashable
 
-from ...base import Shape, power_of_two
-from ...problem import Problem
-from ..common.launch import multiprocessors
+from ...common.base import Shape, power_of_two
+from ...common.problem import Problem
+from ..common.launch import sm_count
 from ..direct import HopperDirect
 from ..staged import HopperStaged
 from .candidates import HopperConfig, candidates
@@ -22,12 +22,12 @@ HOPPER_TABLE: dict[Shape, HopperConfig] = {
     (16, 2112, 7168): HopperDirect(block_m=16, block_n=16, warps=16),
     (32, 4096, 512): HopperDirect(block_m=16, block_n=32, warps=8),
     (32, 2880, 512): HopperDirect(block_m=16, block_n=32, warps=8),
-    (64, 7168, 2048): HopperStaged(block_m=64, block_n=64, parts=2, splits=1, stages=3),
-    (256, 3072, 1536): HopperStaged(block_m=128, block_n=64, parts=1, splits=1, stages=4),
+    (64, 7168, 2048): HopperStaged(block_m=64, block_n=64, slices=2, splits=1, stages=3),
+    (256, 3072, 1536): HopperStaged(block_m=128, block_n=64, slices=1, splits=1, stages=4),
     (8, 2112, 7168): HopperDirect(block_m=8, block_n=16, warps=16),
     (16, 3072, 1536): HopperDirect(block_m=16, block_n=32, warps=8),
-    (64, 3072, 1536): HopperStaged(block_m=32, block_n=64, parts=2, splits=1, stages=3),
-    (256, 2880, 512): HopperStaged(block_m=128, block_n=64, parts=1, splits=1, stages=4),
+    (64, 3072, 1536): HopperStaged(block_m=32, block_n=64, slices=2, splits=1, stages=3),
+    (256, 2880, 512): HopperStaged(block_m=128, block_n=64, slices=1, splits=1, stages=4),
 }
 
 
@@ -45,7 +45,7 @@ def _best(problem: Problem, card_size: int, kernels: frozenset[Hashable] | None 
 
 def _choose(problem: Problem) -> HopperConfig:
     """So that a server compiles few kernels, each M gets one of those that serve the ends of its octave."""
-    top, card_size = power_of_two(problem.m, 8, 1 << 31), multiprocessors()
+    top, card_size = power_of_two(problem.m, 8, 1 << 31), sm_count()
     like = problem._replace(m=top, width=problem.n)
     if top <= 128 or problem.activation_bits == 4:
         return _best(like, card_size)
@@ -60,4 +60,4 @@ def choose(problem: Problem, alone: bool = False) -> HopperConfig:
         config = HOPPER_TABLE.get(problem.shape) or _choose(Problem(*problem.shape, problem.n))
     else:
         config = _choose(problem)
-    return dataclasses.replace(config, overlap=True) if isinstance(config, HopperDirect) and not alone else config
+    return dataclasses.replace(config, pdl=True) if isinstance(config, HopperDirect) and not alone else config

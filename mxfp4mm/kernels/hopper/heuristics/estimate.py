@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...base import cdiv
-from ...problem import Problem
-from ..common.launch import multiprocessors
-from ..common.shares import can_pair
+from ...common.base import cdiv
+from ...common.problem import Problem
+from ..common.launch import sm_count
+from ..common.scheduler import can_cluster
 from ..direct import HopperDirect
 from ..persistent import HopperPersistent
 from ..staged import HopperStaged
@@ -23,7 +23,7 @@ _THIRD_LAUNCH = 0.5  # µs that it must save the GPU, since outside a graph it c
 
 
 class Counts(NamedTuple):
-    """All but the bytes are those of the busiest multiprocessor."""
+    """All but the bytes are those of the busiest SM."""
 
     serial: dict[str, Any]
     memory: dict[str, Any]
@@ -32,37 +32,37 @@ class Counts(NamedTuple):
     latency: dict[str, Any]
 
 
-def _emptiness(blocks: int, together: int) -> float:
+def _emptiness(ctas: int, together: int) -> float:
     """The share of the card that the last of several waves leaves idle."""
-    slots = together * multiprocessors()
-    return -blocks % slots / slots if blocks > slots else 0
+    slots = together * sm_count()
+    return -ctas % slots / slots if ctas > slots else 0
 
 
 def _direct(config: HopperDirect, problem: Problem) -> Counts:
     (m, n, k), warps = problem.shape, config.warps
     row_tiles = cdiv(m, config.block_m)
-    blocks, steps = row_tiles * cdiv(n, config.block_n), cdiv(k, 64 * warps)
-    in_turn = cdiv(blocks, multiprocessors())
+    ctas, steps = row_tiles * cdiv(n, config.block_n), cdiv(k, 64 * warps)
+    in_turn = cdiv(ctas, sm_count())
     looping_registers = 40 + 2 * config.block_m + (config.block_m + 24) * config.block_n // 32  # may be under the limit
-    room = max(config.blocks, 4 * (64 // cdiv(looping_registers, 8)) // warps if steps > 8 else 0)
+    room = max(config.ctas, 4 * (64 // cdiv(looping_registers, 8)) // warps if steps > 8 else 0)
     waves, warp_steps = cdiv(in_turn, room), in_turn * k / 64
-    piled = (room > in_turn) * k / 64  # Where there is room, blocks that start early pile up.
+    resident = (room > in_turn) * k / 64  # Where there is room, CTAs that start early crowd.
     variant = f"{config.block_m} x {config.block_n}, {warps} warps, {config.prefetch_kib} KiB"
     return Counts(
         {
             "launch": 1,
             f"{variant}: wave": waves,
             "added value": in_turn * warps * config.block_m * config.block_n,
-            "step of an empty wave": steps * _emptiness(blocks, room),
-            "column of an empty wave": steps * config.block_n * _emptiness(blocks, room),
-            "piled column": piled * config.block_n,
-            "column of a piled lone block": piled * config.block_n * (in_turn == 1) * blocks / multiprocessors(),
-            f"{variant}: piled step": piled,
+            "step of an empty wave": steps * _emptiness(ctas, room),
+            "column of an empty wave": steps * config.block_n * _emptiness(ctas, room),
+            "resident column": resident * config.block_n,
+            "column of a resident lone CTA": resident * config.block_n * (in_turn == 1) * ctas / sm_count(),
+            f"{variant}: resident step": resident,
             f"{variant}: late step": waves * max(steps - 16, 0),
-            "piled row": piled * config.block_m,
+            "resident row": resident * config.block_m,
         },
         {"weight": n * k, f"{variant}: weight": n * k},
-        {"value of A": blocks * config.block_m * k, "weight read again": (row_tiles - 1) * n * k},
+        {"value of A": ctas * config.block_m * k, "weight read again": (row_tiles - 1) * n * k},
         {
             f"{variant}: warp's step": warp_steps,
             "decoded column": warp_steps * config.block_n,
@@ -74,38 +74,41 @@ def _direct(config: HopperDirect, problem: Problem) -> Counts:
 
 def _staged(config: HopperStaged, problem: Problem) -> Counts:
     (m, n, k), work, tiling = problem.shape, config.work(problem), config.tiling(problem)
-    whole, split = (cdiv(count, multiprocessors()) for count in (work.whole_tiles, work.shares - work.whole_tiles))
+    whole, split = (cdiv(count, sm_count()) for count in (work.whole_tiles, work.work_tiles - work.whole_tiles))
     most, tile = config.together(tiling), config.block_m * config.block_n
     together, steps = min(most, whole + split), whole * work.steps + split * work.split_steps
     whole_waves, waves = cdiv(whole, together), cdiv(whole + split, together)
     last_steps = work.steps if waves == whole_waves else work.split_steps
     in_series = whole_waves * work.steps + (waves - whole_waves) * work.split_steps
-    last_blocks = work.whole_tiles if waves == whole_waves else work.shares
-    paired, partials = can_pair(work), config.has_partials(work) * (work.shares - work.whole_tiles) * config.parts
-    variant = f"{config.block_m} x {config.block_n}, {config.parts} parts, {config.stages} stages"
+    last_ctas = work.whole_tiles if waves == whole_waves else work.work_tiles
+    clustered, partials = (
+        can_cluster(work),
+        config.has_partials(work) * (work.work_tiles - work.whole_tiles) * config.slices,
+    )
+    variant = f"{config.block_m} x {config.block_n}, {config.slices} slices, {config.stages} stages"
     return Counts(
         {
             "launch": 1,
             "value of A": m * k,
-            "paired launch": paired,
-            "paired value": paired * config.parts * tile,
+            "clustered launch": clustered,
+            "clustered value": clustered * config.slices * tile,
             "split launch": partials > 0,
             "added value": (partials > 0) * config.splits * tile,
             "partial": partials * tile,
-            f"{variant}: block": (whole + split) / together,
-            "block": (whole + split) / together,
-            "stored value": (whole + split) * config.parts * tile / together,
-            "shared multiprocessor": together > 1,
+            f"{variant}: CTA": (whole + split) / together,
+            "CTA": (whole + split) / together,
+            "stored value": (whole + split) * config.slices * tile / together,
+            "shared SM": together > 1,
             f"{variant}: split": (split > 0) * work.split_steps,
-            "step of an empty wave": last_steps * _emptiness(last_blocks, most) * (most > 1),
-            "step of a short, empty wave": last_steps * _emptiness(last_blocks, most) * (most > 3),
-            "piled step": (most > whole + split > 1) * (work.steps if whole else work.split_steps),
+            "step of an empty wave": last_steps * _emptiness(last_ctas, most) * (most > 1),
+            "step of a short, empty wave": last_steps * _emptiness(last_ctas, most) * (most > 3),
+            "resident step": (most > whole + split > 1) * (work.steps if whole else work.split_steps),
         },
         {"weight": n * k, f"{variant}: weight": n * k, "product": m * n * k},
         {"byte": work.row_tiles * work.column_tiles * work.steps * (tiling.a_stage_bytes + tiling.b_stage_bytes)},
         {
             "warp's step": steps * config.warps,
-            f"{variant}: block's step": steps,
+            f"{variant}: CTA's step": steps,
             "multiplied row": steps * config.warps * config.block_m,
         },
         {"step": in_series, f"{variant}: step": in_series},
@@ -114,13 +117,13 @@ def _staged(config: HopperStaged, problem: Problem) -> Counts:
 
 def _persistent(config: HopperPersistent, problem: Problem) -> Counts:
     work = config.work(problem)
-    whole, split = (cdiv(count, multiprocessors()) for count in (work.whole_tiles, work.shares - work.whole_tiles))
+    whole, split = (cdiv(count, sm_count()) for count in (work.whole_tiles, work.work_tiles - work.whole_tiles))
     steps = whole * work.steps + split * work.split_steps
-    partials = config.has_partials(work) * (work.shares - work.whole_tiles)
+    partials = config.has_partials(work) * (work.work_tiles - work.whole_tiles)
     return Counts(
         {
             "launch": 1,
-            "paired row": config.is_paired(work) * config.block_m,
+            "clustered row": config.in_cluster(work) * config.block_m,
             "split launch": partials > 0,
             "partial": partials * config.block_m,
             "stored row": (whole + split) * config.block_m,

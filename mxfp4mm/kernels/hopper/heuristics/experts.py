@@ -2,43 +2,43 @@
 
 import math
 
-from ...base import cdiv
+from ...common.base import cdiv
 from ...moe.plan import Config
 from ...moe.problem import Mixture, Projection
 from ..direct import HopperDirectExperts
-from ..grouped import ROOMS, HopperGrouped
+from ..grouped import BUDGETS, HopperGrouped
 
 _SORT_BYTES = 8e6  # of weights, which take as long to read as a few choices take to sort
 _DIRECT_BYTES = 830e6  # Below these, the grouped kernel's last items leave the card idle for too much of its time.
 _SHARED_DIRECT_BYTES = 600e6  # The same from two choices an expert, where uneven routing has some read twice.
-# Rows of B that the card's blocks hold at once. The down multiply can start on as many weights before those are done.
+# Rows of B that the card's CTAs hold at once. The down multiply can start on as many weights before those are done.
 _DIRECT_ROWS, _GROUPED_ROWS = 32768, 50688
 _HANDOVER_TOKENS = 2048  # Longer batches gain under 1%, and would keep their copy of the tokens for it.
 
 
 def _direct(projection: Projection, is_sorted: bool) -> HopperDirectExperts:
-    """Few blocks need more warps each. Many are better off with the fewest warps whose loop can be unrolled."""
+    """Few CTAs need more warps each. Many are better off with the fewest warps whose loop can be unrolled."""
     if projection.k <= 1024:
         return HopperDirectExperts(32, 1, 16) if is_sorted and projection.k <= 512 else HopperDirectExperts(32, 2, 8)
     if projection.fp16 and projection.bits == 16:  # Its decoder leaves no registers for a long unrolled loop.
         return HopperDirectExperts(32, 4, 4) if is_sorted and projection.k % 512 else HopperDirectExperts(32, 8, 2)
-    # A down multiply that is handed its tiles starts staggered, so only brief blocks keep its last wave short.
+    # A down multiply that is handed its tiles starts staggered, so only brief CTAs keep its last wave short.
     longest_for_two = 2048 if projection.gate is None and projection.bits == 16 else 3072
     warps = 8 if not is_sorted or projection.k > 4096 else 4 if projection.k > longest_for_two else 2
     return HopperDirectExperts(32, warps, 16 // warps, 24, 8192)
 
 
 def choose_experts(mixture: Mixture) -> Config:
-    share, projections = mixture.share, (mixture.up, mixture.down)
+    rows, projections = mixture.rows_per_expert, (mixture.up, mixture.down)
     all_bytes = mixture.experts * sum(p.n * p.k for p in projections) * 17 / 32
     chosen = -math.expm1(mixture.tokens * math.log1p(-min(mixture.top_k / mixture.all_experts, 0.999)))
-    direct_bytes = _SHARED_DIRECT_BYTES if share > 2 and mixture.activation_bits == 16 else _DIRECT_BYTES
-    if share <= 4 and chosen * all_bytes <= direct_bytes:
-        is_sorted = mixture.tokens > 1 and (share - chosen) * all_bytes > _SORT_BYTES  # or some are read twice
+    direct_bytes = _SHARED_DIRECT_BYTES if rows > 2 and mixture.activation_bits == 16 else _DIRECT_BYTES
+    if rows <= 4 and chosen * all_bytes <= direct_bytes:
+        is_sorted = mixture.tokens > 1 and (rows - chosen) * all_bytes > _SORT_BYTES  # or some are read twice
         multiplies = _direct(mixture.up, is_sorted), _direct(mixture.down, is_sorted)
         return Config(8 if is_sorted else 1, *multiplies, True, cdiv(_DIRECT_ROWS, mixture.inner))
-    blocks = 2 if share <= 32 else 1
-    up, down = (HopperGrouped(cdiv(1024, p.k), blocks) for p in projections)
+    ctas = 2 if rows <= 32 else 1
+    up, down = (HopperGrouped(cdiv(1024, p.k), ctas) for p in projections)
     handed = cdiv(_GROUPED_ROWS, mixture.inner) if mixture.tokens <= _HANDOVER_TOKENS else 0
-    block_m = 24 if share <= 4 else 128 if 32 < share <= 64 else ROOMS[blocks].tallest
+    block_m = 24 if rows <= 4 else 128 if 32 < rows <= 64 else BUDGETS[ctas].tallest
     return Config(block_m, up, down, True, handed)

@@ -1,4 +1,4 @@
-"""For much work, with 16 bits: one launch whose blocks stay, and take tile after tile."""
+"""For much work, with 16 bits: one launch whose CTAs stay, and take tile after tile."""
 
 from .config import HopperPersistent
 from .layout import TALLEST

@@ -6,11 +6,12 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from ...base import Plan, cdiv, compile_launcher, gl, require_config
-from ...problem import Problem
-from ..common.launch import address, allocator, multiprocessors
+from ...common.base import Plan, cdiv, gl, require_config
+from ...common.compiling import compile_launcher
+from ...common.problem import Problem
+from ..common.launch import address, allocator, sm_count
 from ..common.partials import compile_adding, partial_bytes
-from ..common.shares import Work, can_pair, divide
+from ..common.scheduler import Work, can_cluster, divide
 from .kernel import persistent_kernel
 from .layout import ALL_BYTES, BLOCK_N, BOX_ROWS, HEIGHT_STEP, SHORTEST, TALLEST
 
@@ -20,7 +21,7 @@ class HopperPersistent:
     """Tall tiles, with A read where it lies. A tile with fewer rows does less work."""
 
     block_m: int
-    splits: int = 1  # of K, for the tiles of the last wave; unless they are paired, a second launch adds them
+    splits: int = 1  # of K, for the tiles of the last wave; unless they are clustered, a second launch adds them
 
     @property
     def height(self) -> int:
@@ -30,12 +31,12 @@ class HopperPersistent:
     def work(self, problem: Problem) -> Work:
         return divide(problem, self.block_m, BLOCK_N.value, 128, self.splits, True)
 
-    def is_paired(self, work: Work) -> bool:
-        """Only where no block has more than one split share, which is then its last."""
-        return can_pair(work) and 2 * work.split_tiles <= multiprocessors() and multiprocessors() % 2 == 0
+    def in_cluster(self, work: Work) -> bool:
+        """Only where no CTA has more than one split work tile, which is then its last."""
+        return can_cluster(work) and 2 * work.split_tiles <= sm_count() and sm_count() % 2 == 0
 
     def has_partials(self, work: Work) -> bool:
-        return work.split_tiles > 0 and not self.is_paired(work)
+        return work.split_tiles > 0 and not self.in_cluster(work)
 
     def kernel(self, problem: Problem) -> Hashable:
         return HopperPersistent
@@ -54,13 +55,13 @@ class HopperPersistent:
         example = TensorDescriptor(torch.empty(0, dtype=problem.dtype, device="meta"), *boxes)
         start = compile_launcher(
             persistent_kernel,
-            (min(work.shares, multiprocessors()), 1, 1),
+            (min(work.work_tiles, sm_count()), 1, 1),
             (example, torch.uint8, torch.uint8, problem.bias_type, problem.dtype, torch.float32),
             work,
             ALL_BYTES.value,
-            self.is_paired(work),
+            self.in_cluster(work),
             num_warps=16,
-            maxnreg=128,  # The warps' shares, which they then trade, must add up to all registers.
+            maxnreg=128,  # The warps' registers, which they then trade, must add up to the SM's.
             launch_pdl=True,
         )
         start_adding = compile_adding(work, BLOCK_N.value, 1, problem.dtype)

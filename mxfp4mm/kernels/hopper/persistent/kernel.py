@@ -2,24 +2,24 @@
 
 import triton.language as tl
 
-from ...base import axis_index, gl, gluon_jit, row_major_layout
-from ...epilogue import store
+from ...common.base import axis_index, gl, gluon_jit, row_major_layout
+from ...common.epilogue import store
 from ..common.barriers import await_signals, signal
-from ..common.overlap import await_earlier_launches, let_next_launch_start
+from ..common.pdl import await_earlier_launches, let_next_launch_start
 from ..common.ptx import READ_FOUR_WORDS, block_barrier, hopper, ptx, thread_number, warp_number
-from ..common.shares import UNSPECIALISED, Work
+from ..common.scheduler import UNSPECIALISED, Work
 from .layout import (
     ALL_BYTES,
     BLOCK_N,
+    C_AT,
     LOADED_AT,
     STAGE_BYTES,
     STAGES,
     SUMMED,
     SUMMED_THREADS,
-    SUMS_AT,
     WRITTEN,
     WRITTEN_THREADS,
-    own_share,
+    own_work_tile,
 )
 from .load import LOADS_ARRIVALS, load_tiles
 from .multiply import multiply_tiles
@@ -38,10 +38,10 @@ def _write_tiles(out: tl.tensor, shared: tl.tensor, work: Work) -> None:
     layout: tl.constexpr = row_major_layout([32, BLOCK_N], 8, gl.num_warps())
     column, own = axis_index(BLOCK_N, 1, 2, layout), gl.zeros([32, BLOCK_N], gl.int32, layout)
     row, piece = thread_number() >> 4 & 7, thread_number() & 15
-    at = own + (shared + SUMS_AT + row * 256 + (piece ^ row) * 16)
+    at = own + (shared + C_AT + row * 256 + (piece ^ row) * 16)
     await_earlier_launches()
     for number in range(gl.program_id(0), work.whole_tiles, gl.num_programs(0)):
-        tile = own_share(number, work).tile
+        tile = own_work_tile(number, work).tile
         for warpgroup in gl.static_range(2):
             signal(WRITTEN + warpgroup, WRITTEN_THREADS)
         await_signals(SUMMED, SUMMED_THREADS)
@@ -68,17 +68,19 @@ def persistent_kernel(
     column_tiles: tl.tensor,
     whole_tiles: tl.tensor,
     split_tiles: tl.tensor,
-    shares: tl.tensor,
+    work_tiles: tl.tensor,
     steps: tl.tensor,
     split_steps: tl.tensor,
 ) -> None:
-    """A block holds a share at a time, and its warps meet only at barriers.
+    """A CTA holds a work tile at a time, and its warps meet only at barriers.
 
     Warps 0 to 7 multiply, 8 to 11 write the tile before to C meanwhile, and 12 to 15 load ahead.
     The sizes are arguments, so one compiled kernel serves all layers and all M.
     """
     let_next_launch_start()
-    work = Work(m, n, k, width, block_m, row_tiles, column_tiles, whole_tiles, split_tiles, shares, steps, split_steps)
+    work = Work(
+        m, n, k, width, block_m, row_tiles, column_tiles, whole_tiles, split_tiles, work_tiles, steps, split_steps
+    )
     memory = gl.allocate_shared_memory(gl.int64, [ALL_BYTES // 8, 1], hopper.mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         hopper.mbarrier.init(memory.index((stage * STAGE_BYTES + LOADED_AT) // 8), LOADS_ARRIVALS)

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from ...base import compile_time, gl, gluon_jit, scale_offset
-from ...tiles import Tile, first_weight_row
+from ...common.base import compile_time, gl, gluon_jit, scale_offset
+from ...common.tiles import Tile, first_weight_row
 from ..common.barriers import await_signals
-from ..common.overlap import await_earlier_launches
+from ..common.pdl import await_earlier_launches
 from ..common.ptx import ptx, thread_number, warp_number
-from ..common.shares import Work
+from ..common.scheduler import Work
 from .layout import (
     BOX_ROWS,
     LOADED_AT,
@@ -20,7 +20,7 @@ from .layout import (
     TALLEST,
     USED,
     USED_THREADS,
-    own_share,
+    own_work_tile,
 )
 
 LOADS_ARRIVALS = tl.constexpr(33)  # each lane's copies, and the announcement of A's bytes
@@ -98,11 +98,11 @@ def load_tiles(codes: tl.tensor, scales: tl.tensor, shared: tl.tensor, work: Wor
     ours = warp_number() & (STAGES - 1)
     step = ours
     ptx(_FETCH_MAP, ())
-    first = own_share(gl.program_id(0), work)
+    first = own_work_tile(gl.program_id(0), work)
     _prefetch(_source(codes, scales, first.tile, work), first.first_step + step, work)
     await_earlier_launches()
-    for number in range(gl.program_id(0), work.shares, gl.num_programs(0)):
-        tile, first_step, steps = own_share(number, work)
+    for number in range(gl.program_id(0), work.work_tiles, gl.num_programs(0)):
+        tile, first_step, steps = own_work_tile(number, work)
         source, end = _source(codes, scales, tile, work), first_step + steps
         step += first_step
         while step < end:

@@ -2,13 +2,13 @@
 
 import triton.language as tl
 
-from ...base import compile_time, gluon_jit
-from ..common.sums import mma_text, one_in_flight, update
+from ...common.base import compile_time, gluon_jit
+from ..common.wgmma import mma_text, one_in_flight, update
 
 
 @compile_time
 def _group_text(height: int, group: int, fp16: bool) -> str:
-    """After the sums come eight pairs of weights, and A's address over 16."""
+    """After the accumulators come eight pairs of weights, and A's address over 16."""
     # ptxas wants one instruction to fit the 128 registers that a thread starts with, so over 192 rows take two.
     kind, rows = "f16" if fp16 else "bf16", height if height <= 192 else height // 2
     mmas = (
@@ -21,8 +21,8 @@ def _group_text(height: int, group: int, fp16: bool) -> str:
 
 @gluon_jit
 def start_group(
-    sums: tl.tuple, weights: tl.tuple, rows_at: tl.tensor, GROUP: tl.constexpr, FP16: tl.constexpr
+    acc: tl.tuple, weights: tl.tuple, rows_at: tl.tensor, GROUP: tl.constexpr, FP16: tl.constexpr
 ) -> tl.tuple:
     """Start adding a step's first or second group, and wait for the group before."""
     weights += (rows_at >> 4,)
-    return update(_group_text(2 * len(sums), GROUP, FP16), sums, weights)
+    return update(_group_text(2 * len(acc), GROUP, FP16), acc, weights)

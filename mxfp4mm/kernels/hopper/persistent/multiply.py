@@ -7,19 +7,20 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from ...base import gl, gluon_jit
-from ...epilogue import load_bias
-from ...tiles import Tile
+from ...common.base import gl, gluon_jit
+from ...common.epilogue import load_bias
+from ...common.tiles import Tile
 from ..common.barriers import await_phase, await_signals, signal
+from ..common.cluster import in_cluster, store_cluster
 from ..common.decoder import LARGEST_PLAIN_SCALE, decode_in_order, wide_type
-from ..common.overlap import await_earlier_launches
-from ..common.pairs import is_paired, store_pair
 from ..common.partials import write_partials
+from ..common.pdl import await_earlier_launches
 from ..common.ptx import WARP_ANY, ptx, read_four_words, thread_number, to_pair, warp_number
-from ..common.shares import Share, Work
-from ..common.sums import biased, finish_mmas, zero_sums
+from ..common.scheduler import Work, WorkTile
+from ..common.wgmma import biased, finish_mmas, zero_accumulators
 from .layout import (
     BLOCK_N,
+    C_AT,
     HEIGHT_STEP,
     LOADED_AT,
     MULTIPLIED,
@@ -31,13 +32,12 @@ from .layout import (
     STAGES,
     SUMMED,
     SUMMED_THREADS,
-    SUMS_AT,
     TALLEST,
     USED,
     USED_THREADS,
     WRITTEN,
     WRITTEN_THREADS,
-    own_share,
+    own_work_tile,
 )
 from .mma import start_group
 
@@ -73,13 +73,15 @@ def _decode(words: tl.tuple, scales: tl.tuple, c: tl.tensor, PLAIN: tl.constexpr
 
 
 @gluon_jit
-def _sum_share(share: Share, turn: tl.tensor, place: _Place, HEIGHT: tl.constexpr, FP16: tl.constexpr) -> tl.tuple:
+def _mainloop(
+    work_tile: WorkTile, turn: tl.tensor, place: _Place, HEIGHT: tl.constexpr, FP16: tl.constexpr
+) -> tl.tuple:
     """The MMAs of one group run while the next is decoded."""
     READS_EARLY: tl.constexpr = HEIGHT > 192  # Shorter tiles are faster if they start all MMAs before they wait.
-    sums, following = zero_sums(HEIGHT), _read(turn, share.first_step, place)
-    for step in range(share.steps):
+    acc, following = zero_accumulators(HEIGHT), _read(turn, work_tile.first_step, place)
+    for step in range(work_tile.steps):
         words, scales = following
-        ahead = gl.minimum(step + 1, share.steps - 1)
+        ahead = gl.minimum(step + 1, work_tile.steps - 1)
         largest = gl.maximum(gl.maximum(scales[0], scales[1]), gl.maximum(scales[2], scales[3]))
         is_large = ptx(WARP_ANY, ((largest > LARGEST_PLAIN_SCALE).to(gl.int32),)) != 0
         rows_at = place.shared + (turn + step & (STAGES - 1)) * STAGE_BYTES + ROWS_AT
@@ -88,33 +90,33 @@ def _sum_share(share: Share, turn: tl.tensor, place: _Place, HEIGHT: tl.constexp
             if is_large:
                 weights = _decode(words[row : row + 2], scales[row : row + 2], place.c, False, FP16)
             if row == 2 and READS_EARLY:
-                following = _read(turn + ahead, share.first_step + ahead, place)
-            sums = start_group(sums, weights, rows_at, row // 2, FP16)
+                following = _read(turn + ahead, work_tile.first_step + ahead, place)
+            acc = start_group(acc, weights, rows_at, row // 2, FP16)
             if row == 0:
                 signal(USED + (turn + step - 1 & (STAGES - 1)), USED_THREADS)
         if not READS_EARLY:
-            following = _read(turn + ahead, share.first_step + ahead, place)
-    return finish_mmas(sums)
+            following = _read(turn + ahead, work_tile.first_step + ahead, place)
+    return finish_mmas(acc)
 
 
 @gluon_jit
-def _hand_over(sums: tl.tuple, tile: Tile, shared: tl.tensor, FP16: tl.constexpr) -> None:
-    """Narrow the sums, and leave them for the writers the right way round."""
+def _hand_over(acc: tl.tuple, tile: Tile, shared: tl.tensor, FP16: tl.constexpr) -> None:
+    """Narrow the accumulators, and leave them for the writers the right way round."""
     lane, warp = thread_number() & 31, warp_number()
     await_signals(WRITTEN + warp // 4, WRITTEN_THREADS)
-    at = shared + SUMS_AT + (lane // 16 * 8 + lane % 8) * 256 + ((2 * warp + lane // 8 % 2) ^ lane % 8) * 16
-    for row in gl.static_range(0, 2 * len(sums), 16):
+    at = shared + C_AT + (lane // 16 * 8 + lane % 8) * 256 + ((2 * warp + lane // 8 % 2) ^ lane % 8) * 16
+    for row in gl.static_range(0, 2 * len(acc), 16):
         if row < tile.rows:
             operands = (at + 256 * row,)  # type: tuple
             for i in gl.static_range(row // 2, row // 2 + 8, 2):
-                operands += (to_pair(sums[i], sums[i + 1], wide_type(16, FP16)),)
+                operands += (to_pair(acc[i], acc[i + 1], wide_type(16, FP16)),)
             ptx("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$1], {$2, $3, $4, $5};", operands)
     signal(SUMMED, SUMMED_THREADS)
 
 
 @gluon_jit
 def multiply_tiles(bias: tl.tensor, out: tl.tensor, partials: tl.tensor, shared: tl.tensor, work: Work) -> None:
-    """A paired share is its block's last."""
+    """A clustered work tile is its CTA's last."""
     FP16: tl.constexpr = out.dtype.element_ty == gl.float16
     lane, warp, turn = thread_number() & 31, warp_number(), 0
     scales_at = SCALES_AT + warp // 2 * 128 + lane // 4 * 4 + warp % 2
@@ -122,24 +124,24 @@ def multiply_tiles(bias: tl.tensor, out: tl.tensor, partials: tl.tensor, shared:
     for stage in gl.static_range(STAGES - 1):  # Each turn frees the stage before its own, the first turn too.
         signal(USED + stage, USED_THREADS)
     await_earlier_launches()
-    for number in range(gl.program_id(0), work.shares, gl.num_programs(0)):
-        share = own_share(number, work)
-        tile, biases = share.tile, ()  # type: Tile, tuple
+    for number in range(gl.program_id(0), work.work_tiles, gl.num_programs(0)):
+        work_tile = own_work_tile(number, work)
+        tile, biases = work_tile.tile, ()  # type: Tile, tuple
         columns = 16 * warp + lane // 4, 16 * warp + lane // 4 + 8
         if bias is not None:
             biases = load_bias(bias, tile, columns[0], True), load_bias(bias, tile, columns[1], True)
         needed = gl.maximum(tile.rows + HEIGHT_STEP - 1 & -HEIGHT_STEP, SHORTEST)
-        # Each height has its own loop, and its own end: if the sums met again, ptxas would wait for every MMA.
+        # Each height has its own loop, and its own end: if the accumulators met again, ptxas would wait for every MMA.
         for height in gl.static_range(SHORTEST, TALLEST + 1, HEIGHT_STEP):
             if needed == height:
-                sums = biased(_sum_share(share, turn, place, height, FP16), biases)
-                if number + gl.num_programs(0) >= work.shares:  # The loaders must end before a pair can meet.
-                    signal(USED + (turn + share.steps - 1 & (STAGES - 1)), USED_THREADS)
+                acc = biased(_mainloop(work_tile, turn, place, height, FP16), biases)
+                if number + gl.num_programs(0) >= work.work_tiles:  # The loaders must end before a cluster can meet.
+                    signal(USED + (turn + work_tile.steps - 1 & (STAGES - 1)), USED_THREADS)
                 if number < work.whole_tiles:
-                    _hand_over(sums, tile, shared, FP16)
-                elif is_paired():
+                    _hand_over(acc, tile, shared, FP16)
+                elif in_cluster():
                     await_signals(MULTIPLIED, MULTIPLIED_THREADS)
-                    store_pair(out, sums, columns, 0, shared, tile, BLOCK_N, 1)
+                    store_cluster(out, acc, columns, 0, shared, tile, BLOCK_N, 1)
                 else:
-                    write_partials(partials, sums, columns, 0, number, tile, work, BLOCK_N)
-        turn += share.steps
+                    write_partials(partials, acc, columns, 0, number, tile, work, BLOCK_N)
+        turn += work_tile.steps

@@ -6,17 +6,18 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
-from ...base import Plan, cdiv, compile_launcher, power_of_two, require_config
-from ...problem import Problem, as_constants
-from ..common.launch import SHARED_BYTES, address, allocator, multiprocessors
+from ...common.base import Plan, cdiv, power_of_two, require_config
+from ...common.compiling import compile_launcher
+from ...common.problem import Problem, as_constants
+from ..common.launch import SHARED_BYTES, address, allocator, sm_count
 from ..common.partials import compile_adding, partial_bytes
-from ..common.shares import Work, can_pair, divide
+from ..common.scheduler import Work, can_cluster, divide
+from .atoms import HELD_PIECES, atom_kernel
 from .kernel import staged_kernel
 from .rings import THREAD_WEIGHT_BYTES, Tiling
-from .slabs import HELD_PIECES, slab_kernel
 
 _EARLY_BYTES = 2e6  # of B, which are fetched while A is rounded; more would delay A
-_MOST_EARLY_CHUNKS = 4  # for each block
+_MOST_EARLY_CHUNKS = 4  # for each CTA
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,35 +26,35 @@ class HopperStaged:
 
     block_m: int  # 8 to 256
     block_n: int  # 64, 128 or 256
-    parts: int  # sets of block_n / 16 warps that share K inside a block
-    splits: int  # blocks that share K
+    slices: int  # sets of block_n / 16 warps that share K inside a CTA
+    splits: int  # CTAs that share K
     stages: int  # steps that the rings hold
     last_wave: bool = False  # only its tiles are split
 
     @property
     def warps(self) -> int:
-        return self.parts * self.block_n // 16
+        return self.slices * self.block_n // 16
 
     def work(self, problem: Problem) -> Work:
-        return divide(problem, self.block_m, self.block_n, 128 * self.parts, self.splits, self.last_wave)
+        return divide(problem, self.block_m, self.block_n, 128 * self.slices, self.splits, self.last_wave)
 
     def has_partials(self, work: Work) -> bool:
-        return work.split_tiles > 0 and not can_pair(work)
+        return work.split_tiles > 0 and not can_cluster(work)
 
     def tiling(self, problem: Problem) -> Tiling:
         layer = problem.layer
-        a_stage = (128 if layer.bits == 8 else 256) * self.parts * self.block_m
+        a_stage = (128 if layer.bits == 8 else 256) * self.slices * self.block_m
         b_stage = THREAD_WEIGHT_BYTES.value * 32 * self.warps
         spare_stage = a_stage * self.stages
         b_ring = spare_stage + a_stage * (layer.bits == 8)  # The spare stage is for turning to 16 bits.
-        barriers = max(b_ring + self.stages * b_stage, 4 * self.parts * self.block_m * self.block_n)
+        barriers = max(b_ring + self.stages * b_stage, 4 * self.slices * self.block_m * self.block_n)
         like = problem._replace(m=power_of_two(problem.m, 8, 1 << 20))  # so that few kernels serve all M
-        if self.work(like).shares <= multiprocessors():
-            # Over half of the shared memory, or early launches pile up on a few multiprocessors.
+        if self.work(like).work_tiles <= sm_count():
+            # Over half of the shared memory, or early launches crowd on a few SMs.
             barriers = max(barriers, SHARED_BYTES // 2 + 512)
         shared_bytes = barriers + 8 * self.stages
-        whole = layer.k % (128 * self.parts) == 0 and layer.n % self.block_n == 0
-        tiles = self.block_m, self.block_n, self.parts, self.stages
+        whole = layer.k % (128 * self.slices) == 0 and layer.n % self.block_n == 0
+        tiles = self.block_m, self.block_n, self.slices, self.stages
         mode = (16, layer.fp16) if layer.bits == 16 else (8 if layer.bits == 8 else 16, False)  # 4 bits come as bf16.
         return Tiling(*mode, *tiles, whole, a_stage, b_stage, spare_stage, b_ring, barriers, shared_bytes)
 
@@ -62,7 +63,7 @@ class HopperStaged:
         return self.tiling(problem)
 
     def together(self, tiling: Tiling) -> int:
-        """The blocks that can share a multiprocessor, if each takes only the registers that it needs."""
+        """The CTAs that can share an SM, if each takes only the registers that it needs."""
         is_bf16 = (tiling.bits, tiling.fp16) == (16, False)
         registers = max(104 + self.block_m // 2 + 8 * tiling.fp16 + 8 * (not tiling.whole), 128)
         if tiling.whole and self.block_m == 16 and is_bf16 and self.stages == 3:
@@ -74,62 +75,62 @@ class HopperStaged:
         return max(min(SHARED_BYTES // tiling.shared_bytes, 2048 // (self.warps * registers)), 1)
 
     def plan(self, problem: Problem) -> Plan:
-        """One allocation holds the slabs and any token scales, then any partials."""
+        """One allocation holds the atoms and any token scales, then any partials."""
         require_config(
             self,
             block_m=(self.block_m in (8, 16, 32, 64, 128, 256), "a power of two from 8 to 256"),
             block_n=(self.block_n in (64, 128, 256, 512), "a power of two from 64 to 512"),
-            parts=(self.warps in (4, 8, 16, 32), "a power of two that keeps a block within 32 warps"),
+            slices=(self.warps in (4, 8, 16, 32), "a power of two that keeps a CTA within 32 warps"),
             splits=(self.splits >= 1, "at least 1"),
             stages=(self.stages >= 2, "at least 2"),
         )
         work, tiling = self.work(problem), self.tiling(problem)
-        at_once = min(work.shares, self.together(tiling) * multiprocessors())
+        at_once = min(work.work_tiles, self.together(tiling) * sm_count())
         early_chunks = round(_EARLY_BYTES * min(work.row_tiles, 4) / at_once / (68 * self.block_n))
         sizes = (*work, min(early_chunks, _MOST_EARLY_CHUNKS), as_constants(tiling))
         pointers = (*[torch.uint8] * 3, problem.bias_type, problem.dtype, torch.float32, torch.float32)
         start = compile_launcher(
             staged_kernel,
-            (work.shares, 1, 1),
+            (work.work_tiles, 1, 1),
             pointers,
             sizes,
             tiling.shared_bytes,
-            can_pair(work),
+            can_cluster(work),
             num_warps=self.warps,
             maxnreg=min(255, 2048 // (self.warps * self.together(tiling)) // 8 * 8),
             launch_pdl=True,
         )
         has_partials = self.has_partials(work)
-        start_slabs, slab_sizes = self._slab_launcher(problem, work.steps * self.parts)
-        start_adding = compile_adding(work, self.block_n, self.parts, problem.dtype)
+        start_atoms, atom_sizes = self._atom_launcher(problem, work.steps * self.slices)
+        start_adding = compile_adding(work, self.block_n, self.slices, problem.dtype)
         scales_at = work.row_tiles * work.steps * tiling.a_stage_bytes
         partials_at = scales_at + (4 * work.row_tiles * self.block_m if tiling.bits == 8 else 0)
-        scratch_bytes = partials_at + has_partials * partial_bytes(work, self.block_n, self.parts)
+        scratch_bytes = partials_at + has_partials * partial_bytes(work, self.block_n, self.slices)
         new_out = allocator(problem.m, problem.width, problem.dtype)
         new_scratch = allocator(1, scratch_bytes, torch.uint8)
 
         def run(a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensor:
             out, scratch = new_out(), new_scratch()
-            slabs = scratch.data_ptr()
-            tokens, partials = slabs + scales_at, slabs + partials_at
-            start_slabs(a.data_ptr(), slabs, tokens, *slab_sizes)
-            start(slabs, codes.data_ptr(), scales.data_ptr(), address(bias), out.data_ptr(), tokens, partials, *sizes)
+            atoms = scratch.data_ptr()
+            tokens, partials = atoms + scales_at, atoms + partials_at
+            start_atoms(a.data_ptr(), atoms, tokens, *atom_sizes)
+            start(atoms, codes.data_ptr(), scales.data_ptr(), address(bias), out.data_ptr(), tokens, partials, *sizes)
             if has_partials:
                 start_adding(partials, out.data_ptr())
             return out
 
         return Plan(str(self), run)
 
-    def _slab_launcher(self, problem: Problem, chunks: int) -> tuple[Callable[..., None], tuple]:
-        """A way to start `slab_kernel`, and the arguments that follow its pointers."""
+    def _atom_launcher(self, problem: Problem, chunks: int) -> tuple[Callable[..., None], tuple]:
+        """A way to start `atom_kernel`, and the arguments that follow its pointers."""
         rows, bits = cdiv(problem.m, self.block_m) * self.block_m, problem.activation_bits
         if bits == 8:
             grid, warps = (rows, 1, 1), power_of_two(cdiv(chunks, 4 * HELD_PIECES.value), 4, 16)
-            slab_type = torch.float8_e4m3fn
+            atom_type = torch.float8_e4m3fn
         else:
             grid, warps = (rows // 8, cdiv(chunks, 2), 1), 4
-            slab_type = problem.dtype if bits == 16 else torch.bfloat16
+            atom_type = problem.dtype if bits == 16 else torch.bfloat16
         mode = as_constants(dataclasses.replace(problem.layer, n=0, k=0, width=0))
         sizes = (problem.m, problem.k, chunks, self.block_m, mode)
-        pointers = (torch.int32, slab_type, torch.float32)
-        return compile_launcher(slab_kernel, grid, pointers, sizes, num_warps=warps, launch_pdl=True), sizes
+        pointers = (torch.int32, atom_type, torch.float32)
+        return compile_launcher(atom_kernel, grid, pointers, sizes, num_warps=warps, launch_pdl=True), sizes

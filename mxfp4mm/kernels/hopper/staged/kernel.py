@@ -2,18 +2,18 @@
 
 import triton.language as tl
 
-from ...base import code_offset, gl, gluon_jit, scale_offset
-from ...epilogue import load_bias
-from ...tiles import Tile, first_weight_row
-from ..common.overlap import await_earlier_launches, let_next_launch_start, prefetch
-from ..common.pairs import is_paired, store_pair
+from ...common.base import code_offset, gl, gluon_jit, scale_offset
+from ...common.epilogue import load_bias
+from ...common.tiles import Tile, first_weight_row
+from ..common.cluster import in_cluster, store_cluster
 from ..common.partials import write_partials
+from ..common.pdl import await_earlier_launches, let_next_launch_start, prefetch
 from ..common.ptx import SYNC_ANY, ptx, thread_number, warp_number
-from ..common.shares import UNSPECIALISED, Work, share_at
-from ..common.store import store_parts
-from ..common.sums import biased
-from .rings import Place, Source, copy_token_scales, fill_rings, init_slab_barriers, read_token_scales
-from .steps import cheap_sums, general_sums
+from ..common.scheduler import UNSPECIALISED, Work, work_tile_at
+from ..common.store import store_slices
+from ..common.wgmma import biased
+from .mainloop import fast_mainloop, general_mainloop
+from .rings import Place, Source, copy_token_scales, fill_rings, init_atom_barriers, read_token_scales
 
 
 @gluon_jit
@@ -28,10 +28,10 @@ def _joined(own: tl.tuple) -> tl.tensor:
 
 
 @gluon_jit
-def _as_parts(own: tl.tuple, T: tl.constexpr) -> tl.tensor:
-    """The threads' sums as [part, row, column]."""
-    sums = _joined(own).reshape(T.parts, T.block_n // 32, 2, 8, 4, T.block_m // 8, 2, 2)
-    return sums.permute(0, 5, 4, 7, 1, 6, 2, 3).reshape(T.parts, T.block_m, T.block_n)
+def _as_slices(own: tl.tuple, T: tl.constexpr) -> tl.tensor:
+    """The threads' accumulators as [slice, row, column]."""
+    acc = _joined(own).reshape(T.slices, T.block_n // 32, 2, 8, 4, T.block_m // 8, 2, 2)
+    return acc.permute(0, 5, 4, 7, 1, 6, 2, 3).reshape(T.slices, T.block_m, T.block_n)
 
 
 @gluon_jit
@@ -41,8 +41,10 @@ def _prefetch_strip(
     row, size = first_weight_row(tile) + 16 * strip, gl.minimum(1024 * chunks, 8 * work.k - 1024 * first)
     wanted = (row < work.n) & (chunks > 0)
     prefetch(codes + row * (work.k >> 1) + 1024 * first, size, wanted)
-    runs = (1024 * (first & 1) + size + 2047) >> 11
-    prefetch(scales + row * ((work.k + 255 >> 8) * 8) + (first >> 1) * 256, 256 * runs, wanted & (strip & 1 == 0))
+    scale_blocks = (1024 * (first & 1) + size + 2047) >> 11
+    prefetch(
+        scales + row * ((work.k + 255 >> 8) * 8) + (first >> 1) * 256, 256 * scale_blocks, wanted & (strip & 1 == 0)
+    )
 
 
 @gluon_jit(do_not_specialize=[*UNSPECIALISED, "early_chunks"])
@@ -63,41 +65,43 @@ def staged_kernel(
     column_tiles: tl.tensor,
     whole_tiles: tl.tensor,
     split_tiles: tl.tensor,
-    shares: tl.tensor,
+    work_tiles: tl.tensor,
     steps: tl.tensor,
     split_steps: tl.tensor,
     early_chunks: tl.tensor,
     T: tl.constexpr,
 ) -> None:
-    """A block holds a share. Its warps form `parts` that split its K again.
+    """A CTA holds a work tile. Its warps form `slices` that split its K again.
 
     A warp holds 16 rows of B: eight from each of two strips, whose scales lie side by side.
     It copies them through a ring of its own. Lane 4 r + c decodes group c of two of the rows.
-    A's slabs serve all warps of a part. They come through a ring from `slab_kernel`.
+    A's atoms serve all warps of a slice. They come through a ring from `atom_kernel`.
     While that still runs, L2 fetches `early_chunks` of B.
     """
     let_next_launch_start()
-    work = Work(m, n, k, width, block_m, row_tiles, column_tiles, whole_tiles, split_tiles, shares, steps, split_steps)
+    work = Work(
+        m, n, k, width, block_m, row_tiles, column_tiles, whole_tiles, split_tiles, work_tiles, steps, split_steps
+    )
     number = gl.program_id(0)
-    tile, first_step, own_steps = share_at(number, work, is_paired(), T.block_n)
+    tile, first_step, own_steps = work_tile_at(number, work, in_cluster(), T.block_n)
     thread, warp = thread_number(), warp_number()
-    part = (warp.to(gl.uint32) // (T.block_n // 16)).to(gl.int32) if T.parts > 1 else gl.to_tensor(0)
-    place = Place(ptx("mov.u32 $0, global_smem;", ()), thread, part)
+    k_slice = (warp.to(gl.uint32) // (T.block_n // 16)).to(gl.int32) if T.slices > 1 else gl.to_tensor(0)
+    place = Place(ptx("mov.u32 $0, global_smem;", ()), thread, k_slice)
     if warp < T.block_n // 16:
         _prefetch_strip(
-            codes, scales, tile, warp, first_step * T.parts, gl.minimum(early_chunks, own_steps * T.parts), work
+            codes, scales, tile, warp, first_step * T.slices, gl.minimum(early_chunks, own_steps * T.slices), work
         )
 
     strips = (thread & (2 * T.block_n - 64)) // 2  # the first row of this thread's two
     weight_row = first_weight_row(tile) + strips
-    column, group, first_chunk = (thread >> 2 & 8) + (thread & 7), thread >> 3 & 3, first_step * T.parts + part
+    column, group, first_chunk = (thread >> 2 & 8) + (thread & 7), thread >> 3 & 3, first_step * T.slices + k_slice
     codes += weight_row * (k >> 1) + code_offset(column, 4 * first_chunk + group, 0)
     scales += weight_row * ((k + 255 >> 8) * 8) + scale_offset(column, group, 0)
     groups_left = gl.where(tile.first_column + strips < n, (k >> 5) - 4 * first_chunk - group, 0)
     a += ((tile.first_row.to(gl.uint32) // T.block_m).to(gl.int64) * steps + first_step) * T.a_stage_bytes
-    filled_steps, slab_steps = gl.cdiv(groups_left, 4 * T.parts), gl.where(warp == (number >> 2 & 3), own_steps, 0)
-    source = Source(a, codes, codes + 8 * k, scales, first_chunk, filled_steps, own_steps, slab_steps)
-    init_slab_barriers(place, T)
+    filled_steps, atom_steps = gl.cdiv(groups_left, 4 * T.slices), gl.where(warp == (number >> 2 & 3), own_steps, 0)
+    source = Source(a, codes, codes + 8 * k, scales, first_chunk, filled_steps, own_steps, atom_steps)
+    init_atom_barriers(place, T)
     await_earlier_launches()
     token_scales += tile.first_row
     if T.bits == 8:
@@ -106,20 +110,20 @@ def staged_kernel(
     if bias is not None:  # There are no registers to hold it until the end.
         ptx("prefetch.global.L2 [$1];", (bias + gl.minimum(tile.first_column + strips + (thread & 31), width - 1),))
 
-    unscaled, units, misfit = cheap_sums(source, place, T)
-    sums = ()  # type: tuple
+    unscaled, units, misfit = fast_mainloop(source, place, T)
+    acc = ()  # type: tuple
     for row in gl.static_range(0, T.block_m, 8):
         tokens = read_token_scales(row, place, T) if T.bits == 8 else (1.0, 1.0)
         for i in gl.static_range(4):
-            sums += (unscaled[row // 2 + i] * units[i // 2] * tokens[i % 2],)
+            acc += (unscaled[row // 2 + i] * units[i // 2] * tokens[i % 2],)
     if ptx(SYNC_ANY, (misfit.to(gl.int32),)) != 0:
-        sums = general_sums(token_scales, source, place, T)
+        acc = general_mainloop(token_scales, source, place, T)
     top = (thread_number() & (2 * T.block_n - 64)) // 2 + (thread_number() >> 2 & 15)
     if bias is not None:
-        sums = biased(sums, (load_bias(bias, tile, top, part == 0), load_bias(bias, tile, top + 16, part == 0)))
+        acc = biased(acc, (load_bias(bias, tile, top, k_slice == 0), load_bias(bias, tile, top + 16, k_slice == 0)))
     if number < whole_tiles:
-        store_parts(out, _as_parts(sums, T), tile)
-    elif is_paired():
-        store_pair(out, sums, (top, top + 16), part, place.shared, tile, T.block_n, T.parts)
+        store_slices(out, _as_slices(acc, T), tile)
+    elif in_cluster():
+        store_cluster(out, acc, (top, top + 16), k_slice, place.shared, tile, T.block_n, T.slices)
     else:
-        write_partials(partials, sums, (top, top + 16), part, number, tile, work, T.block_n)
+        write_partials(partials, acc, (top, top + 16), k_slice, number, tile, work, T.block_n)

@@ -1,4 +1,4 @@
-"""The staged kernel's two rings in shared memory: one for B, and one for A's slabs.
+"""The staged kernel's two rings in shared memory: one for B, and one for A's atoms.
 
 The copies are PTX on plain addresses, because Gluon would put barriers between its own.
 """
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from ...base import compile_time, gl, gluon_jit
+from ...common.base import compile_time, gl, gluon_jit
 from ..common.barriers import await_phase
 from ..common.ptx import block_barrier, hopper, ptx, read_four_words
 
@@ -21,7 +21,7 @@ class Tiling:
     fp16: bool
     block_m: int
     block_n: int
-    parts: int  # sets of warps that share K inside a block; a step is one chunk for each
+    slices: int  # sets of warps that share K inside a CTA; a step is one chunk for each
     stages: int
     whole: bool  # no tile reaches past N or K
     a_stage_bytes: int
@@ -33,24 +33,24 @@ class Tiling:
 
 
 class Place(NamedTuple):
-    """Where a thread stands in its block. These scalars differ between threads."""
+    """Where a thread stands in its CTA. These scalars differ between threads."""
 
-    shared: tl.tensor  # the address of the block's shared memory
+    shared: tl.tensor  # the address of the CTA's shared memory
     thread: tl.tensor
-    part: tl.tensor
+    k_slice: tl.tensor
 
 
 class Source(NamedTuple):
-    """Where a thread copies its block's share from."""
+    """Where a thread copies its CTA's work tile from."""
 
-    slabs: tl.tensor
+    atoms: tl.tensor
     top_codes: tl.tensor
     low_codes: tl.tensor
     scales: tl.tensor  # from the start of K
     first_chunk: tl.tensor
     filled_steps: tl.tensor  # The steps from here on lie past K, or all do for a row past N.
     steps: tl.tensor
-    slab_steps: tl.tensor  # `steps` in the warp that copies the slabs, and else none
+    atom_steps: tl.tensor  # `steps` in the warp that copies the atoms, and else none
 
 
 class Weights(NamedTuple):
@@ -94,8 +94,8 @@ def copy_weights(source: Source, first: tl.tensor, stage: tl.tensor, place: Plac
     ring = shared + T.b_ring + stage * T.b_stage_bytes
     slot = ring + (thread ^ (thread >> 2 & 6)) * 16  # Swizzled, so that the reads miss each other.
     size = 16 if T.whole else gl.where(first + stage < source.filled_steps, 16, 0)
-    at = gl.cast(first, gl.uint32).to(gl.int64) * (1024 * T.parts) + stage * (1024 * T.parts)
-    scales_at = ((source.first_chunk + (first + stage) * T.parts).to(gl.uint32) >> 1).to(gl.int64) * 256
+    at = gl.cast(first, gl.uint32).to(gl.int64) * (1024 * T.slices) + stage * (1024 * T.slices)
+    scales_at = ((source.first_chunk + (first + stage) * T.slices).to(gl.uint32) >> 1).to(gl.int64) * 256
     operands = (
         gl.cast(first + stage < source.steps, gl.int32), gl.cast(size, gl.int32),
         slot, slot + 16 * THREADS, ring + 32 * THREADS + 4 * thread,
@@ -117,17 +117,17 @@ def read_weights(source: Source, step: tl.tensor, stage: tl.tensor, place: Place
     ring = shared + T.b_ring + stage * T.b_stage_bytes
     copier = (thread & -32) + (thread & 3) * 8 + (thread >> 2 & 7)
     ptx(_await_copies(T.stages - 1), ())
-    scales = ring + 32 * THREADS + 4 * copier + (source.first_chunk + step * T.parts & 1) * 2
+    scales = ring + 32 * THREADS + 4 * copier + (source.first_chunk + step * T.slices & 1) * 2
     slot = ring + (copier ^ (thread & 3) * 2) * 16
     top = Weights(read_four_words(slot), ptx("ld.shared.u8 $0, [$1];", (scales,)))
     return top, Weights(read_four_words(slot + 16 * THREADS), ptx("ld.shared.u8 $0, [$1 + 1];", (scales,)))
 
 
 @gluon_jit
-def copy_slabs(source: Source, step: tl.tensor, stage: tl.tensor, place: Place, T: tl.constexpr) -> None:
-    """One thread starts copying a step of slabs. The stage's barrier counts the bytes."""
+def copy_atoms(source: Source, step: tl.tensor, stage: tl.tensor, place: Place, T: tl.constexpr) -> None:
+    """One thread starts copying a step of atoms. The stage's barrier counts the bytes."""
     to, barrier = place.shared + stage * T.a_stage_bytes, place.shared + T.barriers + 8 * stage
-    ptx(_COPY_SLABS, (gl.to_tensor(step), source.slab_steps, to, barrier, source.slabs, gl.to_tensor(T.a_stage_bytes)))
+    ptx(_COPY_SLABS, (gl.to_tensor(step), source.atom_steps, to, barrier, source.atoms, gl.to_tensor(T.a_stage_bytes)))
 
 
 @gluon_jit
@@ -149,16 +149,16 @@ def read_token_scales(first: tl.tensor, place: Place, T: tl.constexpr) -> tl.tup
 
 @gluon_jit
 def fill_rings(source: Source, place: Place, T: tl.constexpr) -> None:
-    """Each step refills the slabs of the stage before its own, the first step too."""
+    """Each step refills the atoms of the stage before its own, the first step too."""
     for stage in gl.static_range(T.stages - 1):
-        copy_slabs(source, stage, stage, place, T)
+        copy_atoms(source, stage, stage, place, T)
     for stage in gl.static_range(T.stages):
         copy_weights(source, 0, stage, place, T)
 
 
 @gluon_jit
-def init_slab_barriers(place: Place, T: tl.constexpr) -> None:
-    """This also claims the block's shared memory, which Gluon would drop if only PTX used it."""
+def init_atom_barriers(place: Place, T: tl.constexpr) -> None:
+    """This also claims the CTA's shared memory, which Gluon would drop if only PTX used it."""
     memory = gl.allocate_shared_memory(gl.int64, [T.shared_bytes // 8, 1], hopper.mbarrier.MBarrierLayout())
     hopper.mbarrier.init(memory.index(T.barriers // 8), 1)
     if place.thread < T.stages - 1:  # Gluon would put a barrier between each two.
@@ -168,6 +168,6 @@ def init_slab_barriers(place: Place, T: tl.constexpr) -> None:
 
 
 @gluon_jit
-def await_slabs(stage: tl.tensor, lap: tl.tensor, place: Place, T: tl.constexpr) -> None:
+def await_atoms(stage: tl.tensor, lap: tl.tensor, place: Place, T: tl.constexpr) -> None:
     """`lap` counts the times that the stage has been filled before."""
     await_phase(place.shared + T.barriers + 8 * stage, lap)

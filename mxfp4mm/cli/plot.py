@@ -1,0 +1,47 @@
+"""The picture of `mxfp4mm bench --plot`."""
+
+import io
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ..bench.cases import InputError
+from .export import require_new_file, write_new_file
+
+
+def require_drawable(file: Path) -> None:
+    """Refuse now what would fail after the measurements."""
+    require_new_file(file)
+    try:
+        from matplotlib.backend_bases import FigureCanvasBase
+    except ImportError:
+        raise InputError("--plot needs matplotlib: pip install matplotlib") from None
+    if file.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise InputError(f"{file} needs the suffix of a picture, such as .png, .svg or .pdf")
+
+
+def draw(
+    file: Path,
+    title: str,
+    labels: Sequence[str],
+    names: Sequence[str],
+    times: Sequence[Mapping[str, float]],
+    axis: str = "M,N,K",
+) -> None:
+    """A cluster of bars for each label, and in it a bar for each name."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(max(7.0, 0.36 * len(labels) * len(names)), 4.2), layout="constrained")
+    axes = figure.subplots()
+    width = 0.84 / len(names)
+    for index, name in enumerate(names):
+        positions = [place + (index - (len(names) - 1) / 2) * width for place in range(len(labels))]
+        bars = axes.bar(positions, [row.get(name, math.nan) for row in times], width, label=name)
+        axes.bar_label(bars, fmt="%.1f", fontsize=7)
+    axes.set_xticks(range(len(labels)), labels)
+    axes.set(title=title, xlabel=axis, ylabel="microseconds (lower is better)")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=len(names), frameon=False)
+    picture = io.BytesIO()
+    figure.savefig(picture, dpi=130, format=file.suffix[1:].lower())
+    write_new_file(file, picture.getvalue())

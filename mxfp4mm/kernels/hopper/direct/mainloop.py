@@ -1,0 +1,252 @@
+"""The direct kernels' loop over K."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from ...common.base import axis_index, gl, gluon_jit, scale_offset
+from ...common.epilogue import load_bias
+from ...common.tiles import Tile
+from ..common.decoder import decode_words, in_decoder_order, largest_small_scale, small_gain, wide_type
+from ..common.pdl import prefetch
+from ..common.ptx import SYNC_ANY, WARP_ANY, hopper, pair_larger_magnitude, ptx, thread_number, warp_number
+from ..common.rounding import activations, before_rounding
+
+_ADDRESS_REGISTERS = tl.constexpr(30)  # and the decoder's, beside the steps in flight and the accumulators
+# Weights are read once, so they should be the first to leave L2.
+_LOAD_ONCE = tl.constexpr("""{
+    .reg .b64 policy;
+    createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
+    ld.relaxed.cta.global.L2::cache_hint.v2.b32 {$0, $1}, [$2], policy;
+}""")
+# 1.5 times a group's scale, twice over. $1 is the largest pair of this lane's half of the group.
+_LEAST_BINADE = tl.constexpr("""{
+    .reg .b32 top, other;
+    shfl.sync.bfly.b32 other, $1, 1, 31, -1;
+    max.xorsign.abs.bf16x2 top, $1, other;
+    prmt.b32 other, top, 0, 0x1032;
+    max.xorsign.abs.bf16x2 top, top, other;
+    add.s32 top, top, 0x00200020;
+    lop3.b32 top, top, 0x7F807F80, 0x00400040, 0xEA;
+    mov.b32 other, 0x3E803E80;
+    mul.rn.bf16x2 top, top, other;
+    mov.b32 other, 0x00600060;
+    max.bf16x2 $0, top, other;
+}""")
+# As _ROUND_PAIR, but without the detour through units of the scale: the magic number is 64 times
+# 1.5 times the binade, which is at least $2. That overflows for values from 2^122.
+_ROUND_SMALL_PAIR = tl.constexpr("""{
+    .reg .b32 binade, times;
+    lop3.b32 binade, $1, 0x7F807F80, 0x00400040, 0xEA;
+    max.bf16x2 binade, binade, $2;
+    mov.b32 times, 0x42804280;
+    fma.rn.bf16x2 $0, binade, times, $1;
+    mov.b32 times, 0xC280C280;
+    fma.rn.bf16x2 $0, binade, times, $0;
+}""")
+
+
+class Operands(NamedTuple):
+    """A thread's share of a step: the addresses of its pairs, words and scale bytes, or those themselves.
+
+    A tile has one or two *panels* of columns, each a power of two wide.
+    """
+
+    a: tl.tensor
+    codes: tl.tuple  # for each panel
+    scales: tl.tuple
+
+
+@gluon_jit
+def own_indices(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    """Indices into what one thread holds: [1, ROWS, 1, 1, WIDTH] of [warp, row / 8, r, c, column]."""
+    layout: tl.constexpr = gl.BlockedLayout(
+        [1, ROWS, 1, 1, WIDTH], [1, 1, 8, 4, 1], [gl.num_warps(), 1, 1, 1, 1], [4, 3, 2, 1, 0]
+    )
+    return axis_index(ROWS, 1, 5, layout), axis_index(WIDTH, 4, 5, layout)
+
+
+@gluon_jit
+def _of_all_threads(own: tl.tensor) -> tl.tensor:
+    """What the threads hold, as one [warp, row, c, column] tensor. Nothing moves."""
+    whole = own.broadcast_to(gl.num_warps(), own.shape[1], 8, 4, own.shape[4])
+    return whole.reshape(gl.num_warps(), 8 * own.shape[1], 4, own.shape[4])
+
+
+@gluon_jit
+def _load_in_order(pointers: tl.tensor, text: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """Run a load of WIDTH words. ptxas keeps relaxed loads in order; plain ones it may delay past a wait."""
+    constraints: tl.constexpr = "=r," * WIDTH + "l," * (WIDTH - 1) + "l"
+    return gl.inline_asm_elementwise(text, constraints, [pointers], gl.int32, False, WIDTH)
+
+
+@gluon_jit
+def _load_direct(source: Operands, step: tl.tensor, K: tl.constexpr) -> Operands:
+    """This thread's share of a step of A, B and the scales."""
+    a, codes, scales = source
+    WARPS: tl.constexpr = gl.num_warps()
+    pairs = _load_in_order(a + step * (32 * WARPS), "ld.relaxed.cta.global.v4.b32 {$0, $1, $2, $3}, [$4];", 4)
+    words, scale_bytes, scales_at = (), (), scale_offset(0, step * (2 * WARPS), K)  # type: tuple, tuple, tl.tensor
+    for panel in gl.static_range(len(codes)):
+        words += (_load_in_order(codes[panel] + step * (128 * WARPS), _LOAD_ONCE, 2),)
+        scale_bytes += (_load_in_order(scales[panel] + scales_at, "ld.relaxed.cta.global.u8 $0, [$1];", 1),)
+    return Operands(pairs, words, scale_bytes)
+
+
+@gluon_jit
+def prefetch_steps(
+    strips: tl.tuple, source: Operands, first: tl.tensor, COUNT: tl.constexpr, warp: tl.tensor, K: tl.constexpr
+) -> None:
+    """The warps share out each panel's strips, whose first words are `strips`, for COUNT steps from `first`."""
+    for panel in gl.static_range(len(strips)):
+        _prefetch_panel(
+            strips[panel], (source.codes[panel].shape[1] + 1) // 2, first, COUNT, warp ^ panel * (gl.num_warps() - 1), K
+        )
+
+
+@gluon_jit
+def _prefetch_panel(
+    codes: tl.tensor, STRIPS: tl.constexpr, first: tl.tensor, COUNT: tl.constexpr, warp: tl.tensor, K: tl.constexpr
+) -> None:
+    WORDS: tl.constexpr = 128 * gl.num_warps()  # of a strip, in a step
+    for turn in gl.static_range(0, COUNT * STRIPS, gl.num_warps()):
+        piece = (turn + warp).to(gl.uint32)
+        word = (first + (piece // STRIPS).to(gl.int32)) * WORDS
+        wanted = (piece < COUNT * STRIPS) & (word < 2 * K)
+        prefetch(codes + (piece % STRIPS * (2 * K) + word), 4 * gl.minimum(WORDS, 2 * K - word), wanted)
+
+
+@gluon_jit
+def _multiply_panel(
+    words: tl.tensor, scale_bytes: tl.tensor, halves: tl.tuple, total: tl.tensor, D: tl.constexpr, SMALL: tl.constexpr
+) -> tl.tensor:
+    """A panel of eight columns leaves half of each MMA empty."""
+    words = _of_all_threads(words)
+    byte = gl.convert_layout(_of_all_threads(scale_bytes), words.type.layout, True)
+    mma: tl.constexpr = total.type.layout
+    for u in gl.static_range(2):
+        weights = decode_words(words, byte, u, SMALL, wide_type(D.bits, D.fp16)).permute(0, 1, 3, 5, 2, 4)
+        if words.shape[1] == 8:
+            weights = gl.join(weights, gl.zeros_like(weights)).permute(0, 6, 1, 2, 3, 4, 5)
+        weights = weights.reshape(gl.num_warps(), total.shape[1], 32)
+        total = hopper.mma_v2(
+            gl.convert_layout(weights, gl.DotOperandLayout(0, mma, 2), True),
+            gl.convert_layout(halves[u], gl.DotOperandLayout(1, mma, 2), assert_trivial=True),
+            total,
+        )
+    return total
+
+
+@gluon_jit
+def _multiply_direct(
+    loaded: Operands, totals: tl.tuple, large: tl.tensor, D: tl.constexpr, SMALL: tl.constexpr
+) -> tl.tuple:
+    """Add a step to each panel's total.
+
+    SMALL needs small scales in B, and a rounded A below 2^122. If not, `large` passes `largest_small_scale`.
+    """
+    pairs, words, scale_bytes = loaded
+    WARPS: tl.constexpr = gl.num_warps()
+    pairs = before_rounding(pairs, D)
+    for panel in gl.static_range(len(words) if SMALL else 0):
+        large = gl.maximum(large, gl.max(scale_bytes[panel]))
+    if SMALL and D.bits == 4:
+        largest = gl.expand_dims(gl.reduce(pairs, 4, pair_larger_magnitude), 4)
+        least = gl.inline_asm_elementwise(_LEAST_BINADE, "=r,r", [largest], gl.int32, True, 1)
+        pairs = gl.inline_asm_elementwise(_ROUND_SMALL_PAIR, "=r,r,r", [pairs, least], gl.int32, True, 1)
+        values = in_decoder_order(_of_all_threads(pairs).reshape(WARPS, D.block_m, 32), gl.bfloat16)
+        # The top byte of `least` is 123 or more for a group with a value from 2^122.
+        large = gl.maximum(large, (gl.max(least) >> 24) + (largest_small_scale(gl.bfloat16) - 122))
+    else:
+        values = activations(_of_all_threads(pairs).reshape(WARPS, D.block_m, 32), D)
+    halves, added = gl.split(values.permute(0, 3, 2, 1)), ()  # type: tl.tuple, tuple
+    for panel in gl.static_range(len(words)):
+        added += (_multiply_panel(words[panel], scale_bytes[panel], halves, totals[panel], D, SMALL),)
+    return added, large
+
+
+@gluon_jit
+def _first_total(bias: tl.tensor, tile: Tile, COLUMNS: tl.constexpr, GAIN: tl.constexpr, D: tl.constexpr) -> tl.tensor:
+    mma: tl.constexpr = gl.NVMMADistributedLayout([2, 0], [gl.num_warps(), 1, 1], [1, 16, 8])
+    total = gl.zeros([gl.num_warps(), max(COLUMNS, 16), D.block_m], gl.float32, mma)
+    if bias is not None:
+        total += load_bias(bias, tile, axis_index(max(COLUMNS, 16), 1, 3, mma), thread_number() < 32) * (1 / GAIN)
+    return total
+
+
+@gluon_jit
+def direct_mainloop(
+    source: Operands,
+    strips: tl.tuple,
+    bias: tl.tensor,
+    tiles: tl.tuple,
+    steps: tl.tensor,
+    D: tl.constexpr,
+    SMALL: tl.constexpr,
+) -> tl.tuple:
+    """For each panel, every warp's sum over its `steps`, as [warp, row, column]. Loads run ahead of the arithmetic."""
+    GAIN: tl.constexpr = 2.0 ** small_gain(wide_type(D.bits, D.fp16)) if SMALL else 1.0
+    total = ()  # type: tuple
+    for panel in gl.static_range(len(tiles)):
+        total += (_first_total(bias, tiles[panel], 8 * source.codes[panel].shape[1], GAIN, D),)
+    large, tile = gl.to_tensor(0), tiles[0]
+    warp = warp_number() if D.ahead > 0 else 0
+    SHARED_STEPS: tl.constexpr = D.k // (64 * gl.num_warps())  # Only some warps have a step after these.
+    STEPS: tl.constexpr = (D.k + 64 * gl.num_warps() - 1) // (64 * gl.num_warps())
+    ROLLING: tl.constexpr = SMALL and D.ahead > 0 and D.ahead < STEPS
+    HELD: tl.constexpr = D.block_m + 3 * D.block_n // 8  # registers for a step
+    AHEAD: tl.constexpr = 2 if _ADDRESS_REGISTERS + 3 * HELD + D.block_m * D.block_n // 32 <= D.registers else 1
+    # Inside a loop ptxas waits for all loads at once. So a short K is unrolled, if the registers allow.
+    if SMALL and STEPS > 1 and D.unrolled >= STEPS and (AHEAD == 2 or D.block_n < 64):
+        queued = ()  # type: tuple
+        for step in gl.static_range(STEPS + AHEAD):
+            if step < STEPS:
+                queued += (_load_direct(source, step if step < STEPS - 1 else steps - 1, D.k),)
+            if ROLLING and step + D.ahead < STEPS:
+                prefetch_steps(strips, source, step + D.ahead, 1, warp, D.k)
+            # Every tile has rows. Where registers are short, that branch keeps ptxas from loading further ahead.
+            if step >= AHEAD and (step - AHEAD < SHARED_STEPS or steps == STEPS) and (AHEAD == 2 or tile.rows > -step):
+                total, large = _multiply_direct(queued[step - AHEAD], total, large, D, SMALL)
+    elif steps > 0:
+        loaded = _load_direct(source, 0, D.k)
+        for step in range(1, steps):
+            following = _load_direct(source, step, D.k)
+            if ROLLING:
+                prefetch_steps(strips, source, step - 1 + D.ahead, 1, warp, D.k)
+            total, large = _multiply_direct(loaded, total, large, D, SMALL)
+            loaded = following
+        total, large = _multiply_direct(loaded, total, large, D, SMALL)
+    slices = ()  # type: tuple
+    for panel in gl.static_range(len(tiles)):
+        k_slice = total[panel].permute(0, 2, 1) * GAIN
+        if source.codes[panel].shape[1] == 1:
+            k_slice = gl.split(k_slice.reshape(gl.num_warps(), D.block_m, 2, 8).permute(0, 1, 3, 2))[0]
+        slices += (k_slice,)
+    return slices, large
+
+
+def register_limit(warps: int, ctas: int) -> int:
+    """Told that registers are plentiful, ptxas issues the loads early."""
+    return min(255, 2048 // (warps * ctas) // 8 * 8)
+
+
+@gluon_jit
+def own_place() -> tl.tuple:
+    """This thread's r, and which quarter of two groups it holds among those of a step."""
+    thread = thread_number().to(gl.uint32)
+    return thread >> 2 & 7, thread >> 5 << 2 | thread & 3
+
+
+@gluon_jit
+def own_steps(K: tl.constexpr) -> tl.tensor:
+    WARPS: tl.constexpr = gl.num_warps()
+    steps = gl.to_tensor(K // (64 * WARPS))
+    if K % (64 * WARPS) != 0:  # The vote shows ptxas that a warp's lanes agree.
+        steps += ptx(WARP_ANY, ((thread_number().to(gl.uint32) < K // 2 % (32 * WARPS)).to(gl.int32),))
+    return steps
+
+
+@gluon_jit
+def needs_general_decoder(large: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    """Whether any thread of the CTA met a value beyond the SMALL arithmetic."""
+    return ptx(SYNC_ANY, ((large > largest_small_scale(wide_type(D.bits, D.fp16))).to(gl.int32),)) != 0

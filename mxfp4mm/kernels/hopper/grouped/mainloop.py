@@ -1,0 +1,203 @@
+"""A multiplying warp's step, in 16 bits or in 8. It waits for its MMAs: the other warpgroups' fill the gap.
+
+Warp w of a warpgroup holds top and low rows 8 w to 8 w + 7 of the slab. Lane 4 r + c reads the scales of group c.
+"""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from ...common.base import compile_time, gl, gluon_jit
+from ..common.barriers import any_of
+from ..common.decoder import (
+    E4M3_SHIFTS,
+    E4M3_UNIT_SHIFT,
+    FIRST_SHIFT,
+    LARGEST_PLAIN_SCALE,
+    e4m3_table,
+    look_up,
+    plain_factor,
+    row_maximum,
+    scaled_pairs,
+    times_any_scale,
+)
+from ..common.ptx import WARP_ANY, ptx, read_four_words, thread_number
+from ..common.wgmma import by_height, finish_mmas, mma_text, update
+from .layout import GROUP_BYTES, LOW_AT, OWN, ROWS_AT, Sizes, codes_at
+
+_READ_MATRICES = tl.constexpr("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];")
+# A window may fall this far below its row's highest, or the accumulators would leave fp32.
+_DEEPEST = tl.constexpr(80)
+
+
+class Step(NamedTuple):
+    number: tl.tensor
+    stage: tl.tensor  # its address
+    codes: tl.tensor  # the address that this lane reads from
+    has_group: tl.tensor  # whether K reaches this lane's group
+    scales: tl.tuple  # the bytes of this lane's two rows
+    rows: tl.tensor
+    warpgroup: tl.tensor
+
+
+class Window(NamedTuple):
+    """The scales of a row of B that e4m3 holds for now. Its accumulators count in units that follow from `lowest`."""
+
+    lowest: tl.tensor
+    highest: tl.tensor  # the highest that `lowest` has been
+
+
+@gluon_jit
+def own_codes(M: tl.constexpr) -> tl.tensor:
+    """Where in a slab this lane reads: a whole group with e4m3, and else a row of the warp's four matrices."""
+    thread = thread_number()
+    lane, first = thread & 31, (thread >> 5 & 3) * 8
+    if M.e4m3:
+        own = (lane & 3) * GROUP_BYTES + codes_at(first + (lane >> 2), 0, M)
+    else:
+        own = (lane >> 4) * GROUP_BYTES + codes_at(first + (lane & 7), lane >> 3 & 1, M)
+    return own
+
+
+@compile_time
+def _batch_text(acc: int, kind: str) -> str:
+    """After the accumulators come sixteen words of weights, A's address over 16, the case, and whether to add."""
+    weights, pitch = 2 * acc, 1024 if kind == "e4m3" else 2048
+    rows, case, keep = (f"${weights + 16 + i}" for i in range(3))
+
+    def batch(height: int) -> str:
+        mmas = (mma_text(kind, height, 0, weights + 4 * i, rows, 2 * i, "1" if i else "keep", pitch) for i in range(4))
+        return "".join(mmas) + "wgmma.commit_group.sync.aligned;"
+
+    bodies = {height: batch(height) for height in range(8, 2 * acc + 1, 8)}
+    return by_height(case, bodies, f".reg .pred keep; setp.ne.b32 keep, {keep}, 0;")
+
+
+@gluon_jit
+def _start_batch(
+    acc: tl.tuple, weights: tl.tuple, a: tl.tensor, step: Step, keep: tl.tensor, KIND: tl.constexpr
+) -> tl.tuple:
+    """Start adding 128 bytes of each row of A."""
+    return update(_batch_text(len(acc), KIND), acc, weights + (a >> 4, (step.rows - 1) >> 3, gl.cast(keep, gl.int32)))
+
+
+@gluon_jit
+def _from_group(value: tl.tensor, group: tl.tensor) -> tl.tensor:
+    return ptx("shfl.sync.idx.b32 $0, $1, $2, 0x1C1F, -1;", (value, gl.to_tensor(group)))
+
+
+@gluon_jit
+def _twice(pair: tl.tensor, HIGH: tl.constexpr) -> tl.tensor:
+    """ptxas folds this into the multiply."""
+    text: tl.constexpr = "{ .reg .b16 x, y; mov.b32 {x, y}, $1; mov.b32 $0, " + ("{y, y}; }" if HIGH else "{x, x}; }")
+    return gl.inline_asm_elementwise(text, "=r,r", [pair], gl.int32, True, 1)
+
+
+@gluon_jit
+def _start_half(
+    acc: tl.tuple, step: Step, factors: tl.tensor, is_large: tl.tensor, first_group: tl.tensor, M: tl.constexpr
+) -> tl.tuple:
+    """Two groups. If a scale `is_large`, the `factors` of this lane's group leave out the scales, which then follow."""
+    dtype: tl.constexpr = gl.float16 if M.fp16 else gl.bfloat16
+    at = step.codes + first_group * GROUP_BYTES
+    words = gl.inline_asm_elementwise(_READ_MATRICES, "=r,=r,=r,=r,r", [at], (gl.int32,) * 4, False, 1)
+    weights = ()  # type: tuple
+    for group in gl.static_range(2):
+        both = _from_group(factors, first_group + group)
+        for u in gl.static_range(2):
+            top = scaled_pairs(words[2 * group], _twice(both, False), u, dtype)
+            low = scaled_pairs(words[2 * group + 1], _twice(both, True), u, dtype)
+            weights += (top[0], low[0], top[1], low[1])
+    if is_large:
+        scaled = ()  # type: tuple
+        for group in gl.static_range(2):
+            scales = _from_group(step.scales[0], first_group + group), _from_group(step.scales[1], first_group + group)
+            for i in gl.static_range(8):
+                scaled += (times_any_scale(weights[8 * group + i], scales[i % 2], dtype),)
+        weights = scaled
+    a, keep = step.stage + ROWS_AT + 512 * first_group, step.number + first_group > 0
+    return _start_batch(acc, weights, a, step, keep, "f16" if M.fp16 else "bf16")
+
+
+@gluon_jit
+def wide_step(acc: tl.tuple, step: Step, sizes: Sizes, M: tl.constexpr) -> tl.tuple:
+    """Lane 4 r + c decodes word c of each group of its two rows."""
+    dtype: tl.constexpr = gl.float16 if M.fp16 else gl.bfloat16
+    top, low = step.scales
+    is_large = ptx(WARP_ANY, ((gl.maximum(top, low) > LARGEST_PLAIN_SCALE).to(gl.int32),)) != 0
+    factors = plain_factor(top, dtype) & 0xFFFF | plain_factor(low, dtype) & -65536
+    factors = gl.where(is_large, plain_factor(127, dtype), factors)
+    groups = gl.minimum((sizes.k >> 5) - 4 * step.number, 4)
+    if M.registers < 128:  # ptxas would give each half of unrolled code its own registers.
+        first_group = 0
+        while first_group < groups:
+            acc = finish_mmas(_start_half(acc, step, factors, is_large, first_group, M))
+            first_group += 2
+    else:
+        acc = _start_half(acc, step, factors, is_large, 0, M)
+        if groups > 2:
+            acc = _start_half(acc, step, factors, is_large, 2, M)
+        acc = finish_mmas(acc)
+    return acc
+
+
+@gluon_jit
+def _lowest_for(largest: tl.tensor) -> tl.tensor:
+    """No window holds byte 255."""
+    return gl.minimum(gl.maximum(largest - FIRST_SHIFT, 0), 255 - E4M3_SHIFTS)
+
+
+@gluon_jit
+def _first_window(byte: tl.tensor) -> Window:
+    lowest = _lowest_for(row_maximum(byte))
+    return Window(lowest, lowest)
+
+
+@gluon_jit
+def unit_of(window: Window) -> tl.tensor:
+    return (window.lowest + E4M3_UNIT_SHIFT << 23).to(gl.float32, bitcast=True)
+
+
+@gluon_jit
+def _moved(window: Window, left: tl.tensor) -> tl.tuple:
+    """A window for a row's bytes that are `left`, what is then left, and the factor for the row's accumulators."""
+    left = gl.where(left < window.highest - _DEEPEST, -1, left)
+    largest = row_maximum(left)
+    lowest = gl.where((largest < 0) | (largest == 255), window.lowest, _lowest_for(largest))
+    factor = gl.where(largest == 255, 0x7FC00000, gl.maximum(127 + window.lowest - lowest, 0) << 23)
+    moved = Window(lowest, gl.maximum(window.highest, lowest))
+    return moved, gl.where(largest == 255, -1, left), factor.to(gl.float32, bitcast=True)
+
+
+@gluon_jit
+def e4m3_step(acc: tl.tuple, windows: tl.tuple, step: Step, sizes: Sizes, M: tl.constexpr) -> tl.tuple:
+    """Lane 4 r + c decodes group c of its two rows.
+
+    Groups outside their row's window count as zeros. If any were, the windows move, and the step runs again for those.
+    """
+    top_left, low_left = gl.where(step.has_group, step.scales[0], -1), gl.where(step.has_group, step.scales[1], -1)
+    top, low = windows
+    if step.number == 0:
+        top, low = _first_window(top_left), _first_window(low_left)
+    keep, again = step.number > 0, gl.to_tensor(True)
+    low_codes = step.codes ^ 16 if M.interleaved else step.codes + LOW_AT
+    while again:
+        top_words, low_words = read_four_words(step.codes), read_four_words(low_codes)
+        top_table, top_fits = e4m3_table(top_left - top.lowest, True)
+        low_table, low_fits = e4m3_table(low_left - low.lowest, True)
+        weights = ()  # type: tuple
+        for word in gl.static_range(4):
+            tops, lows = look_up(top_words[word], top_table), look_up(low_words[word], low_table)
+            weights += (tops[0], lows[0], tops[1], lows[1])
+        acc = _start_batch(acc, weights, step.stage + ROWS_AT, step, keep, "e4m3")
+        top_left, low_left = gl.where(top_fits, -1, top_left), gl.where(low_fits, -1, low_left)
+        keep, again = gl.to_tensor(True), any_of(OWN + step.warpgroup, 128, (top_left & low_left) >= 0)
+        acc = finish_mmas(acc)
+        if again:
+            top, top_left, top_factor = _moved(top, top_left)
+            low, low_left, low_factor = _moved(low, low_left)
+            converted = ()  # type: tuple
+            for i in gl.static_range(len(acc)):
+                converted += (acc[i] * (low_factor if i & 2 else top_factor),)
+            acc, again = converted, any_of(OWN + step.warpgroup, 128, (top_left & low_left) >= 0)
+    return acc, (top, low)

@@ -1,0 +1,1 @@
+"""Whole models: their conversion, and their checkpoints."""

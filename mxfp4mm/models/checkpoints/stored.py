@@ -1,0 +1,129 @@
+"""What a checkpoint's tensors are: each quantised weight is paired with its scales, under its dense name."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+from ...formats import SCALE_TYPES, dequantize, matching_bytes
+from ...kernels.common.base import cdiv
+from ..conversion.replace import errors_named
+
+# What follows a weight's dense name, in the keys of its values and of its scales.
+_SUFFIXES = (("_packed", "_scale"), ("_blocks", "_scales"), ("", "_scale"), ("", "_scale_inv"))
+
+
+def join(codes: Tensor, scales: Tensor) -> Tensor:
+    """Each row's codes, then its scales. transformers can stack and split such rows as it does dense ones."""
+    return torch.cat((codes, scales), -1)
+
+
+def split(rows: Tensor) -> tuple[Tensor, Tensor]:
+    groups = rows.shape[-1] // 17
+    return rows[..., :-groups].contiguous(), rows[..., -groups:].contiguous()
+
+
+@dataclass
+class Mxfp4:
+    codes: Tensor
+    scales: Tensor
+
+    def rows(self, device: Any) -> Tensor:
+        return join(self.codes.to(device), self.scales.to(device))
+
+    def values(self, device: Any) -> Tensor:
+        return dequantize(self.codes.to(device), self.scales.to(device))
+
+
+@dataclass
+class Fp8:
+    """`scales` has one number for each `block` of the last two dimensions."""
+
+    codes: Tensor
+    scales: Tensor
+    block: Sequence[int]
+
+    def values(self, device: Any) -> Tensor:
+        n, k = self.codes.shape[-2:]
+        whole_blocks = pad(self.codes.to(device).view(torch.uint8), (0, -k % self.block[1], 0, -n % self.block[0]))
+        pair = {"w.weight": [whole_blocks.view(self.codes.dtype)], "w.weight_scale_inv": [self.scales.to(device)]}
+        return Fp8Dequantize(None).convert(pair)["w.weight"][0][..., :n, :k]
+
+
+@dataclass
+class Stack:
+    """Experts that are stored one by one, each in one part or in two that follow each other."""
+
+    experts: list[list["Stored"]]
+
+    def rows(self, device: Any) -> Tensor:
+        return torch.stack([torch.cat([part.rows(device) for part in parts]) for parts in self.experts])  # type: ignore[union-attr]
+
+    def values(self, device: Any) -> Tensor:
+        return torch.stack([torch.cat([values(part, device) for part in parts]) for parts in self.experts])
+
+
+Stored = Tensor | Mxfp4 | Fp8 | Stack
+
+
+def values(stored: Stored, device: Any) -> Tensor:
+    return stored.to(device) if isinstance(stored, Tensor) else stored.values(device)
+
+
+def count(stored: Stored) -> int:
+    """How many values it stands for."""
+    if isinstance(stored, Stack):
+        return sum(count(part) for parts in stored.experts for part in parts)
+    return stored.numel() if isinstance(stored, Tensor) else stored.codes.numel() * (1 + isinstance(stored, Mxfp4))
+
+
+def is_mxfp4(stored: Stored) -> bool:
+    if isinstance(stored, Stack):
+        return all(is_mxfp4(part) for parts in stored.experts for part in parts)
+    return isinstance(stored, Mxfp4)
+
+
+def _fp8(codes: Tensor, scales: Tensor, blocks: list[Sequence[int]]) -> Fp8:
+    if codes.dim() < 2 or not (scales.is_floating_point() or scales.dtype == torch.uint8):
+        raise ValueError(f"FP8 weights {list(codes.shape)} cannot have scales of {scales.dtype}")
+    scales = (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
+    *leading, n, k = codes.shape
+    if scales.numel() == 1:
+        scales = scales.reshape(()).expand(leading)
+    if scales.dim() < codes.dim():  # one for each matrix, or for each row
+        scales = scales.reshape(*scales.shape, *[1] * (codes.dim() - scales.dim()))
+    # A last block may be short, so the grid alone does not give a block's size.
+    for block in (*blocks, (n, k), (1, k), (1, 32), (1, 128), (128, 128)):
+        if list(scales.shape) == [*leading, cdiv(n, block[0]), cdiv(k, block[1])]:
+            return Fp8(codes, scales.contiguous(), block)
+    raise ValueError(f"scales {list(scales.shape)} fit no tensor, channel or block of FP8 weights {list(codes.shape)}")
+
+
+def _pair(codes: Tensor, scales: Tensor, blocks: list[Sequence[int]]) -> Mxfp4 | Fp8:
+    two_to_a_byte = scales.dtype in SCALE_TYPES and scales.dim() > 1 and codes.shape[-1] == 16 * scales.shape[-1]
+    if str(codes.dtype).startswith("torch.float8") and not two_to_a_byte:
+        return _fp8(codes, scales, blocks)
+    return Mxfp4(*matching_bytes(codes, scales))
+
+
+def paired(tensors: dict[str, Tensor], blocks: list[Sequence[int]], quantised: bool) -> dict[str, Stored]:
+    """The tensors decide, and not the config, which often leaves layers out. `blocks` are its sizes for FP8."""
+    found: dict[str, Stored] = dict(tensors)
+    for key, codes in tensors.items():
+        if codes.itemsize > 1 or codes.dim() < 2 or key not in found:
+            continue
+        names = [(key.removesuffix(own), scale) for own, scale in _SUFFIXES if key.endswith(own)]
+        candidates = [(name, name + scale) for name, scale in names] + [(key, re.sub(r"\bweight$", "scale", key))]
+        name, scale = next((pair for pair in candidates if pair[1] != key and pair[1] in tensors), (None, ""))
+        if name:
+            del found[key], found[scale]
+            with errors_named(name.removesuffix(".weight"), TypeError, ValueError):
+                found[name] = _pair(codes, tensors[scale], blocks)
+        elif re.search(r"(\bweight|_packed|_blocks|_proj)$", key) and (quantised or not codes.is_floating_point()):
+            raise ValueError(f"the checkpoint lacks tensors: {candidates[0][1]}, the scales of {key}")
+    return found
