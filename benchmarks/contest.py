@@ -13,8 +13,10 @@ from typing import Any
 import torch
 
 from mxfp4mm.bench import cases, machine
-from mxfp4mm.serving.vllm.plugin import BITS, SWITCH
+from mxfp4mm.serving.settings import bits_variable
+from mxfp4mm.serving.vllm.plugin import SWITCH
 
+BITS = bits_variable(SWITCH)
 # vLLM's name for each back end, and its switches.
 CONTENDERS: dict[str, tuple[str, dict[str, str]]] = {
     "mxfp4mm": ("auto", {SWITCH: "1"}),

@@ -165,11 +165,7 @@ class Experts(nn.Module):
     def forward(self, x: Tensor, expert_ids: Tensor, routing_weights: Tensor) -> Tensor:
         """`x` is [..., hidden], and the others [tokens, choices]. An id that names no expert adds nothing."""
         packed = [self.gate_up_codes, self.gate_up_scales, self.down_codes, self.down_scales]
-        return self._forward_with(packed, (self.gate_up_bias, self.down_bias), x, expert_ids, routing_weights)
-
-    def _forward_with(
-        self, packed: list[Tensor], biases: tuple, x: Tensor, expert_ids: Tensor, routing_weights: Tensor
-    ) -> Tensor:
+        biases = self.gate_up_bias, self.down_bias
         padded, is_fp32 = as_activations(x, self.hidden_size)
         rows = padded.reshape(x.shape[:-1].numel(), padded.shape[-1])
         require_tensor("expert_ids", expert_ids, _ID_TYPES)

@@ -13,9 +13,10 @@ from triton.backends.compiler import GPUTarget
 from .. import submission
 from ..kernels.common.problem import Problem
 from ..kernels.hopper import HopperConfig
-from ..kernels.moe.dispatch import choose
-from ..kernels.moe.plan import build
-from ..kernels.moe.problem import Mixture, Weights
+from ..kernels.moe import plan
+from ..kernels.moe.dispatch import build_for, choose
+from ..kernels.moe.problem import Batch, Mixture, Weights
+from ..kernels.moe.scratch import Scratch
 from ..kernels.portable.linear import General
 from ..submission import Aiter, Gfx950, Plan, Portable, Shape, padded_scale_shape
 
@@ -118,17 +119,20 @@ def compile_problem(target: GPUTarget, config: HopperConfig | General, problem: 
     return launches
 
 
-def compile_experts(target: GPUTarget, mixture: Mixture) -> list[Launch]:
+def compile_experts(target: GPUTarget, mixture: Mixture, config: plan.Config | None = None) -> list[Launch]:
     """As `compile_launches`, for the plan that a layer of experts gets on `target`."""
     meta, m = partial(torch.empty, device="meta"), mixture
     up, down = (
         Weights(meta(4, dtype=torch.uint8), meta(4, dtype=torch.uint8), meta(1, dtype=kind) if kind else None)
         for kind in (m.up_bias_type, m.down_bias_type)
     )
-    x, ids, weights = (meta(m.tokens, 1, dtype=dtype) for dtype in (m.dtype, m.id_type, m.weight_type))
+    x = meta(m.tokens, 1, dtype=torch.float8_e4m3fn if m.is_fp8 else m.dtype)
+    weights, x_scales = m.weight_type and meta(1, dtype=m.weight_type), meta(1, 1, 1) if m.is_fp8 else None
+    batch, out = Batch(x, meta(1, dtype=m.id_type), weights, x_scales), meta(1, dtype=m.dtype)
     launches: list[Launch] = []
     with standing_in(target, launches.append):
-        build(m, choose(m, f"{target.backend}:{target.arch}"))(x, ids, weights, up, down, x)
+        run = build_for(m, config or choose(m, f"{target.backend}:{target.arch}"))
+        run(batch, up, down, out, Scratch(x.device))
     return launches
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import threading
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -10,7 +9,6 @@ from torch.nn.functional import pad
 
 from . import hopper
 from .common.base import Plan, aligned, architecture_of, gfx950_plan, hopper_fault, multiply_in_torch
-from .common.compiling import compile_together
 from .common.problem import Problem, describe
 from .common.rounding import odd_bfloat16, round_in_torch
 from .portable.linear import choose_general
@@ -19,6 +17,7 @@ _MOST_PLANS = 4096
 _problems: dict[tuple, tuple[torch.device, Problem]] = {}  # by the arguments' shapes, types and devices
 _plans: dict[tuple[torch.device, Problem], Plan] = {}
 _planning = threading.Lock()
+_distrust = ""
 
 
 def _cut_to_width(plan: Plan, problem: Problem) -> Plan:
@@ -40,7 +39,15 @@ def _gfx950_four_bits(device: torch.device, problem: Problem) -> tuple[Plan, boo
 
 
 def has_hopper_kernels(architecture: str) -> bool:
-    return architecture == "cuda:90" and not hopper_fault()
+    return architecture == "cuda:90" and not (_distrust or hopper_fault())
+
+
+def distrust_hopper(reason: str) -> None:
+    """From now on, plans use the portable kernels."""
+    global _distrust
+    with _planning:
+        _distrust = reason
+        _plans.clear()
 
 
 def _build_plan(device: torch.device, problem: Problem) -> tuple[Plan, bool]:
@@ -56,7 +63,7 @@ def _build_plan(device: torch.device, problem: Problem) -> tuple[Plan, bool]:
         return hopper.choose(problem).plan(problem), True
     if architecture == "hip:gfx950" and problem.activation_bits == 4:
         return _gfx950_four_bits(device, problem)
-    fault = hopper_fault() if architecture == "cuda:90" else ""
+    fault = (_distrust or hopper_fault()) if architecture == "cuda:90" else ""
     return choose_general(problem, architecture == "hip:gfx950").plan(problem)._replace(fallback=fault), True
 
 
@@ -80,12 +87,6 @@ def warming_rows(most: int) -> list[int]:
     """Sizes of M that compile all that those up to `most` need. An octave's kernels are those of its two ends."""
     tops = [1 << power for power in range((most - 1).bit_length() + 1)]
     return sorted({rows for top in tops for rows in (top // 2 + 1, top)})
-
-
-def compile_ahead(device: torch.device, problems: Iterable[Problem]) -> None:
-    """Spare the first calls their compiling, where that can be done side by side. `device` must be current."""
-    if has_hopper_kernels(architecture_of(device)):
-        compile_together(functools.partial(hopper.choose(problem).plan, problem) for problem in problems)
 
 
 def multiply(a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, bits: int, width: int | None) -> Tensor:

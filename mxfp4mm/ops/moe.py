@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..kernels.moe import backward, dispatch
 from ..kernels.moe.gate import NUMBERS, Gate
-from ..kernels.moe.problem import Mixture, Weights
+from ..kernels.moe.problem import Batch, Mixture, Weights
 
 _TENSORS = "Tensor x, Tensor ids, Tensor weights, Tensor[] packed, Tensor? gate_up_bias, Tensor? down_bias"
 # Saved programs hold these, so they may only grow, by arguments with defaults.
@@ -60,7 +60,7 @@ def run(*arguments: Any) -> Tensor:
     mixture, up, down = _describe(*arguments)
     x, ids, weights = arguments[:3]
     out = x.new_empty((len(x), mixture.hidden))
-    dispatch.run(mixture, x, ids, weights, up, down, out)
+    dispatch.run(mixture, Batch(x, ids, weights), up, down, out)
     return out
 
 
@@ -88,8 +88,9 @@ def _fake_experts(x: Tensor, *arguments: Any) -> Tensor:
 
 
 @_gradients.register_fake
-def _fake_gradients(biases: bool, gradient: Tensor, x: Tensor, ids: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    return tuple(backward.Gradients.zeros(x, ids, arguments[1][0].shape[0], *arguments[4:6]))
+def _fake_gradients(biases: bool, gradient: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    x, ids, _, packed, _, _, hidden, inner, *_ = arguments
+    return tuple(backward.Gradients.zeros(x, ids, packed[0].shape[0], hidden, inner))
 
 
 def _remember_inputs(ctx: Any, inputs: tuple, output: Tensor) -> None:

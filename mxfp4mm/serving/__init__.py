@@ -1,1 +1,1 @@
-"""What any serving engine needs of us, and a thin adapter for each."""
+"""What any inference engine needs, and a thin adapter for each."""

@@ -23,7 +23,10 @@ def test_without_the_switch_vllm_is_unchanged():
 
 
 def test_the_package_imports_neither_vllm_nor_transformers():
-    script = "import sys, mxfp4mm.serving.vllm.plugin as p; p.register(); assert not {'vllm', 'transformers'} & set(sys.modules)"
+    script = (
+        "import sys, mxfp4mm.serving.vllm.plugin as p; p.register(); "
+        "assert not {'vllm', 'transformers'} & set(sys.modules)"
+    )
     assert python("-c", script, MXFP4MM_VLLM="0").wait() == 0
 
 

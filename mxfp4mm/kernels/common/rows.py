@@ -9,6 +9,8 @@ import triton.language as tl
 from .base import INTERPRETED, cdiv, decode, encode, narrow, power_of_two
 from .rounding import magnitude_bits, odd_bits, to_e4m3, token_scale, widen
 
+FP8_BLOCK = tl.constexpr(128)
+
 
 @dataclasses.dataclass(frozen=True)
 class Form:
@@ -29,8 +31,10 @@ class Form:
     @staticmethod
     def of(k: int, bits: int, packed: bool = False, reordered: bool = False) -> "Form | None":
         """None where A serves as it is."""
-        if bits == 16 and not reordered:
-            return None
+        return None if bits == 16 and not reordered else Form.copy(k, bits, packed, reordered)
+
+    @staticmethod
+    def copy(k: int, bits: int = 16, packed: bool = False, reordered: bool = False) -> "Form":
         block = power_of_two(k, 128, 8192)
         length = k if not packed else k // 2 if bits == 4 else 128 * cdiv(k, 128) if reordered else k
         return Form(k, bits, packed, reordered, max((32768 if INTERPRETED else 4096) // block, 1), block, length)
@@ -55,22 +59,43 @@ def _transposed(values: tl.tensor, ACROSS: tl.constexpr, DOWN: tl.constexpr, RUN
 
 
 @triton.jit
+def _load(a: tl.tensor, scales: tl.tuple, first: tl.tensor, present: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    k = first + tl.arange(0, F.block)[None, :]
+    values = tl.load(a + k, present & (k < F.k), 0.0)
+    if scales is not None:
+        block = first // FP8_BLOCK + tl.arange(0, F.block // FP8_BLOCK)[None, :]
+        factors = tl.load(scales[0][:, None] + block * scales[1], present & (block < F.k // FP8_BLOCK), 0)
+        blocks = tl.reshape(values.to(tl.float32), (F.rows, F.block // FP8_BLOCK, FP8_BLOCK))
+        values = tl.reshape(blocks * factors[:, :, None], (F.rows, F.block))
+    return values
+
+
+@triton.jit
 def write_rows(
-    a: tl.tensor, out: tl.tensor, out_scales: tl.tensor, row: tl.tensor, present: tl.tensor, F: tl.constexpr
+    a: tl.tensor,
+    out: tl.tensor,
+    out_scales: tl.tensor,
+    row: tl.tensor,
+    present: tl.tensor,
+    F: tl.constexpr,
+    row_of_a: tl.tensor = None,
+    a_scales: tl.tuple = None,
 ) -> None:
+    """If `a` is e4m3, `a_scales` are each row's first address and their stride. There is one for each FP8_BLOCK."""
+    a += (row if row_of_a is None else row_of_a).to(tl.int64)[:, None] * F.k
     row, present, k = row.to(tl.int64)[:, None], present[:, None], tl.arange(0, F.block)[None, :]
-    a, out = a + row * F.k + k, out + row * F.length
-    values = tl.load(a, present & (k < F.k), 0)
+    out += row * F.length
+    values = _load(a, a_scales, 0, present, F)
     if F.bits == 8:
         largest = magnitude_bits(values)
         for first in range(F.block, F.k, F.block):
-            largest = tl.maximum(largest, magnitude_bits(tl.load(a + first, present & (k < F.k - first), 0)))
+            largest = tl.maximum(largest, magnitude_bits(_load(a, a_scales, first, present, F)))
         scale, inverse = token_scale(tl.max(largest, 1)[:, None])
         if F.packed:
             tl.store(out_scales + row, scale, present)
     for first in range(0, F.k, F.block):
         if first > 0:
-            values = tl.load(a + first, present & (k < F.k - first), 0)
+            values = _load(a, a_scales, first, present, F)
         if F.bits == 4 and F.packed:
             codes, scales = encode(odd_bits(values))
             byte, group = first // 2 + tl.arange(0, F.block // 2), first // 32 + tl.arange(0, F.block // 32)

@@ -40,8 +40,8 @@ def load_ending(
     is_real = column < P.width
     biases = load_expert_bias(bias, tile.expert, row_of_b(column, P), is_real, P.width)
     if P.gate is None:
-        out_row, out_column = choice, column
-        factors = widen(tl.load(weights + out_row))
+        out_row, out_column = choice.to(tl.int64) if P.is_batched else choice, column
+        factors = 1.0 if weights is None else widen(tl.load(weights + choice))
     else:
         out_row, out_column, factors = tile.first_slot + row, column >> 1, 1.0
     present = (row < tile.rows) & (out_column < P.out_width)

@@ -1,27 +1,45 @@
 """The layer on a CPU."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from ..common.base import multiply_in_torch
 from ..common.rounding import round_in_torch
-from .problem import Mixture, Weights
+from ..common.rows import FP8_BLOCK
+from .problem import Batch, Mixture, Weights
 
 
-def run_in_torch(
-    mixture: Mixture, x: Tensor, ids: Tensor, weights: Tensor, up: Weights, down: Weights, out: Tensor
-) -> None:
-    def multiply(a: Tensor, of: Weights, expert: int, width: int) -> Tensor:
-        rounded = round_in_torch(pad(a, (0, -a.shape[1] % 64)), mixture.activation_bits).float()
-        sums = multiply_in_torch(rounded, of.codes[expert], of.scales[expert], rounded=lambda rows: rows)[:, :width]
-        return sums if of.bias is None else sums + of.bias[expert].float()
+def run_in_torch(mixture: Mixture, batch: Batch, up: Weights, down: Weights, out: Tensor, _: object) -> None:
+    x, ids, weights, x_scales, adapter = batch
+    if x_scales is not None:
+        x = x.float() * x_scales.repeat_interleave(FP8_BLOCK.value, -1)
+    if mixture.capacity:
+        in_use = torch.arange(mixture.capacity, device=x.device) < ids[: len(x), None]
+        owner = torch.arange(len(x), device=x.device)[:, None]
+        x, ids = x.flatten(0, 1), owner.where(in_use, -1).view(-1, 1)
+    is_ours = (ids.long() >= 0) & (ids.long() < mixture.experts)
 
-    total = torch.zeros_like(out, dtype=torch.float32)
-    for expert in sorted(set(ids.flatten().tolist()) & set(range(mixture.experts))):
-        token, place = torch.where(ids == expert)
-        both = multiply(x[token], up, expert, 2 * mixture.inner)
-        gated = mixture.gate(*((both[:, 0::2], both[:, 1::2]) if mixture.interleaved else both.chunk(2, 1)))
-        rows = multiply(gated.to(x.dtype), down, expert, mixture.hidden)
-        total.index_add_(0, token, weights[token, place, None].float() * rows)
-    out.copy_(total)
+    def multiply(rows_of: Callable[[Tensor, Tensor], Tensor], of: Weights, width: int) -> Tensor:
+        results = x.new_zeros((*ids.shape, width), dtype=torch.float32)
+        for expert in ids[is_ours].unique().tolist():
+            a = rows_of(*(choices := torch.where(ids == expert)))
+            rounded = round_in_torch(pad(a, (0, -a.shape[1] % 64)), mixture.activation_bits).float()
+            sums = multiply_in_torch(rounded, of.codes[expert], of.scales[expert], rounded=lambda rows: rows)[:, :width]
+            results[choices] = sums if of.bias is None else sums + of.bias[expert].float()
+        return results
+
+    both = multiply(lambda token, _: x[token], up, 2 * mixture.inner)
+    if adapter:
+        adapter.after_up(both := both.to(mixture.dtype))
+    halves = (both[..., 0::2], both[..., 1::2]) if mixture.interleaved else both.chunk(2, -1)
+    gated = mixture.gate(*(half.float() for half in halves)).to(mixture.dtype)
+    results = multiply(lambda token, place: gated[token, place], down, mixture.hidden)
+    if weights is not None:
+        results *= weights[..., None].float()
+    if adapter:
+        adapter.after_down(results := results.to(mixture.dtype), gated.flatten(0, 1))
+    total = results.where(is_ours[..., None], 0).sum(1, dtype=torch.float32).view(out.shape)
+    out.copy_(total.where(in_use[..., None], out) if mixture.capacity else total)

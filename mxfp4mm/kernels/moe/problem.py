@@ -1,7 +1,7 @@
 """One description of a call to a layer of experts, and of its two multiplies."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -19,6 +19,27 @@ class Weights(NamedTuple):
     bias: Tensor | None
 
 
+class Adapter(Protocol):
+    """It adds to each multiply's results in place, as LoRA does. Those are [tokens, top_k, width]."""
+
+    def after_up(self, sums: Tensor) -> None: ...
+
+    def after_down(self, results: Tensor, gated: Tensor) -> None: ...
+
+
+class Batch(NamedTuple):
+    """`x` is [tokens, padded hidden], and `ids` and `weights` are [tokens, top_k].
+
+    In the batched layout `x` is [experts, capacity, hidden], `ids` are the experts' counts, and there are no weights.
+    """
+
+    x: Tensor
+    ids: Tensor
+    weights: Tensor | None
+    x_scales: Tensor | None = None  # fp32, one for each 128 values, if `x` is e4m3
+    adapter: Adapter | None = None
+
+
 @dataclasses.dataclass(frozen=True)
 class Projection(Layer):
     """What of a multiply can be compiled into a kernel. Only the up multiply has a `gate`."""
@@ -28,6 +49,9 @@ class Projection(Layer):
     gate: Gate | None
     interleaved: bool
     out_width: int  # of the rows that it writes, padding included
+    bias_type: torch.dtype | None
+    weight_type: torch.dtype | None  # of the routing weights, if it applies them
+    is_batched: bool
 
     @property
     def columns(self) -> int:
@@ -36,7 +60,7 @@ class Projection(Layer):
 
 
 class Mixture(NamedTuple):
-    tokens: int
+    tokens: int  # in the batched layout an estimate for all ranks, which only guides the choice of tiles
     top_k: int
     experts: int
     all_experts: int  # that the router chooses from, here and on other ranks
@@ -47,39 +71,68 @@ class Mixture(NamedTuple):
     activation_bits: int = 16
     dtype: torch.dtype = torch.bfloat16
     id_type: torch.dtype = torch.int64
-    weight_type: torch.dtype = torch.float32
+    weight_type: torch.dtype | None = torch.float32
     up_bias_type: torch.dtype | None = None
     down_bias_type: torch.dtype | None = None
+    capacity: int = 0  # of the batched layout, which is the most tokens of all ranks
+    is_fp8: bool = False  # whether x comes as e4m3
+    is_adapted: bool = False
 
     @property
     def choices(self) -> int:
-        return self.tokens * self.top_k
+        """The most that there can be."""
+        return self.capacity * min(self.top_k, self.experts) if self.capacity else self.tokens * self.top_k
+
+    @property
+    def x_rows(self) -> int:
+        return self.experts * self.capacity or self.tokens
 
     @property
     def rows_per_expert(self) -> float:
         """An expert's mean number of choices."""
-        return self.choices / self.all_experts
+        return self.tokens * self.top_k / self.all_experts
 
-    def most_tiles(self, block_m: int) -> int:
+    @property
+    def likely_choices(self) -> int:
+        """Those of this rank's experts, if the routing is even."""
+        return min(cdiv(self.tokens * self.top_k * self.experts, self.all_experts), self.choices)
+
+    def most_tiles(self, block_m: int, choices: int | None = None) -> int:
         """The row tiles that the worst routing needs."""
-        return min(self.choices, (self.choices + self.experts * (block_m - 1)) // block_m)
+        choices = choices or self.choices
+        return min(choices, (choices + self.experts * (block_m - 1)) // block_m)
 
-    def _projection(self, width: int, depth: int, gate: Gate | None) -> Projection:
-        n, k, out_width = (64 * cdiv(size, 64) for size in (width, depth, width // 2 if gate else width))
-        mode = self.activation_bits, self.dtype == torch.float16
+    def _projection(self, width: int, depth: int, gate: Gate | None, *types: torch.dtype | None) -> Projection:
         return Projection(
-            n, k, width, *mode, self.experts, self.top_k, gate, bool(gate and self.interleaved), out_width
+            n=64 * cdiv(width, 64),
+            k=64 * cdiv(depth, 64),
+            width=width,
+            bits=self.activation_bits,
+            fp16=self.dtype == torch.float16,
+            experts=self.experts,
+            top_k=1 if self.capacity else self.top_k,
+            gate=gate,
+            interleaved=bool(gate and self.interleaved),
+            out_width=64 * cdiv(width // 2 if gate else width, 64),
+            bias_type=types[0],
+            weight_type=types[1],
+            is_batched=self.capacity > 0,
         )
 
     @property
     def up(self) -> Projection:
-        return self._projection(2 * self.inner, self.hidden, self.gate)
+        """For an adapter it stops before the gate, and so works as the down multiply does."""
+        gate = None if self.is_adapted else self.gate
+        return self._projection(2 * self.inner, self.hidden, gate, self.up_bias_type, None)
 
     @property
     def down(self) -> Projection:
-        return self._projection(self.hidden, self.inner, None)
+        return self._projection(self.hidden, self.inner, None, self.down_bias_type, self.weight_type)
 
-    def pointer_types(self, projection: Projection, is_sorted: bool) -> tuple:
-        """Those of a multiply's arguments that follow A and B: bias, routing weights, ids, table, order, output."""
-        own = (self.up_bias_type, None) if projection.gate else (self.down_bias_type, self.weight_type)
-        return *own, *((None, torch.int32, torch.int32) if is_sorted else (self.id_type, None, None)), self.dtype
+    def route_types(self, block_m: int) -> tuple:
+        """Those of the ids, the table and the order."""
+        return (None, torch.int32, torch.int32) if block_m > 1 else (self.id_type, None, None)
+
+    def pointer_types(self, projection: Projection, block_m: int) -> tuple:
+        """Those of a multiply's arguments that follow A and B: bias, routing weights, routes, output."""
+        return projection.bias_type, projection.weight_type, *self.route_types(block_m), self.dtype

@@ -10,6 +10,7 @@ import triton.language as tl
 from ..common.base import cdiv
 from ..common.rows import write_rows
 from .launch import take_turn
+from .problem import Mixture
 from .sort_alone import MOST_CHOICES, MOST_EXPERTS, sort_alone
 from .tiles import BLOCK, ENTRY, HEADER, clear, entry_of, expert_of, height_of
 
@@ -23,6 +24,12 @@ def programs_for(choices: int, on_hopper: bool) -> int:
 @triton.constexpr_function
 def bins_for(experts: int) -> int:
     return 1 << max((experts - 1).bit_length(), 5)
+
+
+def sort_words(mixture: Mixture, block_m: int, pdl: bool) -> tuple[int, int, int]:
+    """Those of the counters, the table and the order."""
+    counters = 2 * programs_for(mixture.choices, pdl) * bins_for(mixture.experts)
+    return counters, HEADER.value + mixture.most_tiles(block_m) * ENTRY.value, mixture.choices + 7 * mixture.experts
 
 
 @triton.jit
@@ -152,3 +159,29 @@ def place_kernel(
     """A program holds every expert's count, and places the choices that it counted."""
     take_turn(PDL)
     _place(ids, counters, table, order, choices, programs, block_m, most_tiles, EXPERTS, 8)
+
+
+@triton.jit(do_not_specialize=["capacity", "block_m", "most_tiles"])
+def batched_table_kernel(
+    counts: tl.tensor,
+    table: tl.tensor,
+    order: tl.tensor,
+    capacity: tl.tensor,
+    block_m: tl.tensor,
+    most_tiles: tl.tensor,
+    EXPERTS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """The batched layout's sort. A program holds all counts, and writes one expert's order; one more, the table."""
+    take_turn(PDL)
+    bins, expert = tl.arange(0, bins_for(EXPERTS)), tl.program_id(0)
+    counts = tl.load(counts + bins, bins < EXPERTS, 0).to(tl.int32)
+    places = tl.cumsum(counts + 7 & -8, 0) - (counts + 7 & -8)
+    count, place = tl.sum(tl.where(bins == expert, counts, 0)), tl.sum(tl.where(bins == expert, places, 0))
+    first = 0
+    while first < count:
+        row = first + tl.arange(0, BLOCK)
+        tl.store(order + place + row, expert * capacity + tl.minimum(row, count - 1), row < (count + 7 & -8))
+        first += BLOCK
+    if expert == EXPERTS:
+        _write_table(table, counts, places, block_m, most_tiles)

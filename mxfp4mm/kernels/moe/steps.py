@@ -1,4 +1,4 @@
-"""The small launches around the multiplies: one rounds their rows, and one adds a token's results."""
+"""The small kernels around the multiplies: they find a rank's experts, round rows, and add a token's results."""
 
 import triton
 import triton.language as tl
@@ -7,7 +7,7 @@ from ..common.base import narrow
 from ..common.rounding import widen
 from ..common.rows import write_rows
 from .launch import take_turn
-from .tiles import expert_of
+from .tiles import BLOCK, expert_of
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -22,13 +22,58 @@ def rows_kernel(
     FORM: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program holds a few rows of `a`. Where those are slots, the `table` or the `ids` say which are in use."""
+    """Programs take turns, a few rows of `a` each. Where those are slots, the `table` or the `ids` mark the used."""
     take_turn(PDL)
-    row = tl.program_id(0) * FORM.rows + tl.arange(0, FORM.rows)
-    present = row < (m if table is None else tl.load(table))
-    if ids is not None:
-        present = expert_of(ids, row, present, EXPERTS) >= 0
-    write_rows(a, rows, row_scales, row, present, FORM)
+    first, end = tl.program_id(0) * FORM.rows, m if table is None else tl.load(table)
+    while first < end:
+        row = first + tl.arange(0, FORM.rows)
+        present = row < end if ids is None else expert_of(ids, row, row < end, EXPERTS) >= 0
+        write_rows(a, rows, row_scales, row, present, FORM)
+        first += tl.num_programs(0) * FORM.rows
+
+
+@triton.jit(do_not_specialize=["expert_stride", "row_stride", "block_stride", "capacity", "turns"])
+def received_rows_kernel(
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    counts: tl.tensor,
+    rows: tl.tensor,
+    row_scales: tl.tensor,
+    expert_stride: tl.tensor,
+    row_stride: tl.tensor,
+    block_stride: tl.tensor,
+    capacity: tl.tensor,
+    turns: tl.tensor,
+    FORM: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """As `rows_kernel`, for what an exchange delivers. `turns` programs share each expert's rows, or all rows."""
+    take_turn(PDL)
+    expert, first = tl.program_id(0) // turns, tl.program_id(0) % turns * FORM.rows
+    end = capacity if counts is None else tl.load(counts + expert)
+    while first < end:
+        own = first + tl.arange(0, FORM.rows)
+        row, at = expert * capacity + own, expert * expert_stride + own * row_stride
+        if x_scales is None:
+            write_rows(x, rows, row_scales, row, own < end, FORM)
+        else:
+            write_rows(x, rows, row_scales, row, own < end, FORM, None, (x_scales + at, block_stride))
+        first += turns * FORM.rows
+
+
+@triton.jit(do_not_specialize=["choices", "all_experts"])
+def localize_kernel(
+    ids: tl.tensor,
+    expert_map: tl.tensor,
+    local_ids: tl.tensor,
+    choices: tl.tensor,
+    all_experts: tl.tensor,
+    PDL: tl.constexpr,
+) -> None:
+    take_turn(PDL)
+    choice = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    expert = expert_of(ids, choice, choice < choices, all_experts)
+    tl.store(local_ids + choice, tl.load(expert_map + expert, expert >= 0, -1), choice < choices)
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 HEADER, ENTRY, PROGRESS = tl.constexpr(4), tl.constexpr(5), tl.constexpr(4)
+UP_COUNTER, DOWN_COUNTER = tl.constexpr(1), tl.constexpr(2)
 BLOCK = tl.constexpr(1024)  # words that a program of the sort holds at a time
 
 
@@ -22,10 +23,10 @@ class RowTile(NamedTuple):
 
 
 @triton.jit
-def expert_of(ids: tl.tensor, choice: tl.tensor, wanted: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
+def expert_of(ids: tl.tensor, choice: tl.tensor, wanted: tl.tensor, experts: tl.tensor) -> tl.tensor:
     """-1 for an id that names no expert."""
     expert = tl.load(ids + choice, wanted, 0).to(tl.int64)
-    return tl.where((expert >= 0) & (expert < EXPERTS) & wanted, expert, -1).to(tl.int32)
+    return tl.where((expert >= 0) & (expert < experts) & wanted, expert, -1).to(tl.int32)
 
 
 @triton.jit

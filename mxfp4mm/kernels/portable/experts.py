@@ -88,4 +88,4 @@ def choose_general_experts(mixture: Mixture, scaled_dot: bool = False) -> Config
     else:
         block_n, block_k = (128, 64) if rows > 32 else (64, 128)
     multiply = GeneralExperts(rows, block_n, block_k, 8 if rows == 128 else 4, scaled_dot)
-    return Config(1 if mixture.tokens == 1 else rows, multiply, multiply)
+    return Config(1 if mixture.tokens == 1 and not mixture.capacity else rows, multiply, multiply)

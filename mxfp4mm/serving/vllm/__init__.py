@@ -1,1 +1,1 @@
-"""The vLLM plug-in. `vllm_plugin.py` imports it, if the switch is set."""
+"""The vLLM plug-in. Only `plugin.py` is imported without the switch."""

@@ -5,17 +5,17 @@ from typing import Any
 from torch import nn
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
-from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.layers.quantization import get_quantization_config, register_quantization_config
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4MoEMethod, Mxfp4MoEMethod
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 from vllm.model_executor.layers.quantization.quark.quark import QuarkLinearMethod
 from vllm.model_executor.layers.quantization.quark.quark_moe import QuarkOCP_MX_MoEMethod
 
 from ... import schemes
-from . import policy
+from . import displaced, policy
 from .experts import Mxfp4mmMoEMethod
 from .linear import Mxfp4mmLinearMethod
-from .report import Report
+from .report import Ledger, name_of, warn_of_other_models
 
 
 class _Taking:
@@ -23,30 +23,49 @@ class _Taking:
 
     codes_name = "weight"
 
+    def vllms_method(self, layer: nn.Module, prefix: str) -> Any:
+        return super().get_quant_method(layer, prefix)  # type: ignore[misc]
+
     def declared_bits(self, layer: nn.Module, prefix: str) -> int | None:
         """Those of an MXFP4 layer's activations; None for any other layer. It may raise `UnsupportedScheme`."""
         if not isinstance(layer, RoutedExperts):
             return None
         with skip_checkpoint_backend_selection():
-            theirs = super().get_quant_method(layer, prefix)  # type: ignore[misc]
-        return 16 if isinstance(theirs, Mxfp4MoEMethod | GptOssMxfp4MoEMethod) else None
+            theirs = self.vllms_method(layer, prefix)
+        if not isinstance(theirs, Mxfp4MoEMethod | GptOssMxfp4MoEMethod):
+            return None
+        if not type(theirs).__module__.startswith("vllm."):
+            raise schemes.UnsupportedScheme(f"another plug-in serves them with {type(theirs).__name__}")
+        return 16
+
+    def _displaced(self, layer: nn.Module, prefix: str, declared: int) -> displaced.Displaced:
+        try:
+            method = self.vllms_method(layer, prefix)
+        except (NotImplementedError, ValueError):  # vLLM has no kernel for them here.
+            method = None
+        if isinstance(layer, RoutedExperts):
+            return displaced.of_experts(method, declared)
+        return displaced.of_linear(vars(layer).pop("scheme", None), declared)
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
-        declared, objection = None, ""
-        if isinstance(layer, LinearBase | RoutedExperts):
-            try:
-                declared = self.declared_bits(layer, prefix)
-            except schemes.UnsupportedScheme as error:
-                objection = str(error)
-        if declared and not (objection := policy.objection(layer)):
-            bits = policy.bits_for(declared)
-            Report.note(self, layer, prefix, f"took {{}} with {bits}-bit activations")
-            if isinstance(layer, RoutedExperts):
-                return Mxfp4mmMoEMethod(layer.moe_config, self.codes_name, bits)
-            return Mxfp4mmLinearMethod(self.codes_name, bits)
+        if not isinstance(layer, LinearBase | RoutedExperts):
+            return self.vllms_method(layer, prefix)
+        report = Ledger.of(self, layer).report
+        try:
+            declared = self.declared_bits(layer, prefix)
+            objection = declared and policy.objection(layer)
+        except schemes.UnsupportedScheme as error:
+            declared, objection = None, str(error)
         if objection:
-            Report.note(self, layer, prefix, f"left {{}} to vLLM, since {objection}")
-        return super().get_quant_method(layer, prefix)  # type: ignore[misc]
+            report.left[objection][name_of(layer)] += 1
+        if objection or not declared:
+            return self.vllms_method(layer, prefix)
+        theirs = self._displaced(layer, prefix, declared)
+        bits = report.switch.bits or theirs.bits
+        report.taken[f"with {bits}-bit activations, in place of {theirs.name}"][name_of(layer)] += 1
+        if isinstance(layer, RoutedExperts):
+            return Mxfp4mmMoEMethod(layer.moe_config, self.codes_name, bits)
+        return Mxfp4mmLinearMethod(self.codes_name, bits)
 
 
 class Mxfp4(_Taking, get_quantization_config("mxfp4")):  # type: ignore[misc]
@@ -95,7 +114,7 @@ class Quark(_Taking, get_quantization_config("quark")):  # type: ignore[misc]
         return schemes.quark_bits(spec)
 
 
-CONFIGS = {
+_CONFIGS = {
     "mxfp4": Mxfp4,
     "gpt_oss_mxfp4": GptOss,
     "deepseek_v4_fp8": DeepseekV4,
@@ -103,3 +122,11 @@ CONFIGS = {
     "compressed-tensors": CompressedTensors,
     "quark": Quark,
 }
+
+
+def register_configs() -> None:
+    """A config that another plug-in has replaced stays that plug-in's."""
+    for name, config in _CONFIGS.items():
+        if get_quantization_config(name).__module__.startswith("vllm."):
+            register_quantization_config(name)(config)
+    warn_of_other_models(_Taking)

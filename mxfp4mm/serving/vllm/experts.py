@@ -1,49 +1,62 @@
 """vLLM's method for a rank's experts. vLLM routes, exchanges tokens, adds the ranks, and runs the shared experts."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
+from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
-from vllm.model_executor.utils import replace_parameter
+from vllm.model_executor.utils import move_parameter, replace_parameter
 
-from ...experts import Experts, pack_experts
+from ...experts import pack_experts
 from ...kernels.common.base import cdiv
-from ...kernels.moe import dispatch
+from ...kernels.common.rows import FP8_BLOCK
 from ...kernels.moe.problem import Mixture
+from ..trials import experts_trials
 from .gates import gate_of
+from .kernel import BatchedExperts, StandardExperts
+from .report import Warmer
 
 _PROJECTIONS = ("w13", "w2")
 
 
-@functools.cache  # A model's layers are alike.
-def _compiled_batches(device: torch.device, longest: Mixture) -> list[int]:
-    batches = dispatch.warming_tokens(device, longest)
-    dispatch.compile_ahead(device, (longest._replace(tokens=tokens) for tokens in batches))
-    return batches
+def _padding_first(load: Callable[..., Any], whole_size: int) -> Callable[..., Any]:
+    """vLLM cuts weights at a rank's padded share, but a bias at its unpadded one. So the bias is padded to match."""
+
+    @functools.wraps(load)
+    def padded(param: Tensor, loaded_weight: Tensor, *rest: Any, **options: Any) -> Any:
+        if loaded_weight.dim() == 1:  # gpt-oss's come cut already, for all experts at once.
+            loaded_weight = pad(loaded_weight, (0, whole_size - len(loaded_weight)))
+        return load(param, loaded_weight, *rest, **options)
+
+    return padded
 
 
 class Mxfp4mmMoEMethod(Mxfp4MoEMethod):
-    """vLLM's own class makes and fills the row-major parameters. We shuffle them under the same names."""
+    """vLLM's own class makes and fills the row-major parameters. We shuffle them, each expert's by themselves."""
 
-    supports_pre_processed_weights = supports_eplb = is_monolithic = False
-    topk_indices_dtype = torch.int32
+    supports_pre_processed_weights = False
 
     def __init__(self, moe: Any, codes_name: str, activation_bits: int) -> None:
         with skip_checkpoint_backend_selection():
             super().__init__(moe)
-        self.experts_cls = None
-        self.codes_name, self.activation_bits = codes_name, activation_bits
+        self.experts_cls = BatchedExperts if moe.use_batched_activation_format else StandardExperts
+        self.codes_name, self.activation_bits, self.warm = codes_name, activation_bits, Warmer()
         batch = get_current_vllm_config().scheduler_config.max_num_batched_tokens
         self.most_tokens = (batch + moe.sp_size - 1) * moe.dp_size * moe.pcp_size
 
-    def maybe_roundup_sizes(self, hidden_size: int, intermediate_size: int, *_: Any) -> tuple[int, int]:
+    def maybe_roundup_sizes(self, hidden_size: int, intermediate_size: int, *rest: Any) -> tuple[int, int]:
         """A rank gets whole groups of 32, so the last may get fewer than the others."""
+        hidden_size = FusedMoEMethodBase.maybe_roundup_sizes(self, hidden_size, intermediate_size, *rest)[0]
         self.moe.tp_shard_with_padding = intermediate_size % 32 != 0
-        return hidden_size, 32 * cdiv(intermediate_size, 32)
+        return 64 * cdiv(hidden_size, 64), 32 * cdiv(intermediate_size, 32)
 
     def create_weights(self, layer: Any, **options: Any) -> None:
         super().create_weights(layer, **options)
@@ -52,57 +65,61 @@ class Mxfp4mmMoEMethod(Mxfp4MoEMethod):
             if self.moe.has_bias:
                 bias = getattr(layer, f"{name}_bias")
                 bias.data = bias.data.to(options["params_dtype"])
-        gate, interleaved = gate_of(self.moe)  # type: ignore[misc]
-        sizes = self.num_experts, self.hidden_size, self.intermediate_size
-        # vLLM may move or swap the tensors, so they stay its layer's, and this has none.
-        self.experts = Experts(
-            *sizes,
-            device="meta",
-            gate=gate,
-            interleaved=interleaved,
-            activation_bits=self.activation_bits,
-            total_experts=self.moe.num_experts,
-        )
+        if self.moe.has_bias and self.moe.tp_shard_with_padding:
+            whole_size = self.moe.tp_size * self.intermediate_size
+            layer.w13_bias.weight_loader = _padding_first(layer.w13_bias.weight_loader, whole_size)
 
-    def get_fused_moe_quant_config(self, layer: Any) -> None:
-        """None of vLLM's kernels needs one."""
+    @property
+    def _sends_fp8(self) -> bool:
+        moe = self.moe
+        exchanges = moe.moe_parallel_config.use_all2all_kernels and not moe.use_ag_rs_all2all_kernels
+        fits = self.activation_bits == 8 and self.hidden_size % FP8_BLOCK.value == 0
+        return exchanges and fits and not moe.is_lora_enabled
+
+    def get_fused_moe_quant_config(self, layer: Any) -> Any:
+        """It only tells the exchange what to send."""
+        if self._sends_fp8:
+            return FusedMoEQuantConfig.make(torch.float8_e4m3fn, block_shape=[FP8_BLOCK.value] * 2)
+        return FusedMoEQuantConfig.make(weight_dtype="mxfp4")
 
     def process_weights_after_loading(self, layer: Any) -> None:
         for name in _PROJECTIONS:
-            keys = f"{name}_{self.codes_name}", f"{name}_weight_scale"
+            keys = f"{name}_weight", f"{name}_weight_scale"
+            if self.codes_name != "weight":  # LoRA looks for that name.
+                move_parameter(layer, f"{name}_{self.codes_name}", keys[0])
             for key, tensor in zip(keys, pack_experts(*(getattr(layer, key).data for key in keys)), strict=True):
                 replace_parameter(layer, key, tensor)
-        self.first_expert = 0 if layer.expert_map is None else layer.expert_map.tolist().index(0)
-        if layer.w2_weight_scale.is_cuda:
-            self._compile_kernels(layer)
+        self.moe_quant_config = self.get_fused_moe_quant_config(layer)
+        routing_tables = layer._expert_routing_tables()
+        self.moe_kernel = make_moe_kernel(self.moe_quant_config, self.moe, self.experts_cls, routing_tables)
+        self.moe_kernel.fused_experts.serve(layer, longest := self._longest(layer))
+        self.warm("experts", layer.w2_weight.device, experts_trials, longest)
 
-    def _compile_kernels(self, layer: Any) -> None:
-        ours, dtype, device = self.experts, layer.params_dtype, layer.w2_weight_scale.device
-        sizes = layer.top_k, ours.num_experts, self.moe.num_experts, ours.hidden_size, ours.intermediate_size
-        types = dtype, torch.int32, torch.float32, *[dtype if self.moe.has_bias else None] * 2
-        longest = Mixture(self.most_tokens, *sizes, *gate_of(self.moe), ours.activation_bits, *types)  # type: ignore[misc, call-arg]
-        for tokens in _compiled_batches(device, longest):
-            routes = torch.full((tokens, layer.top_k), -1, device=device)
-            self.apply(layer, routes.new_zeros((tokens, ours.hidden_size), dtype=dtype), routes, routes)
+    def _longest(self, layer: Any) -> Mixture:
+        moe, ours, dtype = self.moe, self.moe_kernel.fused_experts, layer.params_dtype
+        capacity = ours.max_num_tokens * ours.num_dispatchers if moe.use_batched_activation_format else 0
+        gate, interleaved = gate_of(moe)  # type: ignore[misc]
+        is_local = capacity or layer.expert_map is not None
+        return Mixture(
+            tokens=capacity or self.most_tokens,
+            top_k=layer.top_k,
+            experts=self.num_experts,
+            all_experts=moe.num_experts,
+            hidden=self.hidden_size,
+            inner=self.intermediate_size,
+            gate=gate,
+            interleaved=interleaved,
+            activation_bits=self.activation_bits,
+            dtype=dtype,
+            id_type=torch.int32 if is_local else self.topk_indices_dtype,
+            weight_type=None if capacity else torch.float32,
+            up_bias_type=dtype if moe.has_bias else None,
+            down_bias_type=dtype if moe.has_bias else None,
+            capacity=capacity,
+            is_fp8=self._sends_fp8,
+            is_adapted=moe.is_lora_enabled,
+        )
 
-    def apply(
-        self,
-        layer: Any,
-        x: Tensor,
-        topk_weights: Tensor,
-        topk_ids: Tensor,
-        shared_experts: Any = None,
-        shared_experts_input: Tensor | None = None,
-    ) -> Tensor:
-        ids, weights = topk_ids.int(), topk_weights.float()  # One compiled kernel serves all routers.
-        if self.first_expert:
-            ids = ids - self.first_expert
-        if layer.apply_router_weight_on_input:
-            if ids.shape[1] != 1:
-                raise ValueError(f"a routing weight on the input needs one choice for each token, got {ids.shape[1]}")
-            x, weights = x * weights.to(x.dtype), torch.ones_like(weights)
-        packed = [
-            getattr(layer, f"{name}_{kind}") for name in _PROJECTIONS for kind in (self.codes_name, "weight_scale")
-        ]
-        biases = (layer.w13_bias, layer.w2_bias) if self.moe.has_bias else (None, None)
-        return self.experts._forward_with(packed, biases, x, ids, weights)
+    @property
+    def topk_indices_dtype(self) -> torch.dtype:
+        return super().topk_indices_dtype or torch.int32

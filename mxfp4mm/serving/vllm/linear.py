@@ -1,6 +1,6 @@
 """vLLM's method for a rank's shard of a linear layer."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,19 +14,18 @@ from vllm.model_executor.parameter import GroupQuantScaleParameter, PackedvLLMPa
 from vllm.model_executor.utils import move_parameter, replace_parameter
 
 from ... import ops
-from ...kernels import dispatch
 from ...kernels.common.problem import Problem
 from ...linear import Linear, as_activations
+from ..trials import linear_trials
+from .report import Warmer, name_of
 
 
 @register_weight_loader_v2_supported_method
 class Mxfp4mmLinearMethod(LinearMethodBase):
     """vLLM loads a rank's shard row-major, under the checkpoint's names. We shuffle it in its place."""
 
-    _compiled: ClassVar[set[tuple]] = set()
-
     def __init__(self, codes_name: str, activation_bits: int) -> None:
-        self.codes_name, self.activation_bits = codes_name, activation_bits
+        self.codes_name, self.activation_bits, self.warm = codes_name, activation_bits, Warmer()
         self.most_tokens = get_current_vllm_config().scheduler_config.max_num_batched_tokens
 
     def create_weights(
@@ -59,21 +58,11 @@ class Mxfp4mmLinearMethod(LinearMethodBase):
         packed = Linear.from_quantized(layer.weight.data, layer.weight_scale.data)
         replace_parameter(layer, "weight", packed.codes)
         replace_parameter(layer, "weight_scale", packed.scales)
-        if layer.weight.is_cuda:
-            self._compile_kernels(layer)
-
-    def _compile_kernels(self, layer: Any) -> None:
         adds_bias = not layer.skip_bias_add and not (isinstance(layer, RowParallelLinear) and layer.tp_rank > 0)
-        bias = layer.bias if adds_bias else None
-        kind = self.in_features, self.out_features, self.activation_bits, layer.params_dtype, bias is None
-        if kind not in self._compiled:
-            self._compiled.add(kind)
-            (n, code_bytes), heights = layer.weight.shape, dispatch.warming_rows(self.most_tokens)
-            mode = layer.params_dtype, self.activation_bits, None if bias is None else bias.dtype
-            problems = (Problem(rows, n, 2 * code_bytes, self.out_features, *mode) for rows in heights)
-            dispatch.compile_ahead(layer.weight.device, problems)
-            for rows in heights:
-                self.apply(layer, layer.weight.new_zeros((rows, self.in_features), dtype=layer.params_dtype), bias)
+        bias_type = layer.bias.dtype if adds_bias and layer.bias is not None else None
+        sizes = self.most_tokens, len(layer.weight), 2 * layer.weight.shape[1], self.out_features
+        longest = Problem(*sizes, layer.params_dtype, self.activation_bits, bias_type)
+        self.warm(name_of(layer), layer.weight.device, linear_trials, longest)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         x, _ = as_activations(x, self.in_features)

@@ -1,39 +1,43 @@
-"""The entry point that vLLM calls as it starts. Without MXFP4MM_VLLM=1 it imports nothing of vLLM's."""
+"""The entry point that vLLM calls as it starts. Without the switch it changes no layer."""
 
 import importlib.metadata
-import os
+import logging
+import sys
 
 from ... import __version__
+from ..report import Report
+from ..settings import read_switch
 
-TESTED_VLLM = "0.35.0"
-SWITCH, BITS = "MXFP4MM_VLLM", "MXFP4MM_VLLM_ACTIVATION_BITS"
+KNOWN_VERSIONS = ("0.35", "0.36")
+SWITCH = "MXFP4MM_VLLM"
+logger = logging.getLogger("vllm.plugins.mxfp4mm")  # vLLM shows only the loggers below its own.
 
 
-def asked_bits() -> int | None:
-    bits = os.environ.get(BITS, "")
-    if bits not in ("", "16", "8", "4"):
-        raise ValueError(f"{BITS} must be 16, 8 or 4, got {bits!r}")
-    return int(bits) if bits else None
+def new_report() -> Report:
+    return Report(read_switch(SWITCH), "vLLM", logger)
 
 
 def register() -> None:
-    switch = os.environ.get(SWITCH, "0")
-    if switch not in ("", "0", "1"):
-        raise ValueError(f"{SWITCH} must be 0 or 1, got {switch!r}")
-    if switch != "1":
+    switch = read_switch(SWITCH)
+    if switch.bits and not switch.is_on:
+        logger.warning("mxfp4mm is off, so %s does nothing; set %s=1", switch.bits_name, SWITCH)
+    if "vllm" not in sys.modules:
         return
-    asked_bits()
-    try:
-        from vllm.envs import environment_variables
-        from vllm.model_executor.layers.quantization import register_quantization_config
+    version = importlib.metadata.version("vllm")
+    if ".".join(version.split(".")[:2]) not in KNOWN_VERSIONS:
+        if switch.is_on:
+            new_report().took_nothing(f"it knows vLLM {' and '.join(KNOWN_VERSIONS)}, and this is {version}")
+        return
+    from .own_format import register_own_format
 
-        from .configs import CONFIGS
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ImportError(
-            f"mxfp4mm was tested with vLLM {TESTED_VLLM}, and does not find its interfaces in vLLM "
-            f"{importlib.metadata.version('vllm')} ({error}); install that version, or unset {SWITCH}"
-        ) from error
-    # vLLM keeps compiled graphs apart by these, and passes them on to its workers.
-    environment_variables.update({SWITCH: lambda: __version__, BITS: asked_bits})
-    for name, config in CONFIGS.items():
-        register_quantization_config(name)(config)
+    register_own_format()
+    if switch.is_on:
+        from vllm.envs import environment_variables
+
+        from .configs import register_configs
+
+        # vLLM keeps compiled graphs apart by these, and passes them on to its workers.
+        environment_variables[SWITCH] = lambda: f"{__version__} {read_switch(SWITCH).is_forced}"
+        environment_variables[switch.bits_name] = lambda: read_switch(SWITCH).bits
+        register_configs()
+        logger.info("mxfp4mm %s is on, in vLLM %s", __version__, version)

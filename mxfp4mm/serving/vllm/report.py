@@ -1,26 +1,38 @@
-"""The line of vLLM's log that says what we took, and what we left."""
+"""When the log is written: vLLM has no call that tells a plug-in of a model."""
 
-import collections
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
-from vllm.logger import init_logger
+from vllm.config import get_current_vllm_config, get_current_vllm_config_or_none
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 
-from ...kernels.dispatch import has_hopper_kernels
-from .policy import architecture
-
-logger = init_logger("vllm.plugins.mxfp4mm")  # vLLM shows only the loggers below its own.
+from ..warmup import Trials, warm_up
+from .plugin import SWITCH, new_report
 
 
-class _Writer(QuantizeMethodBase):
-    """vLLM tells only a module's method that the model is whole, and we may have taken no layer."""
+def name_of(layer: Any) -> str:
+    return "experts" if isinstance(layer, RoutedExperts) else layer.prefix.rpartition(".")[2]
 
+
+class Warmer:
+    """Made while the model is built, since vLLM's settings are not current on a reload."""
+
+    def __init__(self) -> None:
+        parallel = get_current_vllm_config().parallel_config
+        self.local_ranks = parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
+
+    def __call__(self, name: str, device: torch.device, trials: Trials, longest: Any) -> None:
+        new_report().warmed(name, warm_up(device, trials, longest, self.local_ranks))
+
+
+class _Finisher(QuantizeMethodBase):
     supports_pre_processed_weights = True
 
-    def process_weights_after_loading(self, report: "Report") -> None:
-        report.write()
+    def process_weights_after_loading(self, ledger: "Ledger") -> None:
+        ledger.finish()
 
     def create_weights(self, *_: Any, **__: Any) -> None:
         """There are none."""
@@ -28,30 +40,37 @@ class _Writer(QuantizeMethodBase):
     apply = create_weights
 
 
-class Report(nn.Module):
-    """A module without tensors, inside the first layer that it names."""
+class Ledger(nn.Module):
+    """A module without tensors, inside a model's first layer. Its method is told when the model is whole."""
 
     def __init__(self, config: Any) -> None:
         super().__init__()
-        self.config, self.quant_method = config, _Writer()
-        self.verdicts: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-        gpu = architecture()
-        self.is_portable = gpu != "cpu" and not has_hopper_kernels(gpu)
+        self.config, self.quant_method, self.report = config, _Finisher(), new_report()
+        self.when_whole: list[Callable[[], None]] = []
 
     @classmethod
-    def note(cls, config: Any, layer: nn.Module, prefix: str, verdict: str) -> None:
-        """`verdict` has {} in the place of the layers' names. `config` holds the report until it is written."""
-        if "mxfp4mm_report" not in vars(config):
-            config.mxfp4mm_report = layer.mxfp4mm_report = cls(config)
-        name = "experts" if isinstance(layer, RoutedExperts) else prefix.rpartition(".")[2]
-        config.mxfp4mm_report.verdicts[verdict][name] += 1
+    def of(cls, config: Any, layer: nn.Module) -> "Ledger":
+        """The quantisation `config` holds it until it is finished."""
+        if "mxfp4mm_ledger" not in vars(config):
+            config.mxfp4mm_ledger = layer.mxfp4mm_ledger = cls(config)
+        return config.mxfp4mm_ledger
 
-    def write(self) -> None:
-        del self.config.mxfp4mm_report, self.quant_method  # With a method, vLLM would list this among the layers.
-        clauses = [
-            verdict.replace("{}", ", ".join(f"{name} ({count})" for name, count in names.items()), 1)
-            for verdict, names in self.verdicts.items()
-        ]
-        if self.is_portable:
-            clauses.append("on this GPU it has mostly portable kernels, which may be slower than vLLM's")
-        logger.info("mxfp4mm %s", "; ".join(clauses))
+    def finish(self) -> None:
+        del self.config.mxfp4mm_ledger, self.quant_method  # With a method, vLLM would list this among the layers.
+        while self.when_whole:
+            self.when_whole.pop(0)()
+        self.report.write()
+
+
+def warn_of_other_models(ours: type) -> None:
+    """A model whose config is not one of `ours` never calls us. So torch says when the first is being built."""
+
+    def look(*_: Any) -> None:
+        settings = get_current_vllm_config_or_none()
+        if settings and settings.model_config:
+            hook.remove()
+            if not isinstance(settings.quant_config, ours):
+                kind = settings.model_config.quantization or "not quantised"
+                new_report().took_nothing(f"the checkpoint is {kind}; unset {SWITCH}")
+
+    hook = nn.modules.module.register_module_module_registration_hook(look)

@@ -1,17 +1,18 @@
 """The direct kernel for experts with few choices each."""
 
 import dataclasses
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 
-from ...common.base import axis_index, cdiv, gl, gluon_jit, require_config, row_major_layout, scale_offset
+from ...common.base import axis_index, cdiv, compile_time, gl, gluon_jit, require_config, row_major_layout, scale_offset
 from ...common.problem import as_constants
 from ...common.rows import Form
 from ...moe.epilogue import finish, load_ending
 from ...moe.launch import Start, precompiled
 from ...moe.problem import Mixture, Projection
-from ...moe.tiles import row_of_a, row_tile
+from ...moe.tiles import RowTile, choice_of, row_of_a, row_tile
 from ..common.handover import await_tile, report_columns
 from ..common.pdl import await_earlier_launches, let_next_launch_start, prefetch
 from ..common.ptx import block_barrier, thread_number, warp_number
@@ -22,18 +23,39 @@ from .mainloop import (
     own_indices,
     own_place,
     own_steps,
+    prefetch_steps,
     register_limit,
 )
 
 
 @dataclasses.dataclass(frozen=True)
 class _Sizes(Projection):
+    block_m: int
     block_n: int
     registers: int
     unrolled: int  # the most steps that go without a loop
+    ahead: int  # steps of B that are on their way to L2
+    half_strips: int  # from a gate's strip to its partner, unless they are interleaved
     prefetching: int  # the first CTAs, which ask for their weights before they wait
-    block_m: int = 8
-    ahead: int = 0
+    loops: bool  # whether there may be more row tiles than the grid has
+
+
+@compile_time
+def _with_height(sizes: _Sizes, block_m: int) -> _Sizes:
+    return type(sizes)(**vars(sizes) | {"block_m": tl.constexpr(block_m)})
+
+
+@compile_time
+def _slices_layout(sizes: Any, warps: int) -> Any:
+    block_m, block_n = sizes.block_m.value, sizes.block_n.value
+    return row_major_layout([warps, block_m, block_n], min(max(block_m * block_n // (32 * warps), 2), 4), warps, 32, 1)
+
+
+class _Tensors(NamedTuple):
+    a: tl.tensor
+    codes: tl.tensor
+    scales: tl.tensor
+    out: tl.tensor
 
 
 @gluon_jit
@@ -67,7 +89,100 @@ def _prefetch_weights(
     prefetch(scales + scale_offset(row & -32, 0, D.k), (D.k + 255) // 256 * 256, wanted)
 
 
-@gluon_jit(do_not_specialize=["handed"])
+@gluon_jit
+def _result_indices(D: tl.constexpr) -> tl.tuple:
+    """The rows and the columns of a tile that a thread finishes."""
+    summed: tl.constexpr = gl.SliceLayout(0, _slices_layout(D, gl.num_warps()))
+    return axis_index(D.block_m, 0, 2, summed), axis_index(D.block_n, 1, 2, summed)
+
+
+@gluon_jit
+def _own_rows(D: tl.constexpr) -> tl.tensor:
+    """Those whose choices a thread needs: to gather A in the up multiply, and to write in the down."""
+    if D.gate is None:
+        rows = _result_indices(D)[0]
+    else:
+        rows = own_place()[0].to(gl.int32) + 8 * own_indices(D.block_m // 8, 8)[0]
+    return rows
+
+
+@gluon_jit
+def _multiply_tile(
+    tensors: _Tensors,
+    bias: tl.tensor,
+    weights: tl.tensor,
+    tile: RowTile,
+    choice: tl.tensor,
+    first_column: tl.tensor,
+    D: tl.constexpr,
+) -> None:
+    a, codes, scales, out = tensors
+    first_of_b = gl.minimum(first_column, D.n - D.block_n).to(gl.uint32)
+    first_b_row = tile.expert.to(gl.uint32).to(gl.int64) * D.n
+    codes, scales = codes + first_b_row * (D.k // 8), scales + scale_offset(first_b_row, 0, D.k)
+    r, quarter = own_place()
+    eighth, word = own_indices(D.block_n // 8, 2)
+    rows = _b_rows(first_of_b, r, eighth, D)
+    words = codes + (quarter // 2 * 64 + quarter % 2 * 2)
+    words += (rows >> 4).to(gl.int64) * (2 * D.k) + ((rows & 15) * 4 + word)
+    rows = _b_rows(first_of_b, r, own_indices(D.block_n // 8, 1)[0], D)
+    scale_bytes = scales + scale_offset(0, quarter // 2, D.k) + scale_offset(rows.to(gl.int64), 0, D.k)
+    eighth, pair = own_indices(D.block_m // 8, 8)
+    pairs = a + 8 * quarter + row_of_a(choice, tile, r.to(gl.int32) + 8 * eighth, D) * (D.k // 2) + pair
+    source, strips = (
+        Operands(pairs, (words,), (scale_bytes,)),
+        (codes + (_b_rows(first_of_b, 0, 0, D) >> 4) * (2 * D.k),),
+    )
+    if D.ahead > 0:
+        warp = warp_number()
+        for turn in gl.static_range(0, 2, gl.num_warps()):  # The first and the last row have all scale blocks.
+            block = _b_rows(first_of_b, 0, (turn + warp) * (D.block_n // 8 - 1), D) >> 5 << 5
+            prefetch(scales + scale_offset(block, 0, D.k), (D.k + 255) // 256 * 256, turn + warp < 2)
+        prefetch_steps(strips, source, 0, D.ahead, warp, D)
+    row, column = _result_indices(D)
+    ending = load_ending(bias, weights, choice, tile, row, first_column + column, D)
+
+    steps = own_steps(D.k)
+    slices, large = direct_mainloop(source, strips, None, (tile,), steps, D, True)
+    if needs_general_decoder(large, D):
+        slices = direct_mainloop(source, strips, None, (tile,), steps, D, False)[0]
+    finish(out, _add_warps(slices[0], _slices_layout(D, gl.num_warps()), D), ending, D)
+
+
+@gluon_jit
+def _work_on(
+    number: tl.tensor,
+    first_column: tl.tensor,
+    tensors: _Tensors,
+    bias: tl.tensor,
+    weights: tl.tensor,
+    ids: tl.tensor,
+    table: tl.tensor,
+    order: tl.tensor,
+    handed: tl.tensor,
+    D: tl.constexpr,
+) -> tl.tensor:
+    """Whether row tile `number` had rows. It is multiplied at the least height that holds them."""
+    if order is None:
+        choice = number + 0 * _own_rows(D)
+    elif D.block_m == 8:  # Loaded beside the tile, and not after it: a CTA is too brief for two trips to memory.
+        choice = gl.load(order + 8 * number + _own_rows(D), volatile=True)
+    tile = row_tile(ids, table, number, D.experts)
+    if tile.rows > 0:
+        if D.block_m == 8:
+            _multiply_tile(tensors, bias, weights, tile, choice, first_column, D)
+        for doubled in gl.static_range(3):
+            if D.block_m > 8 and 8 << doubled <= D.block_m:  # noqa: SIM102
+                if (tile.rows <= 8 << doubled) & (tile.rows > (4 << doubled if doubled else 0)):
+                    own = choice_of(order, tile, _own_rows(_with_height(D, 8 << doubled)))
+                    _multiply_tile(tensors, bias, weights, tile, own, first_column, _with_height(D, 8 << doubled))
+        if D.gate is not None and table is not None and number < handed:
+            block_barrier()
+            report_columns(table, number, D.block_n // 2, thread_number())
+    return tile.rows > 0
+
+
+@gluon_jit(do_not_specialize=["most_tiles", "handed"])
 def direct_experts_kernel(
     a: tl.tensor,
     a_scales: tl.tensor,
@@ -79,88 +194,73 @@ def direct_experts_kernel(
     table: tl.tensor,
     order: tl.tensor,
     out: tl.tensor,
+    most_tiles: tl.tensor,
     handed: tl.tensor,
     D: tl.constexpr,
 ) -> None:
     """A CTA holds some columns of a row tile, and shares them among its threads as `direct_kernel` does."""
-    COLUMNS: tl.constexpr = D.out_width * (1 if D.gate is None else 2)
-    number, first_column = (
-        gl.program_id(0) // (COLUMNS // D.block_n),
-        gl.program_id(0) % (COLUMNS // D.block_n) * D.block_n,
-    )
-    first_of_b = gl.minimum(first_column, D.n - D.block_n) if D.n < COLUMNS else first_column
-    WIDTH: tl.constexpr = min(max(D.block_m * D.block_n // (32 * gl.num_warps()), 2), 4)
-    layout: tl.constexpr = row_major_layout([gl.num_warps(), D.block_m, D.block_n], WIDTH, gl.num_warps(), 32, 1)
-    summed: tl.constexpr = gl.SliceLayout(0, layout)
-    row, column = axis_index(D.block_m, 0, 2, summed), first_column + axis_index(D.block_n, 1, 2, summed)
-    r, quarter = own_place()
+    COLUMN_TILES: tl.constexpr = D.out_width * (1 if D.gate is None else 2) // D.block_n
+    HANDED_TO: tl.constexpr = D.gate is None and table is not None
+    number, first_column = gl.program_id(0) // COLUMN_TILES, gl.program_id(0) % COLUMN_TILES * D.block_n
+    tensors = _Tensors(a, codes, scales, out)
     if D.prefetching > 0 and gl.program_id(0) < D.prefetching:
-        _prefetch_weights(codes, scales, ids + number, first_of_b, D)
-    if D.gate is None and table is not None:
+        _prefetch_weights(codes, scales, ids + number, first_column, D)
+    if HANDED_TO:
         await_tile(table, number, handed, D.k)
     else:
         await_earlier_launches()
     let_next_launch_start()
-    # The choice is loaded beside the tile, and not after it: a CTA is too brief for two trips to memory.
-    own_row = row if D.gate is None else r.to(gl.int32)
-    choice = number + 0 * own_row if order is None else gl.load(order + 8 * number + own_row, volatile=True)
-    tile = row_tile(ids, table, number, D.experts)
-    if tile.rows == 0:
-        return
-
-    first_b_row = tile.expert.to(gl.uint32).to(gl.int64) * D.n
-    eighth, word = own_indices(D.block_n // 8, 2)
-    rows = _b_rows(first_of_b.to(gl.uint32), r, eighth, D)
-    words = codes + first_b_row * (D.k // 8) + (quarter // 2 * 64 + quarter % 2 * 2)
-    words += (rows >> 4).to(gl.int64) * (2 * D.k) + ((rows & 15) * 4 + word)
-    rows = _b_rows(first_of_b.to(gl.uint32), r, own_indices(D.block_n // 8, 1)[0], D)
-    scales += scale_offset(first_b_row, 0, D.k) + scale_offset(0, quarter // 2, D.k)
-    pairs = a + 8 * quarter + row_of_a(choice, tile, r.to(gl.int32), D) * (D.k // 2) + own_indices(1, 8)[1]
-    source = Operands(pairs, (words,), (scales + scale_offset(rows.to(gl.int64), 0, D.k),))
-
-    ending = load_ending(bias, weights, choice, tile, row, column, D)
-
-    steps = own_steps(D.k)
-    slices, large = direct_mainloop(source, (codes,), None, (tile,), steps, D, True)
-    if needs_general_decoder(large, D):
-        slices = direct_mainloop(source, (codes,), None, (tile,), steps, D, False)[0]
-    finish(out, _add_warps(slices[0], layout, D), ending, D)
-    if D.gate is not None and table is not None and number < handed:
-        block_barrier()
-        report_columns(table, number, D.block_n // 2, thread_number())
+    if D.loops:
+        while number < most_tiles:
+            had_rows = _work_on(number, first_column, tensors, bias, weights, ids, table, order, handed, D)
+            number = gl.where(had_rows, number + gl.num_programs(0) // COLUMN_TILES, most_tiles)
+            if HANDED_TO:
+                await_tile(table, number, handed, D.k)
+    else:
+        _work_on(number, first_column, tensors, bias, weights, ids, table, order, handed, D)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class HopperDirectExperts:
     """Small CTAs with the shortest start. Rounded activations are multiplied in bf16."""
 
-    block_n: int  # 16, 32 or 64
+    block_n: int = 32  # 16, 32 or 64
     warps: int  # that share K
     ctas: int  # that the registers must let share an SM
-    unrolled: int = 8  # the most steps that go without a loop
+    unrolled: int = 24  # the most steps that go without a loop
+    ahead: int = 0  # steps whose weights are on their way to L2
     prefetch_kib: int = 0  # of its weights that an unsorted down multiply asks for while the up multiply ends
+    loops: bool = False  # Its grid then holds the likely row tiles, and not the most.
 
     def form(self, projection: Projection) -> Form | None:
         return Form.of(projection.k, projection.bits)
 
     def launcher(self, mixture: Mixture, projection: Projection, block_m: int, handed: int) -> Start:
-        require_config(self, block_m=(block_m in (1, 8), "1 or 8"))
-        in_wide_type = dataclasses.replace(projection, bits=16, fp16=projection.fp16 and projection.bits == 16)
-        registers = register_limit(self.warps, self.ctas)
-        follows_up = block_m == 1 and projection.gate is None and projection.bits == 16
-        prefetching = 2048 * self.prefetch_kib // (self.block_n * projection.k) if follows_up else 0
+        require_config(
+            self,
+            block_m=(block_m in (1, 8, 16, 32), "1, 8, 16 or 32"),
+            loops=(block_m > 1 or not self.loops, "False without a sort"),
+        )
+        p = dataclasses.replace(projection, bits=16, fp16=projection.fp16 and projection.bits == 16)
+        registers, most_tiles = register_limit(self.warps, self.ctas), mixture.most_tiles(block_m)
+        follows_up = block_m == 1 and p.gate is None and projection.bits == 16
         sizes = _Sizes(
-            **vars(in_wide_type),
+            **vars(p),
+            block_m=max(block_m, 8),
             block_n=self.block_n,
             registers=registers,
             unrolled=self.unrolled,
-            prefetching=prefetching,
+            ahead=min(self.ahead, cdiv(p.k, 64 * self.warps)),
+            half_strips=p.width // 32 if p.gate and not p.interleaved else 0,
+            prefetching=2048 * self.prefetch_kib // (self.block_n * p.k) if follows_up else 0,
+            loops=self.loops,
         )
+        tiles = mixture.most_tiles(block_m, mixture.likely_choices) if self.loops else most_tiles
         return precompiled(
             direct_experts_kernel,
-            mixture.most_tiles(block_m) * cdiv(projection.columns, self.block_n),
-            (torch.int32, None, torch.int32, torch.uint8, *mixture.pointer_types(projection, block_m > 1)),
-            (handed,),
+            tiles * cdiv(p.columns, self.block_n),
+            (torch.int32, None, torch.int32, torch.uint8, *mixture.pointer_types(p, block_m)),
+            (most_tiles, handed),
             (as_constants(sizes),),
             num_warps=self.warps,
             maxnreg=registers,

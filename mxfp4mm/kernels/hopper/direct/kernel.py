@@ -32,12 +32,49 @@ class Sizes:
     pdl: bool
     registers: int
     unrolled: int = 8
+    half_strips: int = 0
 
 
 @gluon_jit
 def _store_panels(out: tl.tensor, slices: tl.tuple, tiles: tl.tuple) -> None:
     for panel in gl.static_range(len(tiles)):
         store_slices(out, slices[panel], tiles[panel])
+
+
+@gluon_jit
+def _packed_panel(
+    codes: tl.tensor, scales: tl.tensor, first: tl.tensor, warp: tl.tensor, COLUMNS: tl.constexpr, D: tl.constexpr
+) -> tl.tuple:
+    """The addresses of the panel's first strip, and of this thread's first words and scales."""
+    r, quarter = own_place()
+    strip = codes + (first & -16) * (D.k // 8)
+    eighth, word = own_indices(COLUMNS // 8, 2)
+    words = strip + (quarter // 2 * 64 + (r + (first & 8)) * 4 + quarter % 2 * 2)
+    own_scales = scales + (scale_offset(first, 0, D.k) + scale_offset(r, quarter // 2, D.k))
+    if D.ahead > 0:
+        size = (D.k + 255) // 256 * 256 * max(COLUMNS // 32, 1)
+        prefetch(scales + scale_offset(first & -32, 0, D.k), size, warp == gl.num_warps() - 1)
+    words += code_offset(8 * eighth, 0, D.k) // 4 + word
+    return strip, words, own_scales + scale_offset(8 * own_indices(COLUMNS // 8, 1)[0], 0, D.k)
+
+
+@gluon_jit
+def _dense_panel(
+    pairs: tl.tensor,
+    first: tl.tensor,
+    own: tl.tensor,
+    width: tl.tensor,
+    warp: tl.tensor,
+    COLUMNS: tl.constexpr,
+    D: tl.constexpr,
+) -> tl.tensor:
+    """The addresses of this thread's first pairs of row-major 16-bit weights. The warps prefetch a row each in turn."""
+    for turn in gl.static_range(0, COLUMNS if D.ahead > 0 else 0, gl.num_warps()):
+        wanted = (turn + warp < COLUMNS) & (first + turn + warp < width)
+        prefetch(pairs + (first + turn + warp) * (D.k // 2), min(128 * gl.num_warps() * D.ahead, 2 * D.k), wanted)
+    eighth, pair = own_indices(COLUMNS // 8, 8)
+    row = gl.minimum(first + own_place()[0] + 8 * eighth, width - 1)
+    return pairs + own + row * (D.k // 2) + ((pair & 3) + 4 * (pair & 4))
 
 
 @gluon_jit(do_not_specialize=["m"])
@@ -54,6 +91,7 @@ def direct_kernel(
     """A CTA holds a tile of C; its warps take turns along K, two groups each.
 
     Lane 4 r + c holds quarter c of those 64 values, for rows r, r + 8, ... of both A and B.
+    Without `scales`, the `codes` are row-major weights in A's type.
     Only the final sum over the warps goes through shared memory. All tiles' first panels lie before the second ones.
     """
     WARPS: tl.constexpr = gl.num_warps()
@@ -67,26 +105,27 @@ def direct_kernel(
 
     r, quarter = own_place()
     warp = warp_number() if D.ahead > 0 else 0
+    row, pair = own_indices(D.block_m // 8, 8)
+    if scales is None:  # Four lanes read 64 bytes together.
+        pair = (pair & 3) + 4 * (pair & 4)
+        own = quarter // 4 * 32 + quarter % 4 * 4
+    else:
+        own = 8 * quarter
     strips, words, scale_bytes = (), (), ()  # type: tuple, tuple, tuple
     for panel in gl.static_range(len(tiles)):
         first = gl.minimum(tiles[panel].first_column, width - 1 & -PANELS[panel]) if panel else tile.first_column
         first = first.to(gl.uint32).to(gl.int64)
-        strips += (codes + (first & -16) * (K // 8),)
-        eighth, word = own_indices(PANELS[panel] // 8, 2)
-        own = quarter // 2 * 64 + (r + (first & 8)) * 4 + quarter % 2 * 2
-        words += (strips[panel] + own + (code_offset(8 * eighth, 0, K) // 4 + word),)
-        own = scale_offset(first, 0, K) + scale_offset(r, quarter // 2, K)
-        scale_bytes += (scales + own + scale_offset(8 * own_indices(PANELS[panel] // 8, 1)[0], 0, K),)
-        if D.ahead > 0:
-            size = (K + 255) // 256 * 256 * max(PANELS[panel] // 32, 1)
-            prefetch(scales + scale_offset(first & -32, 0, K), size, warp == WARPS - 1)
-            if bias is not None:
-                ptx("prefetch.global.L2 [$1];", (bias + gl.minimum(first, width - 1),))
-    row, pair = own_indices(D.block_m // 8, 8)
+        if scales is None:
+            words += (_dense_panel(codes, first, own, width, warp, PANELS[panel], D),)
+        else:
+            strip, own_words, own_scales = _packed_panel(codes, scales, first, warp, PANELS[panel], D)
+            strips, words, scale_bytes = strips + (strip,), words + (own_words,), scale_bytes + (own_scales,)
+        if D.ahead > 0 and bias is not None:
+            ptx("prefetch.global.L2 [$1];", (bias + gl.minimum(first, width - 1),))
     row = tile.first_row + gl.minimum(r.to(gl.int32) + 8 * row, tile.rows - 1)
-    source = Operands(a + 8 * quarter + row.to(gl.int64) * (K // 2) + pair, words, scale_bytes)
+    source = Operands(a + own + row.to(gl.int64) * (K // 2) + pair, words, scale_bytes)
     if D.ahead > 0:
-        prefetch_steps(strips, source, 0, min(D.ahead, (K + 64 * WARPS - 1) // (64 * WARPS)), warp, K)
+        prefetch_steps(strips, source, 0, min(D.ahead, (K + 64 * WARPS - 1) // (64 * WARPS)), warp, D)
 
     steps = own_steps(K)
     if D.pdl:
@@ -95,5 +134,5 @@ def direct_kernel(
     # The cheaper arithmetic is tried first. A CTA that met a large value writes its tile again.
     slices, large = direct_mainloop(source, strips, bias, tiles, steps, D, True)
     _store_panels(out, slices, tiles)
-    if needs_general_decoder(large, D):
+    if scales is not None and needs_general_decoder(large, D):
         _store_panels(out, direct_mainloop(source, strips, bias, tiles, steps, D, False)[0], tiles)

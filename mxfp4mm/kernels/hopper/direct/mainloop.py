@@ -9,7 +9,7 @@ from ...common.epilogue import load_bias
 from ...common.tiles import Tile
 from ..common.decoder import decode_words, in_decoder_order, largest_small_scale, small_gain, wide_type
 from ..common.pdl import prefetch
-from ..common.ptx import SYNC_ANY, WARP_ANY, hopper, pair_larger_magnitude, ptx, thread_number, warp_number
+from ..common.ptx import SYNC_ANY, WARP_ANY, hopper, pair_larger_magnitude, ptx, thread_number, unpair, warp_number
 from ..common.rounding import activations, before_rounding
 
 _ADDRESS_REGISTERS = tl.constexpr(30)  # and the decoder's, beside the steps in flight and the accumulators
@@ -19,6 +19,7 @@ _LOAD_ONCE = tl.constexpr("""{
     createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
     ld.relaxed.cta.global.L2::cache_hint.v2.b32 {$0, $1}, [$2], policy;
 }""")
+_LOAD_FOUR_ONCE = tl.constexpr(_LOAD_ONCE.value.replace("v2.b32 {$0, $1}, [$2]", "v4.b32 {$0, $1, $2, $3}, [$4]"))
 # 1.5 times a group's scale, twice over. $1 is the largest pair of this lane's half of the group.
 _LEAST_BINADE = tl.constexpr("""{
     .reg .b32 top, other;
@@ -54,7 +55,7 @@ class Operands(NamedTuple):
 
     a: tl.tensor
     codes: tl.tuple  # for each panel
-    scales: tl.tuple
+    scales: tl.tuple  # none for 16-bit weights, whose pairs then stand in for the codes
 
 
 @gluon_jit
@@ -88,57 +89,81 @@ def _load_direct(source: Operands, step: tl.tensor, K: tl.constexpr) -> Operands
     pairs = _load_in_order(a + step * (32 * WARPS), "ld.relaxed.cta.global.v4.b32 {$0, $1, $2, $3}, [$4];", 4)
     words, scale_bytes, scales_at = (), (), scale_offset(0, step * (2 * WARPS), K)  # type: tuple, tuple, tl.tensor
     for panel in gl.static_range(len(codes)):
-        words += (_load_in_order(codes[panel] + step * (128 * WARPS), _LOAD_ONCE, 2),)
-        scale_bytes += (_load_in_order(scales[panel] + scales_at, "ld.relaxed.cta.global.u8 $0, [$1];", 1),)
+        if len(scales) == 0:
+            words += (_load_in_order(codes[panel] + step * (32 * WARPS), _LOAD_FOUR_ONCE, 4),)
+        else:
+            words += (_load_in_order(codes[panel] + step * (128 * WARPS), _LOAD_ONCE, 2),)
+            scale_bytes += (_load_in_order(scales[panel] + scales_at, "ld.relaxed.cta.global.u8 $0, [$1];", 1),)
     return Operands(pairs, words, scale_bytes)
 
 
 @gluon_jit
 def prefetch_steps(
-    strips: tl.tuple, source: Operands, first: tl.tensor, COUNT: tl.constexpr, warp: tl.tensor, K: tl.constexpr
+    strips: tl.tuple, source: Operands, first: tl.tensor, COUNT: tl.constexpr, warp: tl.tensor, D: tl.constexpr
 ) -> None:
     """The warps share out each panel's strips, whose first words are `strips`, for COUNT steps from `first`."""
     for panel in gl.static_range(len(strips)):
         _prefetch_panel(
-            strips[panel], (source.codes[panel].shape[1] + 1) // 2, first, COUNT, warp ^ panel * (gl.num_warps() - 1), K
+            strips[panel], (source.codes[panel].shape[1] + 1) // 2, first, COUNT, warp ^ panel * (gl.num_warps() - 1), D
         )
 
 
 @gluon_jit
 def _prefetch_panel(
-    codes: tl.tensor, STRIPS: tl.constexpr, first: tl.tensor, COUNT: tl.constexpr, warp: tl.tensor, K: tl.constexpr
+    codes: tl.tensor, STRIPS: tl.constexpr, first: tl.tensor, COUNT: tl.constexpr, warp: tl.tensor, D: tl.constexpr
 ) -> None:
     WORDS: tl.constexpr = 128 * gl.num_warps()  # of a strip, in a step
     for turn in gl.static_range(0, COUNT * STRIPS, gl.num_warps()):
         piece = (turn + warp).to(gl.uint32)
-        word = (first + (piece // STRIPS).to(gl.int32)) * WORDS
-        wanted = (piece < COUNT * STRIPS) & (word < 2 * K)
-        prefetch(codes + (piece % STRIPS * (2 * K) + word), 4 * gl.minimum(WORDS, 2 * K - word), wanted)
+        word, strip = (first + (piece // STRIPS).to(gl.int32)) * WORDS, piece % STRIPS
+        if D.half_strips > 0:
+            strip = (strip >> 1) + (strip & 1) * D.half_strips
+        wanted = (piece < COUNT * STRIPS) & (word < 2 * D.k)
+        prefetch(codes + (strip * (2 * D.k) + word), 4 * gl.minimum(WORDS, 2 * D.k - word), wanted)
+
+
+@gluon_jit
+def _add_product(weights: tl.tensor, a: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`weights` are [warp, column, k], and `a` is [warp, k, row]. Eight columns leave half of each MMA empty."""
+    if weights.shape[1] == 8:
+        both = gl.join(weights, gl.zeros_like(weights)).permute(0, 3, 1, 2)
+        weights = both.reshape(gl.num_warps(), 16, weights.shape[2])
+    return hopper.mma_v2(
+        gl.convert_layout(weights, gl.DotOperandLayout(0, total.type.layout, 2), assert_trivial=True),
+        gl.convert_layout(a, gl.DotOperandLayout(1, total.type.layout, 2), assert_trivial=True),
+        total,
+    )
 
 
 @gluon_jit
 def _multiply_panel(
     words: tl.tensor, scale_bytes: tl.tensor, halves: tl.tuple, total: tl.tensor, D: tl.constexpr, SMALL: tl.constexpr
 ) -> tl.tensor:
-    """A panel of eight columns leaves half of each MMA empty."""
     words = _of_all_threads(words)
     byte = gl.convert_layout(_of_all_threads(scale_bytes), words.type.layout, True)
-    mma: tl.constexpr = total.type.layout
     for u in gl.static_range(2):
         weights = decode_words(words, byte, u, SMALL, wide_type(D.bits, D.fp16)).permute(0, 1, 3, 5, 2, 4)
-        if words.shape[1] == 8:
-            weights = gl.join(weights, gl.zeros_like(weights)).permute(0, 6, 1, 2, 3, 4, 5)
-        weights = weights.reshape(gl.num_warps(), total.shape[1], 32)
-        total = hopper.mma_v2(
-            gl.convert_layout(weights, gl.DotOperandLayout(0, mma, 2), True),
-            gl.convert_layout(halves[u], gl.DotOperandLayout(1, mma, 2), assert_trivial=True),
-            total,
-        )
+        total = _add_product(weights.reshape(gl.num_warps(), words.shape[1], 32), halves[u], total)
     return total
 
 
 @gluon_jit
-def _multiply_direct(
+def _as_loaded(pairs: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    """All threads' `pairs` as [warp, row, k], in the order in which an MMA takes them without a move."""
+    values = unpair(_of_all_threads(pairs), wide_type(D.bits, D.fp16))
+    return values.permute(0, 1, 3, 2, 4).reshape(gl.num_warps(), 8 * pairs.shape[1], 64)
+
+
+@gluon_jit
+def _multiply_dense(pairs: tl.tensor, weights: tl.tuple, totals: tl.tuple, D: tl.constexpr) -> tl.tuple:
+    a, added = _as_loaded(pairs, D).permute(0, 2, 1), ()  # type: tl.tensor, tuple
+    for panel in gl.static_range(len(totals)):
+        added += (_add_product(_as_loaded(weights[panel], D), a, totals[panel]),)
+    return added
+
+
+@gluon_jit
+def _multiply_codes(
     loaded: Operands, totals: tl.tuple, large: tl.tensor, D: tl.constexpr, SMALL: tl.constexpr
 ) -> tl.tuple:
     """Add a step to each panel's total.
@@ -166,6 +191,18 @@ def _multiply_direct(
 
 
 @gluon_jit
+def _multiply_step(
+    loaded: Operands, totals: tl.tuple, large: tl.tensor, D: tl.constexpr, SMALL: tl.constexpr
+) -> tl.tuple:
+    a, codes, scales = loaded
+    if len(scales) == 0:
+        totals = _multiply_dense(a, codes, totals, D)
+    else:
+        totals, large = _multiply_codes(loaded, totals, large, D, SMALL)
+    return totals, large
+
+
+@gluon_jit
 def _first_total(bias: tl.tensor, tile: Tile, COLUMNS: tl.constexpr, GAIN: tl.constexpr, D: tl.constexpr) -> tl.tensor:
     mma: tl.constexpr = gl.NVMMADistributedLayout([2, 0], [gl.num_warps(), 1, 1], [1, 16, 8])
     total = gl.zeros([gl.num_warps(), max(COLUMNS, 16), D.block_m], gl.float32, mma)
@@ -185,7 +222,8 @@ def direct_mainloop(
     SMALL: tl.constexpr,
 ) -> tl.tuple:
     """For each panel, every warp's sum over its `steps`, as [warp, row, column]. Loads run ahead of the arithmetic."""
-    GAIN: tl.constexpr = 2.0 ** small_gain(wide_type(D.bits, D.fp16)) if SMALL else 1.0
+    DENSE: tl.constexpr = len(source.scales) == 0
+    GAIN: tl.constexpr = 2.0 ** small_gain(wide_type(D.bits, D.fp16)) if SMALL and not DENSE else 1.0
     total = ()  # type: tuple
     for panel in gl.static_range(len(tiles)):
         total += (_first_total(bias, tiles[panel], 8 * source.codes[panel].shape[1], GAIN, D),)
@@ -193,8 +231,8 @@ def direct_mainloop(
     warp = warp_number() if D.ahead > 0 else 0
     SHARED_STEPS: tl.constexpr = D.k // (64 * gl.num_warps())  # Only some warps have a step after these.
     STEPS: tl.constexpr = (D.k + 64 * gl.num_warps() - 1) // (64 * gl.num_warps())
-    ROLLING: tl.constexpr = SMALL and D.ahead > 0 and D.ahead < STEPS
-    HELD: tl.constexpr = D.block_m + 3 * D.block_n // 8  # registers for a step
+    ROLLING: tl.constexpr = SMALL and not DENSE and D.ahead > 0 and D.ahead < STEPS
+    HELD: tl.constexpr = D.block_m + (8 if DENSE else 3) * D.block_n // 8  # registers for a step
     AHEAD: tl.constexpr = 2 if _ADDRESS_REGISTERS + 3 * HELD + D.block_m * D.block_n // 32 <= D.registers else 1
     # Inside a loop ptxas waits for all loads at once. So a short K is unrolled, if the registers allow.
     if SMALL and STEPS > 1 and D.unrolled >= STEPS and (AHEAD == 2 or D.block_n < 64):
@@ -203,19 +241,19 @@ def direct_mainloop(
             if step < STEPS:
                 queued += (_load_direct(source, step if step < STEPS - 1 else steps - 1, D.k),)
             if ROLLING and step + D.ahead < STEPS:
-                prefetch_steps(strips, source, step + D.ahead, 1, warp, D.k)
+                prefetch_steps(strips, source, step + D.ahead, 1, warp, D)
             # Every tile has rows. Where registers are short, that branch keeps ptxas from loading further ahead.
             if step >= AHEAD and (step - AHEAD < SHARED_STEPS or steps == STEPS) and (AHEAD == 2 or tile.rows > -step):
-                total, large = _multiply_direct(queued[step - AHEAD], total, large, D, SMALL)
+                total, large = _multiply_step(queued[step - AHEAD], total, large, D, SMALL)
     elif steps > 0:
         loaded = _load_direct(source, 0, D.k)
         for step in range(1, steps):
             following = _load_direct(source, step, D.k)
             if ROLLING:
-                prefetch_steps(strips, source, step - 1 + D.ahead, 1, warp, D.k)
-            total, large = _multiply_direct(loaded, total, large, D, SMALL)
+                prefetch_steps(strips, source, step - 1 + D.ahead, 1, warp, D)
+            total, large = _multiply_step(loaded, total, large, D, SMALL)
             loaded = following
-        total, large = _multiply_direct(loaded, total, large, D, SMALL)
+        total, large = _multiply_step(loaded, total, large, D, SMALL)
     slices = ()  # type: tuple
     for panel in gl.static_range(len(tiles)):
         k_slice = total[panel].permute(0, 2, 1) * GAIN

@@ -22,9 +22,7 @@ class HopperGrouped:
     ctas: int = 1  # that share an SM
 
     def form(self, projection: Projection) -> Form | None:
-        """With 16 bits, the up multiply has reordered the down's rows already."""
-        reordered = projection.bits != 16 or projection.gate is not None
-        return Form.of(projection.k, projection.bits, projection.bits == 8, reordered)
+        return Form.of(projection.k, projection.bits, packed=projection.bits == 8, reordered=True)
 
     def launcher(self, mixture: Mixture, projection: Projection, block_m: int, handed: int) -> Start:
         p, e4m3, budget = projection, projection.bits == 8, BUDGETS[self.ctas]
@@ -41,7 +39,13 @@ class HopperGrouped:
         return precompiled(
             grouped_kernel,
             min(tiles * cdiv(slabs, span), self.ctas * sm_count()),
-            (torch.uint8, torch.float32 if e4m3 else None, torch.uint8, torch.uint8, *mixture.pointer_types(p, True)),
+            (
+                torch.uint8,
+                torch.float32 if e4m3 else None,
+                torch.uint8,
+                torch.uint8,
+                *mixture.pointer_types(p, block_m),
+            ),
             Sizes(p.n, p.k, p.width, p.out_width, p.top_k, tiles, slabs, span, stages, stage_bytes, handed),
             (as_constants(mode),),
             shared_bytes=shared_bytes(budget.ring_bytes, budget.buffers),

@@ -4,7 +4,7 @@ import triton.language as tl
 
 from ...common.base import gl, gluon_jit
 from ...common.rounding import widen
-from ...moe.tiles import choice_of, row_tile, slot_of
+from ...moe.tiles import DOWN_COUNTER, UP_COUNTER, choice_of, row_tile, slot_of
 from ..common.barriers import arrive, await_phase, await_signals
 from ..common.handover import await_tile
 from ..common.ptx import first_lanes, ptx, thread_number
@@ -68,7 +68,7 @@ def schedule_items(
                 if M.e4m3:
                     scales += (gl.load(a_scales + (slot_of(tile, 32 * i + lane) if M.gate is None else indices[i])),)
                 if M.gate is None:
-                    factors += (widen(gl.load(weights + indices[i])),)
+                    factors += (gl.to_tensor(1.0) if weights is None else widen(gl.load(weights + indices[i])),)
             for i in gl.static_range(len(indices)):
                 write_word(at + 4 * place + (INDICES_AT + 128 * i), indices[i])
                 if M.e4m3:
@@ -78,5 +78,6 @@ def schedule_items(
         arrive(at + READY_AT)
         if rows > 0:
             await_signals(WANTED, WANTED_THREADS)
-            number = gl.num_programs(0) + first_lanes(ptx(_TAKE_NUMBER, (table + (2 if M.gate is None else 1), lane)))
+            counter = table + (DOWN_COUNTER if M.gate is None else UP_COUNTER)
+            number = gl.num_programs(0) + first_lanes(ptx(_TAKE_NUMBER, (counter, lane)))
         turn += 1

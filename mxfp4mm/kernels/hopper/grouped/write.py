@@ -72,7 +72,7 @@ def write_results(
                 for sixteen in gl.static_range(0, min(32, M.tallest - first), 16):
                     ours, piece = sixteen + (thread >> 3), thread & 7
                     choice = ptx("ld.shared.b32 $0, [$1];", (item.at + INDICES_AT + 4 * (first + ours),))
-                    to = out + (choice * sizes.out_width + 64 * slab + 8 * piece)
+                    to = out + (64 * slab + 8 * piece) + choice.to(gl.int64) * sizes.out_width
                     words = read_four_words(buffer + ours * _PITCH + 16 * piece)
                     ptx(_STORE, (to,) + words + ((first + ours < item.rows).to(gl.int32),))
             else:

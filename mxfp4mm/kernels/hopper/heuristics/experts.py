@@ -16,16 +16,18 @@ _DIRECT_ROWS, _GROUPED_ROWS = 32768, 50688
 _HANDOVER_TOKENS = 2048  # Longer batches gain under 1%, and would keep their copy of the tokens for it.
 
 
-def _direct(projection: Projection, is_sorted: bool) -> HopperDirectExperts:
+def _direct(projection: Projection, is_sorted: bool, loops: bool) -> HopperDirectExperts:
     """Few CTAs need more warps each. Many are better off with the fewest warps whose loop can be unrolled."""
     if projection.k <= 1024:
-        return HopperDirectExperts(32, 1, 16) if is_sorted and projection.k <= 512 else HopperDirectExperts(32, 2, 8)
+        warps = 1 if is_sorted and projection.k <= 512 else 2
+        return HopperDirectExperts(warps=warps, ctas=16 // warps, unrolled=8, loops=loops)
     if projection.fp16 and projection.bits == 16:  # Its decoder leaves no registers for a long unrolled loop.
-        return HopperDirectExperts(32, 4, 4) if is_sorted and projection.k % 512 else HopperDirectExperts(32, 8, 2)
+        warps = 4 if is_sorted and projection.k % 512 else 8
+        return HopperDirectExperts(warps=warps, ctas=16 // warps, unrolled=8, loops=loops)
     # A down multiply that is handed its tiles starts staggered, so only brief CTAs keep its last wave short.
     longest_for_two = 2048 if projection.gate is None and projection.bits == 16 else 3072
     warps = 8 if not is_sorted or projection.k > 4096 else 4 if projection.k > longest_for_two else 2
-    return HopperDirectExperts(32, warps, 16 // warps, 24, 8192)
+    return HopperDirectExperts(warps=warps, ctas=16 // warps, prefetch_kib=8192, loops=loops)
 
 
 def choose_experts(mixture: Mixture) -> Config:
@@ -34,11 +36,13 @@ def choose_experts(mixture: Mixture) -> Config:
     chosen = -math.expm1(mixture.tokens * math.log1p(-min(mixture.top_k / mixture.all_experts, 0.999)))
     direct_bytes = _SHARED_DIRECT_BYTES if rows > 2 and mixture.activation_bits == 16 else _DIRECT_BYTES
     if rows <= 4 and chosen * all_bytes <= direct_bytes:
-        is_sorted = mixture.tokens > 1 and (rows - chosen) * all_bytes > _SORT_BYTES  # or some are read twice
-        multiplies = _direct(mixture.up, is_sorted), _direct(mixture.down, is_sorted)
-        return Config(8 if is_sorted else 1, *multiplies, True, cdiv(_DIRECT_ROWS, mixture.inner))
+        are_read_twice = mixture.tokens > 1 and (rows - chosen) * all_bytes > _SORT_BYTES
+        is_sorted = are_read_twice or mixture.capacity > 0
+        loops = is_sorted and (mixture.capacity > 0 or mixture.experts < mixture.all_experts)
+        up, down = (_direct(p, is_sorted, loops) for p in projections)
+        return Config(8 if is_sorted else 1, up, down, pdl=True, handed=cdiv(_DIRECT_ROWS, mixture.inner))
     ctas = 2 if rows <= 32 else 1
-    up, down = (HopperGrouped(cdiv(1024, p.k), ctas) for p in projections)
+    grouped_up, grouped_down = (HopperGrouped(rounds=cdiv(1024, p.k), ctas=ctas) for p in projections)
     handed = cdiv(_GROUPED_ROWS, mixture.inner) if mixture.tokens <= _HANDOVER_TOKENS else 0
     block_m = 24 if rows <= 4 else 128 if 32 < rows <= 64 else BUDGETS[ctas].tallest
-    return Config(block_m, up, down, True, handed)
+    return Config(block_m, grouped_up, grouped_down, pdl=True, handed=handed)

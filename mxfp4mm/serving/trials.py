@@ -1,0 +1,131 @@
+"""Each kind of plan that a layer needs, with a way to run it once and see whether it is right.
+
+The weights are random, since a model's own may be dummies. A batch repeats a few rows, so that torch computes only
+those. Torch, and not the portable kernel, is the judge: it needs no compiling, and shares no fault with Triton.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels import dispatch, hopper
+from ..kernels.common.base import architecture_of, cdiv, multiply_in_torch, padded_scale_shape
+from ..kernels.common.problem import Layer, Problem
+from ..kernels.common.rounding import round_in_torch
+from ..kernels.common.rows import FP8_BLOCK
+from ..kernels.moe import dispatch as moe
+from ..kernels.moe.in_torch import run_in_torch
+from ..kernels.moe.problem import Batch, Mixture, Weights
+
+_ROWS, _EXPERTS = 61, 4
+# Of a row's norm. A gated value that rounds the other way moves by a whole step.
+_TOLERANCE = {16: 0.01, 8: 0.05, 4: 0.15}
+
+
+class Trial(NamedTuple):
+    name: str
+    build: Callable[[], object]  # It asks Triton for Hopper's kernels.
+    is_right: Callable[[], Tensor]
+
+
+class _Draws:
+    """They leave torch's own generator alone."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.options: dict = {"device": device, "generator": torch.Generator(device).manual_seed(0)}
+
+    def integers(self, low: int, end: int, *shape: int, dtype: torch.dtype | None) -> Tensor:
+        return torch.randint(low, end, shape, dtype=torch.int32, **self.options).to(dtype)
+
+    def values(self, *shape: int, dtype: torch.dtype | None) -> Tensor:
+        """Their products add exactly, on the 8-bit tensor cores too."""
+        return self.integers(-2, 3, *shape, dtype=dtype)
+
+    def weights(self, layer: Layer, bias_type: torch.dtype | None, *experts: int) -> Weights:
+        rows, columns = padded_scale_shape(layer.n, layer.k)
+        codes = self.integers(0, 256, *experts, layer.n, layer.k // 2, dtype=torch.uint8)
+        scales = self.integers(119, 122, *experts, layer.n if experts else rows, columns, dtype=torch.uint8)
+        return Weights(codes, scales, bias_type and self.values(*experts, layer.width, dtype=bias_type))
+
+
+def _repeated(rows: Tensor, count: int, dimension: int = 0) -> Tensor:
+    return rows.index_select(dimension, torch.arange(count, device=rows.device) % _ROWS)
+
+
+def _agree(got: Tensor, wanted: Tensor, bits: int) -> Tensor:
+    norm = functools.partial(torch.linalg.vector_norm, dim=-1, dtype=torch.float32)
+    return (norm(got - wanted) <= _TOLERANCE[bits] * norm(wanted)).all()
+
+
+def _hopper_configs(problems: list[Problem]) -> Iterator[tuple[hopper.HopperConfig, Problem]]:
+    """Any M may split K over a cluster, whose launch is the likeliest to break with a new Triton."""
+    clustered = set()
+    for problem in problems:
+        yield (config := hopper.choose(problem)), problem
+        if not isinstance(config, hopper.HopperDirect) and type(config) not in clustered:
+            clustered.add(type(config))
+            yield dataclasses.replace(config, splits=2), problem._replace(m=min(problem.m, config.block_m))
+
+
+def linear_trials(device: torch.device, longest: Problem) -> Iterator[Trial]:
+    draws, bits = _Draws(device), longest.activation_bits
+    codes, scales, bias = draws.weights(longest.layer, longest.bias_type)
+    a = draws.values(_ROWS, longest.k, dtype=longest.dtype)
+    wanted = multiply_in_torch(a, codes, scales, rounded=functools.partial(round_in_torch, bits=bits))
+    wanted = wanted[:, : longest.width] + (0 if bias is None else bias)
+
+    def trial(name: object, build: Callable, m: int) -> Trial:
+        def is_right() -> Tensor:
+            return _agree(build().run(_repeated(a, m), codes, scales, bias), _repeated(wanted, m), bits)
+
+        return Trial(f"{name} at M = {m}", build, is_right)
+
+    problems = [longest._replace(m=m) for m in dispatch.warming_rows(longest.m)]
+    if dispatch.has_hopper_kernels(architecture_of(device)):
+        for config, problem in _hopper_configs(problems):
+            yield trial(config, functools.partial(config.plan, problem), problem.m)
+    else:
+        for problem in problems:
+            yield trial("the portable kernel", functools.partial(dispatch.plan_for, device, problem), problem.m)
+
+
+def experts_trials(device: torch.device, longest: Mixture) -> Iterator[Trial]:
+    """Only the first few experts get rows, so only those need memory."""
+    m, draws = longest, _Draws(device)
+    experts = min(_EXPERTS, m.experts, m.top_k if m.capacity else _EXPERTS)
+    up, down = (draws.weights(p, p.bias_type, experts) for p in (m.up, m.down))
+    rows = (experts, _ROWS) if m.capacity else (_ROWS,)
+    x = draws.values(*rows, m.up.k, dtype=m.dtype)
+    x_scales = draws.integers(1, 3, *rows, m.up.k // FP8_BLOCK.value, dtype=torch.float32) if m.is_fp8 else None
+    if m.capacity:
+        ids, weights = torch.full((experts,), _ROWS, device=device), None
+    else:
+        ids = draws.integers(0, experts, _ROWS, m.top_k, dtype=m.id_type)
+        weights = draws.integers(1, 4, _ROWS, m.top_k, dtype=m.weight_type) / 4
+    wanted, few = x.new_empty((*rows, m.hidden)), m._replace(experts=experts, capacity=m.capacity and _ROWS)
+    run_in_torch(few, Batch(x, ids, weights, x_scales), up, down, wanted, None)
+
+    def is_right(mixture: Mixture) -> Tensor:
+        def grown(tensor: Tensor) -> Tensor:
+            return _repeated(tensor, m.capacity or mixture.tokens, len(rows) - 1)
+
+        used = min(cdiv(2 * mixture.likely_choices, m.experts), m.capacity) or mixture.tokens
+        counts = (used * (torch.arange(m.experts, device=device) < experts)).to(m.id_type)
+        batch = Batch(
+            grown(x).to(torch.float8_e4m3fn) if m.is_fp8 else grown(x),
+            counts if m.capacity else grown(ids),
+            weights if weights is None else grown(weights),
+            x_scales if x_scales is None else grown(x_scales),
+        )
+        out = torch.zeros_like(expected := grown(wanted))
+        moe.run(mixture, batch, up, down, out)
+        return _agree(out[..., :used, :], expected[..., :used, :], m.activation_bits)
+
+    for mixture in (m._replace(tokens=tokens) for tokens in moe.warming_tokens(device, m)):
+        config = moe.choose(mixture, architecture_of(device))
+        build = functools.partial(moe.build_for, mixture, config)
+        yield Trial(f"{config.up} at {mixture.tokens} tokens", build, functools.partial(is_right, mixture))

@@ -1,0 +1,61 @@
+"""`Routing`, against a plain ranking in float64."""
+
+import functools
+
+import pytest
+import torch
+
+from mxfp4mm.kernels.moe.router import Routing, route
+
+from ..support.modes import ANY_LAYER
+
+everywhere = pytest.mark.parametrize("run", ANY_LAYER)
+MODELS = {
+    "gpt-oss": (Routing(4), 32, False),
+    "qwen3": (Routing(8, renormalize=False), 128, False),
+    "deepseek-v4": (Routing(6, scoring="sqrtsoftplus", scale=1.5), 384, True),
+    "kimi-k3": (Routing(16, scoring="sigmoid", groups=1), 896, True),
+    "deepseek-v3": (Routing(8, scoring="sigmoid", scale=2.5, groups=8, top_groups=4), 256, True),
+    "awkward": (Routing(3, groups=3, top_groups=2), 15, False),
+    "one": (Routing(1, scoring="sigmoid"), 3, False),
+}
+
+
+def _both(routing, *arguments):
+    return torch.stack([x.double() for x in route(routing, *arguments)])
+
+
+def _wanted(routing, logits, bias):
+    scores = {
+        "softmax": logits.softmax(0),
+        "sigmoid": logits.sigmoid(),
+        "sqrtsoftplus": logits.exp().log1p().sqrt(),
+    }[routing.scoring].tolist()
+    merits = [score + (0 if bias is None else bias[expert].item()) for expert, score in enumerate(scores)]
+    groups = torch.arange(len(scores)).view(routing.groups or 1, -1).tolist()
+    groups.sort(key=lambda group: -sum(sorted(merits[expert] for expert in group)[-1 if bias is None else -2 :]))
+    eligible = sorted(expert for group in groups[: routing.top_groups] for expert in group)
+    ids = sorted(eligible, key=lambda expert: -merits[expert])[: routing.top_k]
+    total = sum(scores[expert] for expert in ids) if routing.renormalize else 1
+    return ids, [scores[expert] / total * routing.scale for expert in ids]
+
+
+@everywhere
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_best_experts_in_order_and_of_equals_the_first(run, model, dtype):
+    (routing, experts, is_biased), generator = MODELS[model], torch.Generator().manual_seed(0)
+    logits = (torch.randn((3, experts), generator=generator) * 4).round().div(2).to(dtype)
+    logits[2] = 1
+    bias = torch.randint(-3, 1, (experts,), generator=generator) * 0.37 if is_biased else None
+    ids, weights = run(functools.partial(_both, routing), logits, bias)
+    wanted = [_wanted(routing, row, bias) for row in logits.double()]
+    assert ids.tolist() == [each[0] for each in wanted]
+    torch.testing.assert_close(weights, torch.tensor([each[1] for each in wanted]).double(), rtol=1e-5, atol=0)
+
+
+@everywhere
+def test_padding_chooses_nothing_and_nan_chooses_distinct_experts(run):
+    logits, is_padding = torch.full((2, 32), torch.nan), torch.tensor([True, False])
+    ids, weights = run(functools.partial(_both, Routing(4)), logits, None, is_padding)
+    assert (ids.tolist(), weights.count_nonzero()) == ([[-1] * 4, [0, 1, 2, 3]], 0)

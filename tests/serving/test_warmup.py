@@ -1,0 +1,91 @@
+"""A server's plans are checked while it warms up, and a wrong one is not used."""
+
+import logging
+from unittest import mock
+
+import pytest
+import torch
+
+from mxfp4mm import Gate
+from mxfp4mm.kernels import dispatch
+from mxfp4mm.kernels.common.problem import Problem
+from mxfp4mm.kernels.moe import dispatch as moe
+from mxfp4mm.kernels.moe.problem import Mixture
+from mxfp4mm.serving import trials, warmup
+from mxfp4mm.serving.report import Report
+from mxfp4mm.serving.settings import Switch
+
+from ..support.modes import ANY_LAYER
+from ..support.paths import dispatching, needs_hopper
+
+_MIXTURE = Mixture(40, 2, 6, 12, 128, 96, Gate(), False, id_type=torch.int32, down_bias_type=torch.bfloat16)
+LAYERS = {
+    "linear": (trials.linear_trials, Problem(20, 128, 192, 100, torch.float16, 16, torch.float16)),
+    "linear-8": (trials.linear_trials, Problem(3, 128, 192, 128, activation_bits=8)),
+    "experts": (trials.experts_trials, _MIXTURE),
+    "adapted": (trials.experts_trials, _MIXTURE._replace(is_adapted=True)),
+    "batched": (
+        trials.experts_trials,
+        _MIXTURE._replace(capacity=40, weight_type=None, activation_bits=8, is_fp8=True),
+    ),
+}
+
+
+def _verdicts(like, name):
+    trials_for, longest = LAYERS[name]
+    return torch.stack([trial.is_right() for trial in trials_for(like.device, longest)])
+
+
+@pytest.mark.parametrize("run", ANY_LAYER)
+@pytest.mark.parametrize("name", LAYERS)
+def test_sound_plans_pass(run, name):
+    assert run(_verdicts, torch.zeros(1), name).all()
+
+
+def _spoiling(plan_for):
+    """Its plans lose one row's results."""
+
+    def spoilt(*problem):
+        def run(batch, up, down, out, scratch):
+            plan_for(*problem)(batch, up, down, out, scratch)
+            out.flatten(0, -2)[0] /= 2
+
+        return run
+
+    return spoilt
+
+
+@pytest.mark.parametrize("name", ["experts", "batched"])
+def test_a_plan_with_one_wrong_row_fails(name):
+    with mock.patch.object(moe, "plan_for", _spoiling(moe.plan_for)):
+        assert not _verdicts(torch.zeros(1), name).any()
+
+
+def test_after_a_wrong_result_no_plan_uses_hoppers_kernels_and_the_log_says_so(caplog):
+    def two_trials(*_):
+        return [trials.Trial(name, int, lambda name=name: name == "sound") for name in ("sound", "split")]
+
+    with (
+        mock.patch.object(warmup, "architecture_of", return_value="cuda:90"),
+        mock.patch.multiple(dispatch, _distrust="", hopper_fault=str),
+    ):
+        assert dispatch.has_hopper_kernels("cuda:90")
+        warming = warmup.warm_up(torch.device("cpu"), two_trials, "a layer")
+        assert not dispatch.has_hopper_kernels("cuda:90")
+    Report(Switch("S", True, False, False, None), "vLLM", logging.getLogger()).warmed("experts", warming)
+    assert [
+        (record.levelname, "portable kernels, since split gave wrong" in record.message) for record in caplog.records
+    ] == [("WARNING", True)]
+    with pytest.raises(RuntimeError, match="split gave wrong results"):
+        Report(Switch("S", True, True, False, None), "vLLM", logging.getLogger()).warmed("experts", warming)
+
+
+@pytest.mark.gpu
+@needs_hopper
+def test_a_clusters_launch_that_does_nothing_is_caught():
+    device, longest = torch.device("cuda", 0), Problem(64, 1024, 2048, 1024, activation_bits=8)
+    with dispatching(), mock.patch.object(dispatch, "_distrust", ""), mock.patch.object(warmup, "_warmed", set()):
+        assert not warmup.warm_up(device, trials.linear_trials, longest).fault
+        with mock.patch("mxfp4mm.kernels.common.compiling._in_clusters", return_value=mock.Mock()):
+            assert "splits=2" in warmup.warm_up(device, trials.linear_trials, longest._replace(m=32)).fault
+        assert dispatch.plan_for(device, longest).path.startswith("General")
