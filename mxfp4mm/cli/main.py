@@ -12,10 +12,10 @@ import torch
 import triton
 
 from .. import __version__
-from ..bench import baselines, dense_layer, machine
+from ..bench import baselines, dense_layer, machine, servers
 from ..bench.cases import EXAMPLE, MOST_ROWS, RANKED, TESTED, Case, InputError, parse_shape, read_cases
 from ..kernels.common.problem import ACTIVATION_BITS
-from . import bench, bench_layers, check, child, export, fit, inspect, quantize, sweep, tune
+from . import bench, bench_layers, check, child, compare, export, fit, inspect, quantize, sweep, tune
 
 
 def _positive(text: str) -> int:
@@ -25,9 +25,15 @@ def _positive(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("mxfp4mm", description="A fast MXFP4 matrix multiply for small batches.")
+    parser = argparse.ArgumentParser(
+        "mxfp4mm",
+        description="Fast 4-bit experts and linear layers: time a server, quantise a model, or tune kernels.",
+    )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
+
+    summary = "serve a model in vLLM with our switch off and on, and compare speed and latency"
+    compare.add_arguments(commands.add_parser("compare", help=summary, description=summary), _positive)
 
     def add(name: str, summary: str, default: Sequence[Case]) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary)
@@ -116,7 +122,7 @@ def _status(name: str, command: Callable[[], int]) -> int:
     try:
         status = command()
         sys.stdout.flush()
-    except (InputError, child.Crash) as error:
+    except (InputError, child.Crash, servers.ServerFault) as error:
         print(f"mxfp4mm {name}: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except BrokenPipeError:  # The reader has left, as `head` does. Python would flush again on its way out.
@@ -184,5 +190,9 @@ def _run(options: argparse.Namespace) -> int:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """0 when all is well, 1 when a result is not, and 2 for bad input."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if arguments[:1] == ["compare"]:
+        end = [*arguments, "--"].index("--")
+        return _status("compare", partial(compare.run, _parser().parse_args(arguments[:end]), arguments[end + 1 :]))
     options = _parser().parse_args(arguments)
     return _status(options.command, partial(_run, options))

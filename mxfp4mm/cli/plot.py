@@ -1,4 +1,4 @@
-"""The picture of `mxfp4mm bench --plot`."""
+"""The picture that `--plot` draws."""
 
 import io
 import math
@@ -25,23 +25,24 @@ def draw(
     title: str,
     labels: Sequence[str],
     names: Sequence[str],
-    times: Sequence[Mapping[str, float]],
-    axis: str = "M,N,K",
+    panels: Mapping[str, Sequence[Mapping[str, float]]],
+    axis: str,
 ) -> None:
-    """A cluster of bars for each label, and in it a bar for each name."""
+    """For each quantity in `panels`, a cluster of bars for each label, and in it a bar for each name."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(max(7.0, 0.36 * len(labels) * len(names)), 4.2), layout="constrained")
-    axes = figure.subplots()
-    width = 0.84 / len(names)
-    for index, name in enumerate(names):
-        positions = [place + (index - (len(names) - 1) / 2) * width for place in range(len(labels))]
-        bars = axes.bar(positions, [row.get(name, math.nan) for row in times], width, label=name)
-        axes.bar_label(bars, fmt="%.1f", fontsize=7)
-    axes.set_xticks(range(len(labels)), labels)
-    axes.set(title=title, xlabel=axis, ylabel="microseconds (lower is better)")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=len(names), frameon=False)
+    size = max(7.0, 0.42 * len(labels) * len(names) * len(panels)), 4.2
+    figure, width = Figure(figsize=size, layout="constrained"), 0.84 / len(names)
+    for axes, (quantity, values) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+        for index, name in enumerate(names):
+            positions = [place + (index - (len(names) - 1) / 2) * width for place in range(len(labels))]
+            bars = axes.bar(positions, [row.get(name, math.nan) for row in values], width, label=name)
+            axes.bar_label(bars, fmt=lambda value: f"{value:.{1 if value < 100 else 0}f}", fontsize=7)
+        axes.set_xticks(range(len(labels)), labels)
+        axes.set(xlabel=axis, ylabel=quantity)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(title, parse_math=False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(names), frameon=False)
     picture = io.BytesIO()
     figure.savefig(picture, dpi=130, format=file.suffix[1:].lower())
     write_new_file(file, picture.getvalue())

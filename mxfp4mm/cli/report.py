@@ -72,7 +72,6 @@ def publish(report: Report, as_json: bool, picture: Path | None) -> int:
         _print(report, means)
     if picture:
         labels, times = zip(*_summary(report), ("geomean", means), strict=True)
-        plot.draw(
-            picture, machine.headline(), labels, report.names, times, report.axis if labels[0] in report.labels else ""
-        )
+        panels, axis = {"microseconds (lower is better)": times}, report.axis if labels[0] in report.labels else ""
+        plot.draw(picture, machine.headline(), labels, report.names, panels, axis)
     return 0 if passed else 1

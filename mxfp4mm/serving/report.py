@@ -15,7 +15,7 @@ class Report:
 
     def warn(self, message: str) -> None:
         if self.switch.is_strict:
-            raise RuntimeError(f"mxfp4mm {message}; {self.switch.name}=1 would start all the same")
+            raise RuntimeError(f"mxfp4mm {message}. It starts all the same without `strict` in {self.switch.name}")
         self.logger.warning("mxfp4mm %s", message)
 
     def took_nothing(self, reason: str) -> None:

@@ -15,11 +15,11 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.model_loader import get_model, get_model_loader
 from vllm.model_executor.model_loader.reload import lifecycle
+from vllm.model_executor.model_loader.utils import initialize_model
 
-from mxfp4mm.serving.vllm import configs
-from mxfp4mm.serving.vllm import report as log
+from mxfp4mm.serving.vllm import plugin
 
-from .test_experts import CHOICES, LAYERS, MODELS, SPLITS, layer_inputs
+from .test_experts import CHOICES, LAYERS, MODELS, OTHER_MODELS, SPLITS, layer_inputs
 
 
 @contextlib.contextmanager
@@ -27,18 +27,26 @@ def _serving(folder, split="tensor", **options):
     """vLLM's settings, as a user's arguments give them."""
     parallel = {"tensor_parallel_size": 2, "enable_expert_parallel": split == "expert"}
     arguments = EngineArgs(
-        str(folder), skip_tokenizer_init=True, enforce_eager=True, max_model_len=64, **parallel, **options
+        str(folder), skip_tokenizer_init=True, enforce_eager=True, max_model_len=64, **parallel | options
     )
     settings = arguments.create_engine_config()
     with set_current_vllm_config(settings), set_forward_context(None, settings):
         yield settings
 
 
+@contextlib.contextmanager
+def _logged():
+    """Our lines of the log, once the block has ended."""
+    lines = []
+    with mock.patch.object(plugin, "logger") as logger:
+        yield lines
+    lines += [f"{level.upper()} {arguments[0] % arguments[1:]}" for level, arguments, _ in logger.method_calls]
+
+
 def _load(settings):
-    """The model, and our lines of the log."""
-    with mock.patch.object(log, "logger") as logger:
+    with _logged() as lines:
         model = get_model(vllm_config=settings)
-    return model, [call.args[0] % call.args[1:] for call in logger.info.call_args_list]
+    return model, lines
 
 
 def _run(experts, hidden):
@@ -90,20 +98,47 @@ def _layer(root, name, split):
         return {"output": _run(layer, 64), "name": settings.model_config.quantization, "bits": method.activation_bits}
 
 
+def _biased(root):
+    """Half of 96 is padded to 64, so the ranks' shares of the weights start at 0 and 64."""
+    with _serving(root / "compressed-tensors") as settings:
+        build = {"params_dtype": torch.bfloat16, "quant_config": settings.quant_config, "has_bias": True}
+        layer = FusedMoEFactory(4, 2, 64, 96, prefix="model.layers.0.mlp.experts", **build)
+        tensors = load_file(root / "experts.safetensors") | load_file(root / "biases.safetensors")
+        list(layer.load_weights((key.replace("codes", "weight_packed"), tensor) for key, tensor in tensors.items()))
+        layer.routed_experts.quant_method.process_weights_after_loading(layer.routed_experts)
+        return _run(layer, 64)
+
+
 def _choice(folder, environment, options):
-    """Our line of the log. vLLM has no MXFP4 kernel on this CPU, so building stops where it is asked."""
+    """Our lines of the log. vLLM has no MXFP4 kernel on this CPU, so building stops where it is asked."""
     from vllm.model_executor.layers.linear import QKVParallelLinear
 
-    theirs = mock.patch.object(configs.CompressedTensors.__bases__[1], "get_quant_method", side_effect=LookupError)
-    with mock.patch.dict(os.environ, environment), _serving(folder, **options) as settings, theirs:
+    with mock.patch.dict(os.environ, environment), _serving(folder, **options) as settings, _logged() as lines:
         build = {"params_dtype": settings.model_config.dtype, "quant_config": settings.quant_config}
-        with contextlib.suppress(LookupError):
-            QKVParallelLinear(64, 32, 2, prefix="model.layers.0.self_attn.qkv_proj", **build)
-        with contextlib.suppress(LookupError):
-            FusedMoEFactory(4, 2, 64, 96, prefix="model.layers.0.mlp.experts", **build)
-        with mock.patch.object(log, "logger") as logger:
-            settings.quant_config.mxfp4mm_report.write()
-    return logger.info.call_args.args[1]
+        with mock.patch.object(type(settings.quant_config), "vllms_method", side_effect=NotImplementedError):
+            with contextlib.suppress(NotImplementedError):
+                QKVParallelLinear(64, 32, 2, prefix="model.layers.0.self_attn.qkv_proj", **build)
+            with contextlib.suppress(NotImplementedError):
+                FusedMoEFactory(4, 2, 64, 96, prefix="model.layers.0.mlp.experts", **build)
+        try:
+            settings.quant_config.mxfp4mm_ledger.finish()
+        except RuntimeError as error:
+            lines.append(f"ERROR {error}")
+    return lines
+
+
+def _other_model(folder):
+    from mxfp4mm.serving.vllm import configs
+
+    configs.register_configs()  # Only a process's first model is looked at.
+    try:
+        with _serving(folder, load_format="dummy") as settings, _logged() as lines:
+            initialize_model(settings)
+            if ledger := getattr(settings.quant_config, "mxfp4mm_ledger", None):
+                ledger.finish()
+    except ValueError as error:
+        return [str(error)]
+    return lines
 
 
 def _cache_key(**environment):
@@ -118,6 +153,8 @@ def report(root):
         **{(name, split): functools.partial(_layer, root, name, split) for name in LAYERS for split in SPLITS},
         **{mode: functools.partial(_reloaded, mixture, mode) for mode in ("layerwise", "direct")},
         **{name: functools.partial(_choice, mixture, *choice[:2]) for name, choice in CHOICES.items()},
+        **{name: functools.partial(_other_model, root / name) for name in OTHER_MODELS},
+        "biased": functools.partial(_biased, root),
         "cache keys": lambda: [_cache_key(MXFP4MM_VLLM_ACTIVATION_BITS=bits) for bits in ("", "8")],
     }
     return {key: job() for key, job in jobs.items()}

@@ -1,4 +1,4 @@
-"""Two ranks of vLLM on the CPU, which meet over loopback: python -m tests.vllm.ranks MODULE RANK FOLDER."""
+"""Ranks of vLLM, which meet over loopback: python -m tests.vllm.ranks MODULE RANK RANKS FOLDER."""
 
 import importlib
 import importlib.util
@@ -27,32 +27,42 @@ def python(*arguments, **environment):
     return subprocess.Popen(command, cwd=Path(__file__).parents[2], env=os.environ | _ENVIRONMENT | environment)
 
 
-def reports(module, folder):
-    """What `module.report(folder)` returns on each rank, with the switch on."""
-    switches = {"MXFP4MM_VLLM": "1", "VLLM_CACHE_ROOT": str(folder / "cache")}
-    ranks = [python("-m", __name__, module, rank, folder, **switches) for rank in range(2)]
+def reports(module, folder, ranks=2, device="cpu"):
+    """What `module.report(folder)` returns on each rank, with the switch on. Its DATA_PARALLEL says how they split."""
+    switches = {"MXFP4MM_VLLM": "force", "VLLM_CACHE_ROOT": str(folder / "cache")}
+    if device == "cuda":
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+        switches |= {"MXFP4MM_VLLM": "1", "VLLM_TARGET_DEVICE": "cuda", "CUDA_VISIBLE_DEVICES": visible}
+    processes = [python("-m", __name__, module, rank, ranks, folder, **switches) for rank in range(ranks)]
     try:
-        assert [rank.wait(600) for rank in ranks] == [0, 0]
+        assert [process.wait(600) for process in processes] == [0] * ranks
     finally:
-        for rank in ranks:
-            rank.kill()
-    return [torch.load(folder / f"rank{rank}.pt") for rank in range(2)]
+        for process in processes:
+            process.kill()
+    return [torch.load(folder / f"rank{rank}.pt", "cpu") for rank in range(ranks)]
 
 
-def _main(module, rank, folder):
+def _main(name, rank, ranks, folder):
     from vllm import config, distributed, platforms, plugins
+    from vllm.v1.worker.workspace import init_workspace_manager
 
-    # These two ask for vLLM's build for CPUs, which its layers and loaders do without.
-    mock.patch.object(type(platforms.current_platform), "check_and_update_config").start()
-    mock.patch("torch.accelerator.empty_cache").start()
+    if platforms.current_platform.is_cpu():
+        # These two ask for vLLM's build for CPUs, which its layers and loaders do without.
+        mock.patch.object(type(platforms.current_platform), "check_and_update_config").start()
+        mock.patch("torch.accelerator.empty_cache").start()
+    else:
+        init_workspace_manager(torch.device("cuda", 0))
     # vLLM would start a new Python to look at each model's class.
     mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect()).start()
+    module, settings = importlib.import_module(f"tests.vllm.{name}"), config.VllmConfig()
     plugins.load_general_plugins()
-    with config.set_current_vllm_config(config.VllmConfig()), torch.no_grad():
-        distributed.init_distributed_environment(2, rank, f"file://{folder}/rendezvous", rank, "gloo")
-        distributed.initialize_model_parallel(2, backend="gloo")
-        torch.save(importlib.import_module(f"tests.vllm.{module}").report(folder), folder / f"rank{rank}.pt")
+    with config.set_current_vllm_config(settings), torch.no_grad():
+        distributed.init_distributed_environment(ranks, rank, f"file://{folder}/rendezvous", rank, "gloo")
+        if is_data_parallel := getattr(module, "DATA_PARALLEL", False):
+            settings.parallel_config.data_parallel_size, settings.parallel_config.data_parallel_rank = ranks, rank
+        distributed.initialize_model_parallel(1 if is_data_parallel else ranks, backend="gloo")
+        torch.save(module.report(folder), folder / f"rank{rank}.pt")
 
 
 if __name__ == "__main__":
-    _main(sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]))
+    _main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), Path(sys.argv[4]))

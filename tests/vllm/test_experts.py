@@ -68,29 +68,65 @@ LAYERS = {
         lambda g, u: torch.nn.functional.gelu(g) * u,
     ),
 }
-_LINEAR, _EXPERTS = "took qkv_proj (1) with 16-bit activations", "took experts (1) with 8-bit activations"
-_BOTH_LEFT = "left qkv_proj (1), experts (1) to vLLM, since "
+_TOOK = "INFO mxfp4mm took "
+_LINEAR = "qkv_proj (1) with 16-bit activations, in place of no kernel"
+_EXPERTS = "experts (1) with 8-bit activations, in place of no kernel"
+
+
+def _both_left(reason):
+    return [f"WARNING mxfp4mm took nothing, and left qkv_proj (1), experts (1) to vLLM, since {reason}"]
+
+
+def _experts_left(reason):
+    return [_TOOK + _LINEAR, f"WARNING mxfp4mm left experts (1) to vLLM, since {reason}"]
+
+
 # A user's environment and arguments, and the log.
 CHOICES = {
-    "bits": ({"MXFP4MM_VLLM_ACTIVATION_BITS": "4"}, {}, "took qkv_proj (1), experts (1) with 4-bit activations"),
-    "invariant": ({"VLLM_BATCH_INVARIANT": "1"}, {}, _BOTH_LEFT + "VLLM_BATCH_INVARIANT is set"),
-    "fp32": ({}, {"dtype": "float32"}, _BOTH_LEFT + "we do not multiply torch.float32"),
-    "moe": ({}, {"moe_backend": "triton"}, f"{_LINEAR}; left experts (1) to vLLM, since --moe-backend is set"),
+    "bits": (
+        {"MXFP4MM_VLLM_ACTIVATION_BITS": "4"},
+        {},
+        [f"{_TOOK}qkv_proj (1), experts (1) with 4-bit activations, in place of no kernel"],
+    ),
+    "not Hopper": (
+        {"MXFP4MM_VLLM": "1"},
+        {},
+        _both_left("our tuned kernels cannot run on this device; MXFP4MM_VLLM=force takes them all the same"),
+    ),
+    "invariant": ({"VLLM_BATCH_INVARIANT": "1"}, {}, _both_left("VLLM_BATCH_INVARIANT is set; unset it")),
+    "fp32": ({}, {"dtype": "float32"}, _both_left("we do not multiply torch.float32")),
+    "monokernel": ({}, {"kernel_config": {"monokernel": True}}, _both_left("--monokernel is set; drop that flag")),
+    "sharded": ({}, {"load_format": "sharded_state"}, _both_left("we do not know --load-format sharded_state")),
+    "moe": ({}, {"moe_backend": "marlin"}, _experts_left("--moe-backend marlin is set; drop that flag")),
+    "strict": (
+        {"MXFP4MM_VLLM": "strict,force"},
+        {"moe_backend": "marlin"},
+        [
+            "ERROR mxfp4mm left experts (1) to vLLM, since --moe-backend marlin is set; drop that flag. "
+            "It starts all the same without `strict` in MXFP4MM_VLLM",
+            _TOOK + _LINEAR,
+        ],
+    ),
     "linear": (
         {},
         {"linear_backend": "humming"},
-        f"left qkv_proj (1) to vLLM, since --linear-backend is set; {_EXPERTS}",
+        [
+            _TOOK + _EXPERTS,
+            "WARNING mxfp4mm left qkv_proj (1) to vLLM, since --linear-backend humming is set; drop that flag",
+        ],
     ),
     "override": (
         {},
         {"quantization_config": {"moe": {"activation": None}}},
-        f"{_LINEAR}; left experts (1) to vLLM, since the activations' type is overridden",
+        _experts_left("--quantization-config sets the activations' type; drop that flag"),
     ),
-    "lora": (
-        {},
-        {"enable_lora": True},
-        f"{_LINEAR}; left experts (1) to vLLM, since LoRA on experts needs vLLM's kernels",
-    ),
+    "lora": ({}, {"enable_lora": True}, _experts_left("LoRA needs each rank's share to be a multiple of 32")),
+}
+_NOTHING = "WARNING mxfp4mm took nothing, since "
+OTHER_MODELS = {
+    "bf16": (None, f"{_NOTHING}the checkpoint is not quantised; unset MXFP4MM_VLLM"),
+    "all dense": (_WEIGHTS_ONLY | {"ignore": ["re:.*"]}, f"{_NOTHING}the model has no layer in MXFP4; unset"),
+    "save_pretrained": ({"quant_method": "mxfp4mm"}, "write it again with mxfp4mm.save("),
 }
 
 
@@ -110,7 +146,8 @@ def root(tmp_path_factory):
     other = root / "qwen3_moe.other" / "model.layers.0.safetensors"
     save_file({key: tensor.flip(0) for key, tensor in load_file(other).items()}, other.with_suffix(".new"))
     other.with_suffix(".new").replace(other)
-    for name, (config, *_) in LAYERS.items():
+    others = {name: _AS_QWEN | ({"quantization_config": of} if of else {}) for name, (of, _) in OTHER_MODELS.items()}
+    for name, config in ({name: layer[0] for name, layer in LAYERS.items()} | others).items():
         (root / name).mkdir()
         (root / name / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}))
     # Half of 96 would cut a group of 32.
@@ -118,6 +155,10 @@ def root(tmp_path_factory):
     for stem, shape in ((f"{expert}.{name}", shape) for expert in range(4) for name, shape in shapes.items()):
         tensors[f"{stem}.codes"], tensors[f"{stem}.weight_scale"] = random_models.random_mxfp4(*shape, device="cpu")
     save_file(tensors, root / "experts.safetensors")
+    biases = {
+        key.replace("codes", "bias"): torch.randn(len(x)).bfloat16() for key, x in tensors.items() if "codes" in key
+    }
+    save_file(biases, root / "biases.safetensors")
     return root
 
 
@@ -171,10 +212,30 @@ def test_each_kind_of_checkpoint_gets_its_gate_and_its_shared_expert(root, ranks
         assert (result["name"], result["bits"]) == (name, 16)  # Quark's declares 4, which vLLM would not round to.
 
 
+def test_biases_are_cut_where_the_weights_are(root, ranks):
+    biases = load_file(root / "biases.safetensors")
+    up, down = (
+        (
+            *of[:2],
+            torch.stack([torch.cat([biases[f"{expert}.{name}_proj.bias"] for name in names]) for expert in range(4)]),
+        )
+        for of, names in zip(
+            _stacked(load_file(root / "experts.safetensors"), "codes"), (("gate", "up"), ("down",)), strict=True
+        )
+    )
+    assert [_fault(rank["biased"], up, down, expected.silu_gate) for rank in ranks] == ["", ""]
+
+
 def test_one_line_says_what_was_taken(ranks):
     gpt_oss, qwen = (ranks[0][name, "tensor"] for name in MODELS)
-    assert (gpt_oss["name"], gpt_oss["log"]) == ("gpt_oss_mxfp4", ["mxfp4mm took experts (1) with 16-bit activations"])
-    assert qwen["log"] == [f"mxfp4mm took qkv_proj (1), o_proj (1) with 16-bit activations; {_EXPERTS}"]
+    assert (gpt_oss["name"], gpt_oss["log"]) == ("gpt_oss_mxfp4", [_TOOK + _EXPERTS.replace("8", "16")])
+    assert qwen["log"] == [f"{_TOOK}{_LINEAR.replace('(1)', '(1), o_proj (1)')}; {_EXPERTS}"]
+
+
+@pytest.mark.parametrize("name", OTHER_MODELS)
+def test_a_model_that_is_not_for_us_is_told_so(ranks, name):
+    (line,) = ranks[0][name]
+    assert OTHER_MODELS[name][1] in line
 
 
 @pytest.mark.parametrize("choice", CHOICES)

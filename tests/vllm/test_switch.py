@@ -1,5 +1,6 @@
 """The entry point, with the switch off, wrong, or beside another vLLM."""
 
+import contextlib
 import sys
 from unittest import mock
 
@@ -38,11 +39,22 @@ def test_a_wrong_switch_is_named(monkeypatch, name, value):
         plugin.register()
 
 
-def test_another_vllm_is_told_which_was_tested(monkeypatch):
-    monkeypatch.setenv("MXFP4MM_VLLM", "1")
-    monkeypatch.setitem(sys.modules, "vllm.envs", None)
-    with (
-        mock.patch("importlib.metadata.version", return_value="0.9.0"),
-        pytest.raises(ImportError, match=r"tested with vLLM 0\.35\.0.* in vLLM 0\.9\.0"),
-    ):
+@pytest.mark.parametrize("switch", ["1", "strict"])
+def test_an_unknown_vllm_is_left_alone(monkeypatch, caplog, switch):
+    monkeypatch.setenv("MXFP4MM_VLLM", switch)
+    monkeypatch.setitem(sys.modules, "vllm", None)  # so that any import from it fails
+    message = "took nothing, since it knows vLLM 0.35 and 0.36, and this is 0.37.1"
+    stopping = pytest.raises(RuntimeError, match=message) if switch == "strict" else contextlib.nullcontext()
+    with mock.patch("importlib.metadata.version", return_value="0.37.1"), stopping:
         plugin.register()
+    assert caplog.messages == [f"mxfp4mm {message}"] * (switch == "1")
+
+
+def test_bits_without_the_switch_are_pointed_out(monkeypatch, caplog):
+    monkeypatch.delenv("MXFP4MM_VLLM", raising=False)
+    monkeypatch.delitem(sys.modules, "vllm", raising=False)
+    monkeypatch.setenv("MXFP4MM_VLLM_ACTIVATION_BITS", "8")
+    plugin.register()
+    assert [(record.levelname, "set MXFP4MM_VLLM=1" in record.message) for record in caplog.records] == [
+        ("WARNING", True)
+    ]

@@ -39,7 +39,7 @@ _MOE_FIELDS = """num_experts experts_per_token hidden_dim intermediate_size num_
     has_hash_routing require_decomposed_backend require_partial_expert_execution require_routing_replay_capture
     shared_expert_prefix skip_final_all_reduce swiglu_alpha swiglu_beta activation_situ_beta max_capture_size
     activation_situ_linear_beta intermediate_size_per_partition tp_shard_with_padding rocm_aiter_fmoe_enabled
-    qat_activation_key"""
+    qat_activation_key elastic_ep_max_dp_size"""
 
 
 def architecture() -> str:

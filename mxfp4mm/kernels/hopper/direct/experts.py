@@ -23,7 +23,7 @@ from .mainloop import (
     own_indices,
     own_place,
     own_steps,
-    prefetch_steps,
+    prefetch_step,
     register_limit,
 )
 
@@ -35,9 +35,9 @@ class _Sizes(Projection):
     registers: int
     unrolled: int  # the most steps that go without a loop
     ahead: int  # steps of B that are on their way to L2
-    half_strips: int  # from a gate's strip to its partner, unless they are interleaved
     prefetching: int  # the first CTAs, which ask for their weights before they wait
     loops: bool  # whether there may be more row tiles than the grid has
+    by_lanes: bool = True
 
 
 @compile_time
@@ -129,20 +129,20 @@ def _multiply_tile(
     scale_bytes = scales + scale_offset(0, quarter // 2, D.k) + scale_offset(rows.to(gl.int64), 0, D.k)
     eighth, pair = own_indices(D.block_m // 8, 8)
     pairs = a + 8 * quarter + row_of_a(choice, tile, r.to(gl.int32) + 8 * eighth, D) * (D.k // 2) + pair
-    source, strips = (
-        Operands(pairs, (words,), (scale_bytes,)),
-        (codes + (_b_rows(first_of_b, 0, 0, D) >> 4) * (2 * D.k),),
-    )
+    source, steps, strips = Operands(pairs, (words,), (scale_bytes,)), own_steps(D.k), ()
     if D.ahead > 0:
         warp = warp_number()
         for turn in gl.static_range(0, 2, gl.num_warps()):  # The first and the last row have all scale blocks.
             block = _b_rows(first_of_b, 0, (turn + warp) * (D.block_n // 8 - 1), D) >> 5 << 5
             prefetch(scales + scale_offset(block, 0, D.k), (D.k + 255) // 256 * 256, turn + warp < 2)
-        prefetch_steps(strips, source, 0, D.ahead, warp, D)
+        for first in gl.static_range(0, D.block_n // 8, 4):  # Each lane takes one of the warp's sectors.
+            own = _b_rows(first_of_b, r, first + (r & 1) * 2 + (quarter & 1), D)
+            strips += (codes + quarter // 2 * 64 + (own >> 4).to(gl.int64) * (2 * D.k) + (own & 15) * 4,)
+        for step in gl.static_range(2, D.ahead):
+            prefetch_step(strips, source, step, steps, warp, D)
     row, column = _result_indices(D)
     ending = load_ending(bias, weights, choice, tile, row, first_column + column, D)
 
-    steps = own_steps(D.k)
     slices, large = direct_mainloop(source, strips, None, (tile,), steps, D, True)
     if needs_general_decoder(large, D):
         slices = direct_mainloop(source, strips, None, (tile,), steps, D, False)[0]
@@ -251,7 +251,6 @@ class HopperDirectExperts:
             registers=registers,
             unrolled=self.unrolled,
             ahead=min(self.ahead, cdiv(p.k, 64 * self.warps)),
-            half_strips=p.width // 32 if p.gate and not p.interleaved else 0,
             prefetching=2048 * self.prefetch_kib // (self.block_n * p.k) if follows_up else 0,
             loops=self.loops,
         )

@@ -32,7 +32,7 @@ class Sizes:
     pdl: bool
     registers: int
     unrolled: int = 8
-    half_strips: int = 0
+    by_lanes: bool = False
 
 
 @gluon_jit

@@ -116,10 +116,24 @@ def _prefetch_panel(
     for turn in gl.static_range(0, COUNT * STRIPS, gl.num_warps()):
         piece = (turn + warp).to(gl.uint32)
         word, strip = (first + (piece // STRIPS).to(gl.int32)) * WORDS, piece % STRIPS
-        if D.half_strips > 0:
-            strip = (strip >> 1) + (strip & 1) * D.half_strips
         wanted = (piece < COUNT * STRIPS) & (word < 2 * D.k)
         prefetch(codes + (strip * (2 * D.k) + word), 4 * gl.minimum(WORDS, 2 * D.k - word), wanted)
+
+
+@gluon_jit
+def prefetch_step(
+    strips: tl.tuple, source: Operands, step: tl.tensor, steps: tl.tensor, warp: tl.tensor, D: tl.constexpr
+) -> None:
+    if D.by_lanes:
+        for i in gl.static_range(len(strips)):
+            ptx("prefetch.global.L2 [$1];", (strips[i] + _own_step(step, steps, D) * (128 * gl.num_warps()),))
+    else:
+        prefetch_steps(strips, source, step, 1, warp, D)
+
+
+@gluon_jit
+def _own_step(step: tl.tensor, steps: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    return gl.where(step < D.k // (64 * gl.num_warps()), step, gl.maximum(steps - 1, 0))
 
 
 @gluon_jit
@@ -241,7 +255,7 @@ def direct_mainloop(
             if step < STEPS:
                 queued += (_load_direct(source, step if step < STEPS - 1 else steps - 1, D.k),)
             if ROLLING and step + D.ahead < STEPS:
-                prefetch_steps(strips, source, step + D.ahead, 1, warp, D)
+                prefetch_step(strips, source, step + D.ahead, steps, warp, D)
             # Every tile has rows. Where registers are short, that branch keeps ptxas from loading further ahead.
             if step >= AHEAD and (step - AHEAD < SHARED_STEPS or steps == STEPS) and (AHEAD == 2 or tile.rows > -step):
                 total, large = _multiply_step(queued[step - AHEAD], total, large, D, SMALL)
@@ -250,7 +264,7 @@ def direct_mainloop(
         for step in range(1, steps):
             following = _load_direct(source, step, D.k)
             if ROLLING:
-                prefetch_steps(strips, source, step - 1 + D.ahead, 1, warp, D)
+                prefetch_step(strips, source, step - 1 + D.ahead, steps, warp, D)
             total, large = _multiply_step(loaded, total, large, D, SMALL)
             loaded = following
         total, large = _multiply_step(loaded, total, large, D, SMALL)
