@@ -1,10 +1,13 @@
 """Checkpoints with real models' shapes and random weights, in their makers' forms."""
 
+import argparse
+import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import save_file
@@ -22,8 +25,8 @@ def _compressed(*groups: dict) -> dict:
     return {"quant_method": "compressed-tensors", **stored, "config_groups": named, "ignore": ignored}
 
 
-def _gpt_oss() -> tuple[Any, dict]:
-    return transformers.GptOssConfig(num_hidden_layers=24, num_local_experts=32), {"quant_method": "mxfp4"}
+def _gpt_oss(layers: int, experts: int) -> tuple[Any, dict]:
+    return transformers.GptOssConfig(num_hidden_layers=layers, num_local_experts=experts), {"quant_method": "mxfp4"}
 
 
 def _qwen3() -> tuple[Any, dict]:
@@ -40,7 +43,9 @@ def _small_qwen3_moe() -> tuple[Any, dict]:
 
 
 MODELS: dict[str, Callable[[], tuple[Any, dict]]] = {
-    "gpt-oss-20b": _gpt_oss,
+    "gpt-oss-20b": functools.partial(_gpt_oss, 24, 32),
+    "gpt-oss-120b": functools.partial(_gpt_oss, 36, 128),
+    "small-gpt-oss": functools.partial(_gpt_oss, 2, 32),
     "qwen3-14b": _qwen3,
     "small-qwen3-moe": _small_qwen3_moe,
 }
@@ -91,3 +96,27 @@ def write_checkpoint(config: Any, quantization: dict, folder: Path, device: str)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     marks = {"dtype": "bfloat16", "architectures": [type(model).__name__], "quantization_config": quantization}
     (folder / "config.json").write_text(json.dumps(config.to_dict() | marks))
+
+
+def write_tokenizer(size: int, folder: Path) -> None:
+    """A word for each token, so that a server has text to read and to write."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{token}": token for token in range(size)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("folder", type=Path, help="a new one")
+    options = parser.parse_args()
+    if options.folder.exists():
+        parser.error(f"{options.folder} exists")
+    options.folder.mkdir(parents=True)
+    config, quantization = MODELS[options.model]()
+    write_checkpoint(config, quantization, options.folder, "cuda" if torch.cuda.is_available() else "cpu")
+    write_tokenizer(config.vocab_size, options.folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -93,6 +93,21 @@ def linear_trials(device: torch.device, longest: Problem) -> Iterator[Trial]:
             yield trial("the portable kernel", functools.partial(dispatch.plan_for, device, problem), problem.m)
 
 
+def dense_trials(device: torch.device, longest: Problem) -> Iterator[Trial]:
+    draws = _Draws(device)
+    a, weight = (draws.values(rows, longest.k, dtype=longest.dtype) for rows in (longest.m, longest.n))
+    bias = longest.bias_type and draws.values(longest.n, dtype=longest.bias_type)
+    wanted = torch.nn.functional.linear(a, weight) + (0 if bias is None else bias)
+
+    def is_right(build: Callable, m: int) -> Tensor:
+        return _agree(build().run(a[:m], weight, None, bias), wanted[:m], 16)
+
+    for problem in (longest._replace(m=m) for m in dispatch.warming_rows(longest.m)):
+        if config := hopper.choose_dense(problem):
+            build = functools.partial(config.plan, problem, is_packed=False)
+            yield Trial(f"{config} on 16-bit weights", build, functools.partial(is_right, build, problem.m))
+
+
 def experts_trials(device: torch.device, longest: Mixture) -> Iterator[Trial]:
     """Only the first few experts get rows, so only those need memory."""
     m, draws = longest, _Draws(device)

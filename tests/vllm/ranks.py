@@ -11,6 +11,8 @@ from unittest import mock
 import pytest
 import torch
 
+from mxfp4mm.serving.vllm import plugin
+
 needs_vllm = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM, which .ci/run installs")
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -61,6 +63,7 @@ def _main(name, rank, ranks, folder):
         if is_data_parallel := getattr(module, "DATA_PARALLEL", False):
             settings.parallel_config.data_parallel_size, settings.parallel_config.data_parallel_rank = ranks, rank
         distributed.initialize_model_parallel(1 if is_data_parallel else ranks, backend="gloo")
+        plugin.announce()
         torch.save(module.report(folder), folder / f"rank{rank}.pt")
 
 

@@ -7,6 +7,7 @@ from .direct import HopperDirect, HopperDirectExperts
 from .grouped import HopperGrouped
 from .heuristics.candidates import HopperConfig
 from .heuristics.chooser import HOPPER_TABLE, choose, ranked
+from .heuristics.dense import MOST_DENSE_ROWS, choose_dense
 from .heuristics.experts import choose_experts
 from .persistent import HopperPersistent
 from .staged import HopperStaged
@@ -15,6 +16,7 @@ HAS_GLUON = _gluon_for_hopper is not None
 
 __all__ = [
     "HOPPER_TABLE",
+    "MOST_DENSE_ROWS",
     "HopperConfig",
     "HopperDirect",
     "HopperDirectExperts",
@@ -22,6 +24,7 @@ __all__ = [
     "HopperPersistent",
     "HopperStaged",
     "choose",
+    "choose_dense",
     "choose_experts",
     "ranked",
 ]

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import nn
+from vllm.model_executor.custom_op import PluggableLayer, op_registry_oot
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization import get_quantization_config, register_quantization_config
@@ -13,9 +14,11 @@ from vllm.model_executor.layers.quantization.quark.quark_moe import QuarkOCP_MX_
 
 from ... import schemes
 from . import displaced, policy
+from .dense import GateLinear, offer_dense
 from .experts import Mxfp4mmMoEMethod
 from .linear import Mxfp4mmLinearMethod
 from .report import Ledger, name_of, warn_of_other_models
+from .routers import ROUTERS, offer_router
 
 
 class _Taking:
@@ -50,7 +53,7 @@ class _Taking:
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
         if not isinstance(layer, LinearBase | RoutedExperts):
             return self.vllms_method(layer, prefix)
-        report = Ledger.of(self, layer).report
+        report = (ledger := Ledger.of(self, layer)).report
         try:
             declared = self.declared_bits(layer, prefix)
             objection = declared and policy.objection(layer)
@@ -58,12 +61,15 @@ class _Taking:
             declared, objection = None, str(error)
         if objection:
             report.left[objection][name_of(layer)] += 1
+        elif not declared and isinstance(layer, LinearBase):
+            offer_dense(ledger, layer)
         if objection or not declared:
             return self.vllms_method(layer, prefix)
         theirs = self._displaced(layer, prefix, declared)
         bits = report.switch.bits or theirs.bits
         report.taken[f"with {bits}-bit activations, in place of {theirs.name}"][name_of(layer)] += 1
         if isinstance(layer, RoutedExperts):
+            offer_router(ledger, prefix)
             return Mxfp4mmMoEMethod(layer.moe_config, self.codes_name, bits)
         return Mxfp4mmLinearMethod(self.codes_name, bits)
 
@@ -125,8 +131,11 @@ _CONFIGS = {
 
 
 def register_configs() -> None:
-    """A config that another plug-in has replaced stays that plug-in's."""
+    """A config or a layer that another plug-in has replaced stays that plug-in's."""
     for name, config in _CONFIGS.items():
         if get_quantization_config(name).__module__.startswith("vllm."):
             register_quantization_config(name)(config)
+    for layer in (GateLinear, *ROUTERS):
+        if layer.__name__ not in op_registry_oot:
+            PluggableLayer.register_oot(layer, name=layer.__name__)
     warn_of_other_models(_Taking)

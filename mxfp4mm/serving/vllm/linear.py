@@ -20,6 +20,12 @@ from ..trials import linear_trials
 from .report import Warmer, name_of
 
 
+def added_bias(layer: Any) -> Tensor | None:
+    """The one that `layer` hands to its method."""
+    is_left_out = layer.skip_bias_add or (isinstance(layer, RowParallelLinear) and layer.tp_rank > 0)
+    return None if is_left_out else layer.bias
+
+
 @register_weight_loader_v2_supported_method
 class Mxfp4mmLinearMethod(LinearMethodBase):
     """vLLM loads a rank's shard row-major, under the checkpoint's names. We shuffle it in its place."""
@@ -58,8 +64,7 @@ class Mxfp4mmLinearMethod(LinearMethodBase):
         packed = Linear.from_quantized(layer.weight.data, layer.weight_scale.data)
         replace_parameter(layer, "weight", packed.codes)
         replace_parameter(layer, "weight_scale", packed.scales)
-        adds_bias = not layer.skip_bias_add and not (isinstance(layer, RowParallelLinear) and layer.tp_rank > 0)
-        bias_type = layer.bias.dtype if adds_bias and layer.bias is not None else None
+        bias_type = None if (bias := added_bias(layer)) is None else bias.dtype
         sizes = self.most_tokens, len(layer.weight), 2 * layer.weight.shape[1], self.out_features
         longest = Problem(*sizes, layer.params_dtype, self.activation_bits, bias_type)
         self.warm(name_of(layer), layer.weight.device, linear_trials, longest)

@@ -1,5 +1,6 @@
 """The entry point that vLLM calls as it starts. Without the switch it changes no layer."""
 
+import functools
 import importlib.metadata
 import logging
 import sys
@@ -15,6 +16,11 @@ logger = logging.getLogger("vllm.plugins.mxfp4mm")  # vLLM shows only the logger
 
 def new_report() -> Report:
     return Report(read_switch(SWITCH), "vLLM", logger)
+
+
+@functools.cache
+def announce() -> None:
+    logger.info("mxfp4mm %s is on, in vLLM %s", __version__, importlib.metadata.version("vllm"))
 
 
 def register() -> None:
@@ -40,4 +46,5 @@ def register() -> None:
         environment_variables[SWITCH] = lambda: f"{__version__} {read_switch(SWITCH).is_forced}"
         environment_variables[switch.bits_name] = lambda: read_switch(SWITCH).bits
         register_configs()
-        logger.info("mxfp4mm %s is on, in vLLM %s", __version__, version)
+        if logger.isEnabledFor(logging.INFO):  # `vllm serve` sets its log up later, and the first model then says it.
+            announce()

@@ -10,7 +10,7 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 
 from ..warmup import Trials, warm_up
-from .plugin import SWITCH, new_report
+from .plugin import SWITCH, announce, new_report
 
 
 def name_of(layer: Any) -> str:
@@ -46,7 +46,7 @@ class Ledger(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.config, self.quant_method, self.report = config, _Finisher(), new_report()
-        self.when_whole: list[Callable[[], None]] = []
+        self.when_whole: list[Callable[[], None]] = []  # They run only if we took some layer.
 
     @classmethod
     def of(cls, config: Any, layer: nn.Module) -> "Ledger":
@@ -57,8 +57,9 @@ class Ledger(nn.Module):
 
     def finish(self) -> None:
         del self.config.mxfp4mm_ledger, self.quant_method  # With a method, vLLM would list this among the layers.
-        while self.when_whole:
-            self.when_whole.pop(0)()
+        for step in self.when_whole if self.report.taken else ():
+            step()
+        self.when_whole.clear()
         self.report.write()
 
 
@@ -69,6 +70,7 @@ def warn_of_other_models(ours: type) -> None:
         settings = get_current_vllm_config_or_none()
         if settings and settings.model_config:
             hook.remove()
+            announce()
             if not isinstance(settings.quant_config, ours):
                 kind = settings.model_config.quantization or "not quantised"
                 new_report().took_nothing(f"the checkpoint is {kind}; unset {SWITCH}")

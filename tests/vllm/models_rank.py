@@ -1,0 +1,129 @@
+"""The one rank of `test_models.py`: vLLM's own blocks of experts, with their own gates and routers."""
+
+import contextlib
+import functools
+import traceback
+from unittest import mock
+
+import torch
+from safetensors.torch import load_file
+from vllm.config import get_current_vllm_config
+from vllm.lora.layers import FusedMoEWithLoRA, LoRAMapping
+from vllm.lora.punica_wrapper import get_punica_wrapper
+from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+from vllm.model_executor.layers.fused_moe.router.router_factory import create_fused_moe_router
+from vllm.model_executor.layers.linear import ColumnParallelLinear
+from vllm.model_executor.layers.quantization import register_quantization_config
+from vllm.models.deepseek_v4.nvidia import model as v4
+from vllm.models.deepseek_v41.nvidia import model as v41
+from vllm.models.deepseek_v41.quant_config import DeepseekV4FP8Config
+from vllm.models.kimi_k3.nvidia import model as kimi
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from .experts_rank import _logged, _serving
+from .test_models import EXPERTS, HIDDEN, INNER, ROUTERS, adapters, block_inputs
+
+DEVICE = "cpu" if current_platform.is_cpu() else "cuda"
+register_quantization_config("deepseek_v4_fp8")(DeepseekV4FP8Config)  # as vLLM does on CUDA
+BLOCKS = {
+    "deepseek_v4": lambda settings, prefix: v4.DeepseekV4MoE(settings, prefix, num_hash_layers=1),
+    "deepseek_v41": v41.DeepseekV4MoE,
+    "kimi_k3": lambda settings, prefix: kimi.KimiMoE(
+        settings.model_config.hf_text_config, settings, settings.quant_config, prefix
+    ),
+}
+
+
+@contextlib.contextmanager
+def _built(root, name, build, **options):
+    """A module with random weights, but for its experts, and the log."""
+    with _serving(
+        root / name, tensor_parallel_size=1, max_num_batched_tokens=64, max_num_seqs=8, **options
+    ) as settings:
+        with _logged() as lines, set_default_torch_dtype(torch.bfloat16), torch.device(DEVICE):
+            vars(settings.model_config.hf_config)["n_shared_experts"] = None
+            module = build(settings, "model.layers.0.mlp")
+            torch.manual_seed(0)
+            for parameter in module.parameters():
+                if parameter.is_floating_point():
+                    parameter.normal_(0, 0.002)
+                elif parameter.dtype == torch.uint8:
+                    parameter.fill_(120)
+            runner = getattr(module, "experts", module)
+            if experts := getattr(runner, "routed_experts", None):
+                names = experts.ckpt_gate_proj_name, experts.ckpt_up_proj_name, experts.ckpt_down_proj_name
+                codes = experts.quant_method.codes_name
+                tensors = load_file(root / "experts.safetensors").items()
+                list(runner.load_weights((key.format(*names, codes=codes), tensor) for key, tensor in tensors))
+            (experts or module).quant_method.process_weights_after_loading(experts or module)
+            settings.quant_config.mxfp4mm_ledger.finish()
+        yield module, lines
+
+
+def _sqrtsoftplus(router_logits, top_k, input_ids, hash_indices_table, **_):
+    """vLLM has this only in its build for CPUs."""
+    ids = router_logits.topk(top_k).indices if hash_indices_table is None else hash_indices_table[input_ids]
+    return router_logits.gather(1, ids.long()).softmax(1), ids.int()
+
+
+@mock.patch("vllm.model_executor.layers.fused_moe.router.cpu_router._sqrtsoftplus_bias_topk", _sqrtsoftplus)
+def _block(root, name):
+    x, tokens = (tensor.to(DEVICE) for tensor in block_inputs())
+    with _built(root, name, BLOCKS[name]) as (block, lines):
+        block.gate.cpu_linear = torch.nn.functional.linear  # as vLLM's build for CPUs sets it
+        weights, ids = block.experts.router.select_experts(x, block.gate(x)[0], input_ids=tokens)
+        output = block(x) if name == "kimi_k3" else block(x, tokens)
+        bits = block.experts.routed_experts.quant_method.activation_bits
+    return {"output": output, "ids": ids, "weights": weights, "bits": bits, "log": lines}
+
+
+def _plain_layer(settings, prefix):
+    return FusedMoEFactory(EXPERTS, 2, HIDDEN, INNER, quant_config=settings.quant_config, prefix=f"{prefix}.experts")
+
+
+def _with_lora(root):
+    """Every other token has the adapter."""
+    x = block_inputs()[0].to(DEVICE)
+    with _built(root, "qwen3_moe", _plain_layer, enable_lora=True) as (layer, _):
+        settings, wrapped = get_current_vllm_config(), FusedMoEWithLoRA(layer)
+        wrapped.create_lora_weights(1, settings.lora_config, settings.model_config.hf_config)
+        wrapped.set_lora(0, *([x.to(DEVICE) for x in side] for side in adapters()))
+        punica = get_punica_wrapper(64, 8, DEVICE, lora_config=settings.lora_config)
+        wrapped.set_mapping(punica)
+        punica.update_metadata(LoRAMapping([row % 2 for row in range(len(x))], [1]), [1], 1, 128)
+        return wrapped(x, x[:, :EXPERTS].contiguous())
+
+
+def _linear(root):
+    def build(settings, prefix):
+        return ColumnParallelLinear(HIDDEN, HIDDEN, quant_config=settings.quant_config, prefix=f"{prefix}.up_proj")
+
+    with _built(root, "qwen3_moe", build) as (_, lines):
+        return lines
+
+
+def _both_routers(experts, dtype, is_biased, options):
+    """vLLM's ids and weights, and ours. Most tokens have ties."""
+    torch.manual_seed(0)
+    bias = torch.randn(experts, device=DEVICE).round() / 8 if is_biased else None
+    router = create_fused_moe_router(global_num_experts=experts, e_score_correction_bias=bias, **options)
+    logits = 3 * torch.randn((8192, experts), device=DEVICE)
+    logits = torch.cat([logits, logits.round(), 40 * logits]).to(dtype)
+    theirs = router.select_experts(logits, logits)
+    router.routing = router.described()
+    return router.routing is not None, theirs, router.select_experts(logits, logits)
+
+
+def report(root):
+    jobs = {name: functools.partial(_block, root, name) for name in BLOCKS}
+    if DEVICE == "cuda":
+        jobs |= {"lora": functools.partial(_with_lora, root), "linear": functools.partial(_linear, root)}
+        jobs |= {("router", name): functools.partial(_both_routers, *of) for name, of in ROUTERS.items()}
+    found = {}
+    for name, job in jobs.items():
+        try:
+            found[name] = job()
+        except Exception:  # One that fails should not hide the others' results.
+            traceback.print_exc()
+    return found
