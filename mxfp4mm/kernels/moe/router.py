@@ -59,7 +59,6 @@ class Routing:
 class _Sizes(Routing):
     members: int = 0  # of a group
     shape: tuple[int, int] = (0, 0)  # groups and members, as powers of two
-    rounds: bool = True
     places: int = 0  # top_k, as a power of two
 
 
@@ -112,14 +111,8 @@ def route_kernel(
     ordered = tl.where(exists, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), -(2**31))
     SIZE: tl.constexpr = R.shape[0] * R.shape[1]
     place = tl.arange(0, R.places)
-    if R.rounds:
-        left, index, best = tl.reshape(ordered, (SIZE,)), tl.arange(0, SIZE), tl.zeros((R.places,), tl.int32)
-        for turn in tl.static_range(R.top_k):
-            first = tl.min(tl.where(left == tl.max(left), index, SIZE))
-            left, best = tl.where(index == first, -(2**31), left), tl.where(place == turn, first, best)
-    else:
-        keys = (ordered.to(tl.int64) << 32) + (SIZE - 1 - (group * R.shape[1] + member))
-        best = SIZE - 1 - tl.topk(tl.reshape(keys, (SIZE,)), R.places).to(tl.int32)
+    keys = (ordered.to(tl.int64) << 32) + (SIZE - 1 - (group * R.shape[1] + member))
+    best = SIZE - 1 - tl.topk(tl.reshape(keys, (SIZE,)), R.places).to(tl.int32)
     chosen = tl.where(place < R.top_k, tl.gather(tl.reshape(scores, (SIZE,)), best, 0), 0.0)
     if R.renormalize:
         chosen = tl.div_rn(chosen, tl.where(tl.sum(chosen) > 0, tl.sum(chosen), 1.0))
@@ -130,15 +123,13 @@ def route_kernel(
     tl.store(weights + token * R.top_k + place, chosen * R.scale, place < R.top_k)
 
 
-def routing_launcher(
-    routing: Routing, tokens: int, experts: int, types: tuple, pdl: bool, warps: int = 0, rounds: bool = True
-) -> Start:
+def routing_launcher(routing: Routing, tokens: int, experts: int, types: tuple, pdl: bool) -> Start:
     """`types` are those of the logits, the bias, the padding and the ids."""
     groups = routing.groups or 1
     shape = power_of_two(groups, 1, MOST_ROUTED), power_of_two(experts // groups, 32 if groups == 1 else 2, MOST_ROUTED)
     places = power_of_two(routing.top_k, 2, MOST_ROUTED)
-    sizes = _Sizes(**vars(routing), members=experts // groups, shape=shape, places=places, rounds=rounds)
-    warps = warps or min(max(shape[0] * shape[1] // 256, 1), 8)
+    sizes = _Sizes(**vars(routing), members=experts // groups, shape=shape, places=places)
+    warps = min(max(shape[0] * shape[1] // 128, 1), 8)
     return launcher(route_kernel, tokens, (*types, torch.float32), (), (as_constants(sizes),), pdl, warps)
 
 

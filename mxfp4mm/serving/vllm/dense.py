@@ -27,7 +27,7 @@ def _take(ledger: Ledger, layer: Any, ours: Mxfp4mmDenseMethod, warm: Warmer) ->
     is_plain = type(layer.quant_method) is UnquantizedLinearMethod and getattr(layer, "out_dtype", None) is None
     if is_plain and gains(layer.weight):
         layer.quant_method = ours
-        ledger.report.taken[f"in 16 bits, up to {MOST_DENSE_ROWS} tokens"][name_of(layer)] += 1
+        ledger.report.taken["with their 16-bit weights, at small batches"][name_of(layer)] += 1
         warm(
             name_of(layer),
             layer.weight.device,

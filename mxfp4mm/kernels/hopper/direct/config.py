@@ -29,40 +29,55 @@ class HopperDirect:
     def kernel(self, problem: Problem) -> Hashable:
         return self, problem.k
 
-    def plan(self, problem: Problem, is_packed: bool = True) -> Plan:
+    def plan(self, problem: Problem, is_packed: bool = True, upcoming_bytes: int = 0) -> Plan:
         """Weights that are not packed are row-major, in A's type, and come without scales."""
         n = problem.n
         require_config(
             self,
             block_m=(is_power_of_two(self.block_m, 8), "a power of two from 8"),
             block_n=(
-                self.block_n in (8, 24, 40, 48) or (is_power_of_two(self.block_n, 16) and n % self.block_n == 0),
-                f"8, 24, 40, 48, or a power of two from 16 that divides N={n}",
+                self.block_n in (8, 40, 48) or (is_power_of_two(self.block_n, 16) and n % self.block_n == 0),
+                f"8, 40, 48, or a power of two from 16 that divides N={n}",
             ),
             warps=(self.warps in (1, 2, 4, 8, 16, 32), "a power of two up to 32"),
             activation_bits=(problem.activation_bits != 8, "4 or 16"),
         )
         first_panel = 1 << self.block_n.bit_length() - 1
-        ahead = cdiv((32 if is_packed else 8) * self.prefetch_kib, self.block_n * self.warps)
+        ahead = cdiv(32 * self.prefetch_kib, self.block_n * self.warps)
         layer, registers = problem.layer, register_limit(self.warps, self.ctas)
         sizes = as_constants(
             Sizes(layer.k, layer.bits, layer.fp16, self.block_m, self.block_n, first_panel, ahead, self.pdl, registers)
         )
+        share = upcoming_bytes // cdiv(n, self.block_n) // 128 * 128
         scale_type = torch.uint8 if is_packed else None
         start = compile_launcher(
             direct_kernel,
             grid_for(problem, self.block_m, self.block_n),
-            (torch.int32, torch.int32, scale_type, problem.bias_type, problem.dtype, problem.m, problem.width),
+            (
+                torch.int32,
+                torch.int32,
+                scale_type,
+                problem.bias_type,
+                problem.dtype,
+                torch.uint8 if upcoming_bytes else None,
+                share,
+                problem.m,
+                problem.width,
+            ),
             (sizes,),
             num_warps=self.warps,
             maxnreg=registers,
             launch_pdl=self.pdl,
         )
-        new_out, rest = allocator(problem.m, problem.width, problem.dtype), (problem.m, problem.width, sizes)
+        new_out, rest = allocator(problem.m, problem.width, problem.dtype), (share, problem.m, problem.width, sizes)
 
-        def run(a: Tensor, codes: Tensor, scales: Tensor | None, bias: Tensor | None = None) -> Tensor:
+        def run(
+            a: Tensor, codes: Tensor, scales: Tensor | None, bias: Tensor | None = None, upcoming: Tensor | None = None
+        ) -> Tensor:
             out = new_out()
-            start(a.data_ptr(), codes.data_ptr(), address(scales), address(bias), out.data_ptr(), *rest)
+            start(
+                a.data_ptr(), codes.data_ptr(), address(scales), address(bias), out.data_ptr(), address(upcoming), *rest
+            )
             return out
 
         return Plan(str(self), run)

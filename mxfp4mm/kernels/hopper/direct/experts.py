@@ -12,7 +12,7 @@ from ...common.rows import Form
 from ...moe.epilogue import finish, load_ending
 from ...moe.launch import Start, precompiled
 from ...moe.problem import Mixture, Projection
-from ...moe.tiles import RowTile, choice_of, row_of_a, row_tile
+from ...moe.tiles import RowTile, row_of_a, row_tile
 from ..common.handover import await_tile, report_columns
 from ..common.pdl import await_earlier_launches, let_next_launch_start, prefetch
 from ..common.ptx import block_barrier, thread_number, warp_number
@@ -30,7 +30,6 @@ from .mainloop import (
 
 @dataclasses.dataclass(frozen=True)
 class _Sizes(Projection):
-    block_m: int
     block_n: int
     registers: int
     unrolled: int  # the most steps that go without a loop
@@ -38,11 +37,8 @@ class _Sizes(Projection):
     prefetching: int  # the first CTAs, which ask for their weights before they wait
     loops: bool  # whether there may be more row tiles than the grid has
     by_lanes: bool = True
-
-
-@compile_time
-def _with_height(sizes: _Sizes, block_m: int) -> _Sizes:
-    return type(sizes)(**vars(sizes) | {"block_m": tl.constexpr(block_m)})
+    block_m: int = 8
+    bulk: bool = False
 
 
 @compile_time
@@ -97,16 +93,6 @@ def _result_indices(D: tl.constexpr) -> tl.tuple:
 
 
 @gluon_jit
-def _own_rows(D: tl.constexpr) -> tl.tensor:
-    """Those whose choices a thread needs: to gather A in the up multiply, and to write in the down."""
-    if D.gate is None:
-        rows = _result_indices(D)[0]
-    else:
-        rows = own_place()[0].to(gl.int32) + 8 * own_indices(D.block_m // 8, 8)[0]
-    return rows
-
-
-@gluon_jit
 def _multiply_tile(
     tensors: _Tensors,
     bias: tl.tensor,
@@ -127,8 +113,13 @@ def _multiply_tile(
     words += (rows >> 4).to(gl.int64) * (2 * D.k) + ((rows & 15) * 4 + word)
     rows = _b_rows(first_of_b, r, own_indices(D.block_n // 8, 1)[0], D)
     scale_bytes = scales + scale_offset(0, quarter // 2, D.k) + scale_offset(rows.to(gl.int64), 0, D.k)
-    eighth, pair = own_indices(D.block_m // 8, 8)
-    pairs = a + 8 * quarter + row_of_a(choice, tile, r.to(gl.int32) + 8 * eighth, D) * (D.k // 2) + pair
+    pairs = a + 8 * quarter + row_of_a(choice, tile, r.to(gl.int32), D) * (D.k // 2) + own_indices(1, 8)[1]
+    if D.bulk:
+        for turn in gl.static_range(0, D.block_n // 16, gl.num_warps()):
+            strip = turn + warp_number()
+            first = _b_rows(first_of_b, 0, strip if D.gate is not None and not D.interleaved else 2 * strip, D)
+            prefetch(codes + (first >> 4) * (2 * D.k), 8 * D.k, strip < D.block_n // 16)
+            prefetch(scales + scale_offset(first >> 5 << 5, 0, D.k), (D.k + 255) // 256 * 256, strip < D.block_n // 16)
     source, steps, strips = Operands(pairs, (words,), (scale_bytes,)), own_steps(D.k), ()
     if D.ahead > 0:
         warp = warp_number()
@@ -162,20 +153,13 @@ def _work_on(
     handed: tl.tensor,
     D: tl.constexpr,
 ) -> tl.tensor:
-    """Whether row tile `number` had rows. It is multiplied at the least height that holds them."""
-    if order is None:
-        choice = number + 0 * _own_rows(D)
-    elif D.block_m == 8:  # Loaded beside the tile, and not after it: a CTA is too brief for two trips to memory.
-        choice = gl.load(order + 8 * number + _own_rows(D), volatile=True)
+    """Whether row tile `number` had rows."""
+    # The choice is loaded beside the tile, and not after it: a CTA is too brief for two trips to memory.
+    own_row = _result_indices(D)[0] if D.gate is None else own_place()[0].to(gl.int32)
+    choice = number + 0 * own_row if order is None else gl.load(order + 8 * number + own_row, volatile=True)
     tile = row_tile(ids, table, number, D.experts)
     if tile.rows > 0:
-        if D.block_m == 8:
-            _multiply_tile(tensors, bias, weights, tile, choice, first_column, D)
-        for doubled in gl.static_range(3):
-            if D.block_m > 8 and 8 << doubled <= D.block_m:  # noqa: SIM102
-                if (tile.rows <= 8 << doubled) & (tile.rows > (4 << doubled if doubled else 0)):
-                    own = choice_of(order, tile, _own_rows(_with_height(D, 8 << doubled)))
-                    _multiply_tile(tensors, bias, weights, tile, own, first_column, _with_height(D, 8 << doubled))
+        _multiply_tile(tensors, bias, weights, tile, choice, first_column, D)
         if D.gate is not None and table is not None and number < handed:
             block_barrier()
             report_columns(table, number, D.block_n // 2, thread_number())
@@ -230,6 +214,7 @@ class HopperDirectExperts:
     unrolled: int = 24  # the most steps that go without a loop
     ahead: int = 0  # steps whose weights are on their way to L2
     prefetch_kib: int = 0  # of its weights that an unsorted down multiply asks for while the up multiply ends
+    bulk: bool = False
     loops: bool = False  # Its grid then holds the likely row tiles, and not the most.
 
     def form(self, projection: Projection) -> Form | None:
@@ -238,7 +223,7 @@ class HopperDirectExperts:
     def launcher(self, mixture: Mixture, projection: Projection, block_m: int, handed: int) -> Start:
         require_config(
             self,
-            block_m=(block_m in (1, 8, 16, 32), "1, 8, 16 or 32"),
+            block_m=(block_m in (1, 8), "1 or 8"),
             loops=(block_m > 1 or not self.loops, "False without a sort"),
         )
         p = dataclasses.replace(projection, bits=16, fp16=projection.fp16 and projection.bits == 16)
@@ -246,7 +231,7 @@ class HopperDirectExperts:
         follows_up = block_m == 1 and p.gate is None and projection.bits == 16
         sizes = _Sizes(
             **vars(p),
-            block_m=max(block_m, 8),
+            bulk=self.bulk,
             block_n=self.block_n,
             registers=registers,
             unrolled=self.unrolled,

@@ -60,30 +60,21 @@ def _packed_panel(
 
 @gluon_jit
 def _dense_panel(
-    pairs: tl.tensor,
-    first: tl.tensor,
-    own: tl.tensor,
-    width: tl.tensor,
-    warp: tl.tensor,
-    COLUMNS: tl.constexpr,
-    D: tl.constexpr,
+    pairs: tl.tensor, first: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr, K: tl.constexpr
 ) -> tl.tensor:
-    """The addresses of this thread's first pairs of row-major 16-bit weights. The warps prefetch a row each in turn."""
-    for turn in gl.static_range(0, COLUMNS if D.ahead > 0 else 0, gl.num_warps()):
-        wanted = (turn + warp < COLUMNS) & (first + turn + warp < width)
-        prefetch(pairs + (first + turn + warp) * (D.k // 2), min(128 * gl.num_warps() * D.ahead, 2 * D.k), wanted)
-    eighth, pair = own_indices(COLUMNS // 8, 8)
-    row = gl.minimum(first + own_place()[0] + 8 * eighth, width - 1)
-    return pairs + own + row * (D.k // 2) + ((pair & 3) + 4 * (pair & 4))
+    """The addresses of this thread's rows of row-major 16-bit weights."""
+    return pairs + gl.minimum(first + own_place()[0] + 8 * own_indices(COLUMNS // 8, 8)[0], width - 1) * (K // 2)
 
 
-@gluon_jit(do_not_specialize=["m"])
+@gluon_jit(do_not_specialize=["m", "upcoming_bytes"])
 def direct_kernel(
     a: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    upcoming: tl.tensor,
+    upcoming_bytes: tl.tensor,
     m: tl.tensor,
     width: tl.tensor,
     D: tl.constexpr,
@@ -109,6 +100,8 @@ def direct_kernel(
     if scales is None:  # Four lanes read 64 bytes together.
         pair = (pair & 3) + 4 * (pair & 4)
         own = quarter // 4 * 32 + quarter % 4 * 4
+        own_pair = own_indices(D.first_panel // 8, 8)[1]
+        own_pair = (own_pair & 3) + 4 * (own_pair & 4)
     else:
         own = 8 * quarter
     strips, words, scale_bytes = (), (), ()  # type: tuple, tuple, tuple
@@ -116,7 +109,7 @@ def direct_kernel(
         first = gl.minimum(tiles[panel].first_column, width - 1 & -PANELS[panel]) if panel else tile.first_column
         first = first.to(gl.uint32).to(gl.int64)
         if scales is None:
-            words += (_dense_panel(codes, first, own, width, warp, PANELS[panel], D),)
+            words += (_dense_panel(codes + own, first, width, PANELS[panel], K) + own_pair,)
         else:
             strip, own_words, own_scales = _packed_panel(codes, scales, first, warp, PANELS[panel], D)
             strips, words, scale_bytes = strips + (strip,), words + (own_words,), scale_bytes + (own_scales,)
@@ -133,6 +126,8 @@ def direct_kernel(
         let_next_launch_start()
     # The cheaper arithmetic is tried first. A CTA that met a large value writes its tile again.
     slices, large = direct_mainloop(source, strips, bias, tiles, steps, D, True)
+    if upcoming is not None:
+        prefetch(upcoming + gl.program_id(1) * upcoming_bytes, upcoming_bytes, warp_number() == 0)
     _store_panels(out, slices, tiles)
     if scales is not None and needs_general_decoder(large, D):
         _store_panels(out, direct_mainloop(source, strips, bias, tiles, steps, D, False)[0], tiles)

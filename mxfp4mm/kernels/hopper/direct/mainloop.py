@@ -245,7 +245,7 @@ def direct_mainloop(
     warp = warp_number() if D.ahead > 0 else 0
     SHARED_STEPS: tl.constexpr = D.k // (64 * gl.num_warps())  # Only some warps have a step after these.
     STEPS: tl.constexpr = (D.k + 64 * gl.num_warps() - 1) // (64 * gl.num_warps())
-    ROLLING: tl.constexpr = SMALL and not DENSE and D.ahead > 0 and D.ahead < STEPS
+    ROLLING: tl.constexpr = SMALL and D.ahead > 0 and D.ahead < STEPS
     HELD: tl.constexpr = D.block_m + (8 if DENSE else 3) * D.block_n // 8  # registers for a step
     AHEAD: tl.constexpr = 2 if _ADDRESS_REGISTERS + 3 * HELD + D.block_m * D.block_n // 32 <= D.registers else 1
     # Inside a loop ptxas waits for all loads at once. So a short K is unrolled, if the registers allow.

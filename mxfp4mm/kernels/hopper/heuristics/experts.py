@@ -9,8 +9,10 @@ from ..direct import HopperDirectExperts
 from ..grouped import BUDGETS, HopperGrouped
 
 _SORT_BYTES = 8e6  # of weights, which take as long to read as a few choices take to sort
-_DIRECT_BYTES = 830e6  # Below these, the grouped kernel's last items leave the card idle for too much of its time.
-_SHARED_DIRECT_BYTES = 600e6  # The same from two choices an expert, where uneven routing has some read twice.
+_DIRECT_BYTES = (
+    830e6  # Below these, the 8-bit grouped kernel's last items leave the card idle for too much of its time.
+)
+_SHARED_DIRECT_BYTES = 600e6  # With 16 bits, from three choices an expert, where uneven routing has some read twice.
 # Rows of B that the card's CTAs hold at once. The down multiply can start on as many weights before those are done.
 _DIRECT_ROWS, _GROUPED_ROWS = 32768, 50688
 _HANDOVER_TOKENS = 2048  # Longer batches gain under 1%, and would keep their copy of the tokens for it.
@@ -34,7 +36,7 @@ def choose_experts(mixture: Mixture) -> Config:
     rows, projections = mixture.rows_per_expert, (mixture.up, mixture.down)
     all_bytes = mixture.experts * sum(p.n * p.k for p in projections) * 17 / 32
     chosen = -math.expm1(mixture.tokens * math.log1p(-min(mixture.top_k / mixture.all_experts, 0.999)))
-    direct_bytes = _SHARED_DIRECT_BYTES if rows > 2 and mixture.activation_bits == 16 else _DIRECT_BYTES
+    direct_bytes = _DIRECT_BYTES if mixture.activation_bits == 8 else _SHARED_DIRECT_BYTES if rows > 3 else math.inf
     if rows <= 4 and chosen * all_bytes <= direct_bytes:
         are_read_twice = mixture.tokens > 1 and (rows - chosen) * all_bytes > _SORT_BYTES
         is_sorted = are_read_twice or mixture.capacity > 0
