@@ -90,7 +90,7 @@ ANY_LAYER = [
 ]
 EXPERTS = [
     *ANY_LAYER,
-    _hopper_experts("hopper-unsorted", 1, HopperDirectExperts(warps=2, ctas=8, prefetch_kib=8)),
+    _hopper_experts("hopper-unsorted", 1, HopperDirectExperts(warps=2, ctas=8)),
     _hopper_experts("hopper-sorted", 8, HopperDirectExperts(warps=1, ctas=16)),
     _hopper_experts("hopper-looping", 8, HopperDirectExperts(warps=2, ctas=8, loops=True)),
     _hopper_experts("hopper-short", 48, HopperGrouped(2, 2)),

@@ -112,7 +112,8 @@ def _both_routers(experts, dtype, is_biased, options):
     logits = torch.cat([logits, logits.round(), 40 * logits]).to(dtype)
     theirs = router.select_experts(logits, logits)
     router.routing = router.described()
-    return router.routing is not None, theirs, router.select_experts(logits, logits)
+    ours = [router.select_experts(some, some) for some in logits.split(256)]
+    return router.routing is not None, theirs, [torch.cat(parts) for parts in zip(*ours, strict=True)]
 
 
 def report(root):

@@ -14,6 +14,8 @@ from ...kernels.dispatch import has_hopper_kernels
 from ...kernels.moe.router import Routing, route
 from .report import Ledger
 
+MOST_TOKENS = 256  # Our kernel spends more threads on a token, which only pays while the card has room.
+
 
 class _Routing:
     """Comes before one of vLLM's routers among a class's bases."""
@@ -38,6 +40,7 @@ class _Routing:
         routing, bias = self.routing, getattr(self, "e_score_correction_bias", None)
         if (
             routing is None
+            or len(router_logits) > MOST_TOKENS
             or routing.fault(router_logits.shape[1])
             or (routing.groups and {router_logits.dtype, bias.dtype} != {torch.float32})  # vLLM rounds those scores.
             or not has_hopper_kernels(architecture_of(router_logits.device))

@@ -29,7 +29,7 @@ class HopperDirect:
     def kernel(self, problem: Problem) -> Hashable:
         return self, problem.k
 
-    def plan(self, problem: Problem, is_packed: bool = True, upcoming_bytes: int = 0) -> Plan:
+    def plan(self, problem: Problem, is_packed: bool = True) -> Plan:
         """Weights that are not packed are row-major, in A's type, and come without scales."""
         n = problem.n
         require_config(
@@ -48,36 +48,21 @@ class HopperDirect:
         sizes = as_constants(
             Sizes(layer.k, layer.bits, layer.fp16, self.block_m, self.block_n, first_panel, ahead, self.pdl, registers)
         )
-        share = upcoming_bytes // cdiv(n, self.block_n) // 128 * 128
         scale_type = torch.uint8 if is_packed else None
         start = compile_launcher(
             direct_kernel,
             grid_for(problem, self.block_m, self.block_n),
-            (
-                torch.int32,
-                torch.int32,
-                scale_type,
-                problem.bias_type,
-                problem.dtype,
-                torch.uint8 if upcoming_bytes else None,
-                share,
-                problem.m,
-                problem.width,
-            ),
+            (torch.int32, torch.int32, scale_type, problem.bias_type, problem.dtype, problem.m, problem.width),
             (sizes,),
             num_warps=self.warps,
             maxnreg=registers,
             launch_pdl=self.pdl,
         )
-        new_out, rest = allocator(problem.m, problem.width, problem.dtype), (share, problem.m, problem.width, sizes)
+        new_out, rest = allocator(problem.m, problem.width, problem.dtype), (problem.m, problem.width, sizes)
 
-        def run(
-            a: Tensor, codes: Tensor, scales: Tensor | None, bias: Tensor | None = None, upcoming: Tensor | None = None
-        ) -> Tensor:
+        def run(a: Tensor, codes: Tensor, scales: Tensor | None, bias: Tensor | None = None) -> Tensor:
             out = new_out()
-            start(
-                a.data_ptr(), codes.data_ptr(), address(scales), address(bias), out.data_ptr(), address(upcoming), *rest
-            )
+            start(a.data_ptr(), codes.data_ptr(), address(scales), address(bias), out.data_ptr(), *rest)
             return out
 
         return Plan(str(self), run)

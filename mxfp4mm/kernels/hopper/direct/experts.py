@@ -14,8 +14,8 @@ from ...moe.launch import Start, precompiled
 from ...moe.problem import Mixture, Projection
 from ...moe.tiles import RowTile, row_of_a, row_tile
 from ..common.handover import await_tile, report_columns
-from ..common.pdl import await_earlier_launches, let_next_launch_start, prefetch
-from ..common.ptx import block_barrier, thread_number, warp_number
+from ..common.pdl import await_earlier_launches, let_next_launch_start
+from ..common.ptx import block_barrier, thread_number
 from .mainloop import (
     Operands,
     direct_mainloop,
@@ -23,22 +23,20 @@ from .mainloop import (
     own_indices,
     own_place,
     own_steps,
-    prefetch_step,
     register_limit,
 )
+
+BLOCK_N = 32
 
 
 @dataclasses.dataclass(frozen=True)
 class _Sizes(Projection):
-    block_n: int
     registers: int
     unrolled: int  # the most steps that go without a loop
-    ahead: int  # steps of B that are on their way to L2
-    prefetching: int  # the first CTAs, which ask for their weights before they wait
     loops: bool  # whether there may be more row tiles than the grid has
-    by_lanes: bool = True
     block_m: int = 8
-    bulk: bool = False
+    block_n: int = BLOCK_N
+    ahead: int = 0
 
 
 @compile_time
@@ -75,17 +73,6 @@ def _add_warps(slices: tl.tensor, layout: tl.constexpr, D: tl.constexpr) -> tl.t
 
 
 @gluon_jit
-def _prefetch_weights(
-    codes: tl.tensor, scales: tl.tensor, chosen: tl.tensor, first_row: tl.tensor, D: tl.constexpr
-) -> None:
-    """Each of the first warps asks for a strip. The id is only a hint here, since it is read before the wait."""
-    expert, warp = gl.load(chosen, volatile=True).to(gl.int64), warp_number()
-    row, wanted = expert * D.n + first_row + 16 * warp, (expert >= 0) & (expert < D.experts) & (warp < D.block_n // 16)
-    prefetch(codes + row * (D.k // 8), 8 * D.k, wanted)
-    prefetch(scales + scale_offset(row & -32, 0, D.k), (D.k + 255) // 256 * 256, wanted)
-
-
-@gluon_jit
 def _result_indices(D: tl.constexpr) -> tl.tuple:
     """The rows and the columns of a tile that a thread finishes."""
     summed: tl.constexpr = gl.SliceLayout(0, _slices_layout(D, gl.num_warps()))
@@ -114,29 +101,13 @@ def _multiply_tile(
     rows = _b_rows(first_of_b, r, own_indices(D.block_n // 8, 1)[0], D)
     scale_bytes = scales + scale_offset(0, quarter // 2, D.k) + scale_offset(rows.to(gl.int64), 0, D.k)
     pairs = a + 8 * quarter + row_of_a(choice, tile, r.to(gl.int32), D) * (D.k // 2) + own_indices(1, 8)[1]
-    if D.bulk:
-        for turn in gl.static_range(0, D.block_n // 16, gl.num_warps()):
-            strip = turn + warp_number()
-            first = _b_rows(first_of_b, 0, strip if D.gate is not None and not D.interleaved else 2 * strip, D)
-            prefetch(codes + (first >> 4) * (2 * D.k), 8 * D.k, strip < D.block_n // 16)
-            prefetch(scales + scale_offset(first >> 5 << 5, 0, D.k), (D.k + 255) // 256 * 256, strip < D.block_n // 16)
-    source, steps, strips = Operands(pairs, (words,), (scale_bytes,)), own_steps(D.k), ()
-    if D.ahead > 0:
-        warp = warp_number()
-        for turn in gl.static_range(0, 2, gl.num_warps()):  # The first and the last row have all scale blocks.
-            block = _b_rows(first_of_b, 0, (turn + warp) * (D.block_n // 8 - 1), D) >> 5 << 5
-            prefetch(scales + scale_offset(block, 0, D.k), (D.k + 255) // 256 * 256, turn + warp < 2)
-        for first in gl.static_range(0, D.block_n // 8, 4):  # Each lane takes one of the warp's sectors.
-            own = _b_rows(first_of_b, r, first + (r & 1) * 2 + (quarter & 1), D)
-            strips += (codes + quarter // 2 * 64 + (own >> 4).to(gl.int64) * (2 * D.k) + (own & 15) * 4,)
-        for step in gl.static_range(2, D.ahead):
-            prefetch_step(strips, source, step, steps, warp, D)
+    source, steps = Operands(pairs, (words,), (scale_bytes,)), own_steps(D.k)
     row, column = _result_indices(D)
     ending = load_ending(bias, weights, choice, tile, row, first_column + column, D)
 
-    slices, large = direct_mainloop(source, strips, None, (tile,), steps, D, True)
+    slices, large = direct_mainloop(source, (), None, (tile,), steps, D, True)
     if needs_general_decoder(large, D):
-        slices = direct_mainloop(source, strips, None, (tile,), steps, D, False)[0]
+        slices = direct_mainloop(source, (), None, (tile,), steps, D, False)[0]
     finish(out, _add_warps(slices[0], _slices_layout(D, gl.num_warps()), D), ending, D)
 
 
@@ -187,8 +158,6 @@ def direct_experts_kernel(
     HANDED_TO: tl.constexpr = D.gate is None and table is not None
     number, first_column = gl.program_id(0) // COLUMN_TILES, gl.program_id(0) % COLUMN_TILES * D.block_n
     tensors = _Tensors(a, codes, scales, out)
-    if D.prefetching > 0 and gl.program_id(0) < D.prefetching:
-        _prefetch_weights(codes, scales, ids + number, first_column, D)
     if HANDED_TO:
         await_tile(table, number, handed, D.k)
     else:
@@ -208,13 +177,9 @@ def direct_experts_kernel(
 class HopperDirectExperts:
     """Small CTAs with the shortest start. Rounded activations are multiplied in bf16."""
 
-    block_n: int = 32  # 16, 32 or 64
     warps: int  # that share K
     ctas: int  # that the registers must let share an SM
     unrolled: int = 24  # the most steps that go without a loop
-    ahead: int = 0  # steps whose weights are on their way to L2
-    prefetch_kib: int = 0  # of its weights that an unsorted down multiply asks for while the up multiply ends
-    bulk: bool = False
     loops: bool = False  # Its grid then holds the likely row tiles, and not the most.
 
     def form(self, projection: Projection) -> Form | None:
@@ -228,21 +193,16 @@ class HopperDirectExperts:
         )
         p = dataclasses.replace(projection, bits=16, fp16=projection.fp16 and projection.bits == 16)
         registers, most_tiles = register_limit(self.warps, self.ctas), mixture.most_tiles(block_m)
-        follows_up = block_m == 1 and p.gate is None and projection.bits == 16
         sizes = _Sizes(
             **vars(p),
-            bulk=self.bulk,
-            block_n=self.block_n,
             registers=registers,
             unrolled=self.unrolled,
-            ahead=min(self.ahead, cdiv(p.k, 64 * self.warps)),
-            prefetching=2048 * self.prefetch_kib // (self.block_n * p.k) if follows_up else 0,
             loops=self.loops,
         )
         tiles = mixture.most_tiles(block_m, mixture.likely_choices) if self.loops else most_tiles
         return precompiled(
             direct_experts_kernel,
-            tiles * cdiv(p.columns, self.block_n),
+            tiles * cdiv(p.columns, BLOCK_N),
             (torch.int32, None, torch.int32, torch.uint8, *mixture.pointer_types(p, block_m)),
             (most_tiles, handed),
             (as_constants(sizes),),

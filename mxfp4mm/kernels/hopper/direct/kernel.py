@@ -32,7 +32,6 @@ class Sizes:
     pdl: bool
     registers: int
     unrolled: int = 8
-    by_lanes: bool = False
 
 
 @gluon_jit
@@ -66,15 +65,13 @@ def _dense_panel(
     return pairs + gl.minimum(first + own_place()[0] + 8 * own_indices(COLUMNS // 8, 8)[0], width - 1) * (K // 2)
 
 
-@gluon_jit(do_not_specialize=["m", "upcoming_bytes"])
+@gluon_jit(do_not_specialize=["m"])
 def direct_kernel(
     a: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
-    upcoming: tl.tensor,
-    upcoming_bytes: tl.tensor,
     m: tl.tensor,
     width: tl.tensor,
     D: tl.constexpr,
@@ -126,8 +123,6 @@ def direct_kernel(
         let_next_launch_start()
     # The cheaper arithmetic is tried first. A CTA that met a large value writes its tile again.
     slices, large = direct_mainloop(source, strips, bias, tiles, steps, D, True)
-    if upcoming is not None:
-        prefetch(upcoming + gl.program_id(1) * upcoming_bytes, upcoming_bytes, warp_number() == 0)
     _store_panels(out, slices, tiles)
     if scales is not None and needs_general_decoder(large, D):
         _store_panels(out, direct_mainloop(source, strips, bias, tiles, steps, D, False)[0], tiles)

@@ -121,22 +121,6 @@ def _prefetch_panel(
 
 
 @gluon_jit
-def prefetch_step(
-    strips: tl.tuple, source: Operands, step: tl.tensor, steps: tl.tensor, warp: tl.tensor, D: tl.constexpr
-) -> None:
-    if D.by_lanes:
-        for i in gl.static_range(len(strips)):
-            ptx("prefetch.global.L2 [$1];", (strips[i] + _own_step(step, steps, D) * (128 * gl.num_warps()),))
-    else:
-        prefetch_steps(strips, source, step, 1, warp, D)
-
-
-@gluon_jit
-def _own_step(step: tl.tensor, steps: tl.tensor, D: tl.constexpr) -> tl.tensor:
-    return gl.where(step < D.k // (64 * gl.num_warps()), step, gl.maximum(steps - 1, 0))
-
-
-@gluon_jit
 def _add_product(weights: tl.tensor, a: tl.tensor, total: tl.tensor) -> tl.tensor:
     """`weights` are [warp, column, k], and `a` is [warp, k, row]. Eight columns leave half of each MMA empty."""
     if weights.shape[1] == 8:
@@ -255,7 +239,7 @@ def direct_mainloop(
             if step < STEPS:
                 queued += (_load_direct(source, step if step < STEPS - 1 else steps - 1, D.k),)
             if ROLLING and step + D.ahead < STEPS:
-                prefetch_step(strips, source, step + D.ahead, steps, warp, D)
+                prefetch_steps(strips, source, step + D.ahead, 1, warp, D)
             # Every tile has rows. Where registers are short, that branch keeps ptxas from loading further ahead.
             if step >= AHEAD and (step - AHEAD < SHARED_STEPS or steps == STEPS) and (AHEAD == 2 or tile.rows > -step):
                 total, large = _multiply_step(queued[step - AHEAD], total, large, D, SMALL)
@@ -264,7 +248,7 @@ def direct_mainloop(
         for step in range(1, steps):
             following = _load_direct(source, step, D.k)
             if ROLLING:
-                prefetch_step(strips, source, step - 1 + D.ahead, steps, warp, D)
+                prefetch_steps(strips, source, step - 1 + D.ahead, 1, warp, D)
             total, large = _multiply_step(loaded, total, large, D, SMALL)
             loaded = following
         total, large = _multiply_step(loaded, total, large, D, SMALL)

@@ -1,13 +1,15 @@
-"""Which kernels and tiles serve a layer of experts. The limits are from timings on an H100."""
+"""Which kernels and tiles serve a layer of experts. The limits are from timings on an H100 and an H200."""
 
 import math
 
 from ...common.base import cdiv
 from ...moe.plan import Config
 from ...moe.problem import Mixture, Projection
-from ..direct import HopperDirectExperts
+from ..common.launch import sm_count
+from ..direct.experts import BLOCK_N, HopperDirectExperts
 from ..grouped import BUDGETS, HopperGrouped
 
+_SM_WARPS = 16  # of the direct kernel, which its registers allow
 _SORT_BYTES = 8e6  # of weights, which take as long to read as a few choices take to sort
 _DIRECT_BYTES = (
     830e6  # Below these, the 8-bit grouped kernel's last items leave the card idle for too much of its time.
@@ -18,18 +20,24 @@ _DIRECT_ROWS, _GROUPED_ROWS = 32768, 50688
 _HANDOVER_TOKENS = 2048  # Longer batches gain under 1%, and would keep their copy of the tokens for it.
 
 
-def _direct(projection: Projection, is_sorted: bool, loops: bool) -> HopperDirectExperts:
+def _direct(mixture: Mixture, projection: Projection, is_sorted: bool, loops: bool) -> HopperDirectExperts:
     """Few CTAs need more warps each. Many are better off with the fewest warps whose loop can be unrolled."""
-    if projection.k <= 1024:
-        warps = 1 if is_sorted and projection.k <= 512 else 2
-        return HopperDirectExperts(warps=warps, ctas=16 // warps, unrolled=8, loops=loops)
-    if projection.fp16 and projection.bits == 16:  # Its decoder leaves no registers for a long unrolled loop.
-        warps = 4 if is_sorted and projection.k % 512 else 8
-        return HopperDirectExperts(warps=warps, ctas=16 // warps, unrolled=8, loops=loops)
-    # A down multiply that is handed its tiles starts staggered, so only brief CTAs keep its last wave short.
-    longest_for_two = 2048 if projection.gate is None and projection.bits == 16 else 3072
-    warps = 8 if not is_sorted or projection.k > 4096 else 4 if projection.k > longest_for_two else 2
-    return HopperDirectExperts(warps=warps, ctas=16 // warps, prefetch_kib=8192, loops=loops)
+    k, is_fp16 = projection.k, projection.fp16 and projection.bits == 16
+    if k <= 1024:
+        warps = 1 if is_sorted and k <= 512 else 2
+    elif is_fp16:
+        warps = 4 if is_sorted and k % 512 else 8
+    elif is_sorted or projection.gate:
+        # A down multiply that is handed its tiles starts staggered, so only brief CTAs keep its last wave short.
+        longest_for_two = 2048 if projection.gate is None and projection.bits == 16 else 3072
+        warps = 8 if k > 4096 else 4 if k > longest_for_two else 2
+        ctas = mixture.likely_choices * projection.columns // BLOCK_N
+        while not is_sorted and warps < 8 and 2 * warps * ctas <= _SM_WARPS * sm_count():
+            warps *= 2
+    else:
+        warps = 8
+    unrolled = 8 if is_fp16 else 24  # fp16's decoder leaves no registers for a long unrolled loop.
+    return HopperDirectExperts(warps=warps, ctas=_SM_WARPS // warps, unrolled=unrolled, loops=loops)
 
 
 def choose_experts(mixture: Mixture) -> Config:
@@ -41,7 +49,7 @@ def choose_experts(mixture: Mixture) -> Config:
         are_read_twice = mixture.tokens > 1 and (rows - chosen) * all_bytes > _SORT_BYTES
         is_sorted = are_read_twice or mixture.capacity > 0
         loops = is_sorted and (mixture.capacity > 0 or mixture.experts < mixture.all_experts)
-        up, down = (_direct(p, is_sorted, loops) for p in projections)
+        up, down = (_direct(mixture, p, is_sorted, loops) for p in projections)
         return Config(8 if is_sorted else 1, up, down, pdl=True, handed=cdiv(_DIRECT_ROWS, mixture.inner))
     ctas = 2 if rows <= 32 else 1
     grouped_up, grouped_down = (HopperGrouped(rounds=cdiv(1024, p.k), ctas=ctas) for p in projections)
