@@ -1,6 +1,7 @@
 """A whole layer of experts inside vLLM, its top-k included, on our kernels and on vLLM's: µs in a CUDA graph."""
 
 import argparse
+import contextlib
 import functools
 import statistics
 import tempfile
@@ -25,15 +26,16 @@ class Layer(NamedTuple):
     inner: int
     activation: str = "silu"
     limit: float | None = None
+    scoring: str = "softmax"  # The others have fp32 logits and a correction bias.
 
 
 LAYERS = {
     "gpt-oss-20b": Layer(32, 4, 2880, 2880, "swigluoai"),
     "gpt-oss-120b": Layer(128, 4, 2880, 2880, "swigluoai"),
-    "DeepSeek-V4-Flash/4": Layer(256, 6, 4096, 512, limit=10.0),
-    "Kimi-K3/8": Layer(896, 16, 3584, 384),  # triton_kernels lacks its gate.
+    "DeepSeek-V4-Flash/4": Layer(256, 6, 4096, 512, limit=10.0, scoring="sqrtsoftplus"),
+    "Kimi-K3/8": Layer(896, 16, 3584, 384, "situ", scoring="sigmoid"),
 }
-PEERS = {"mxfp4mm": ("triton", "humming"), "mxfp4mm-8": ("humming-8",)}
+PEERS = {"mxfp4mm": ("triton", "humming", "marlin"), "mxfp4mm-8": ("humming-8",)}
 _COMPARED_TOKENS = 128
 
 
@@ -43,7 +45,7 @@ def _layer(text: str) -> Layer:
     fields = text.split(",")
     if len(fields) not in (4, 5) or not all(field.isdecimal() and int(field) for field in fields[:4]):
         raise argparse.ArgumentTypeError(f"{text!r} is neither one of {list(LAYERS)} nor E,K,H,I[,ACTIVATION]")
-    return Layer._make([*map(int, fields[:4]), *(fields[4:] or ["silu"]), None])
+    return Layer._make([*map(int, fields[:4]), *(fields[4:] or ["silu"]), None, "softmax"])
 
 
 def _fill(experts: Any, shape: Layer, device: str) -> None:
@@ -58,7 +60,8 @@ def _fill(experts: Any, shape: Layer, device: str) -> None:
                 parameter.data.unflatten(1, (halves, -1))[tuple(map(slice, source.shape))] = source
 
 
-def build(shape: Layer, backend: str, most_tokens: int, device: str = "cuda") -> Callable[[Tensor, Tensor], Tensor]:
+def build(shape: Layer, backend: str, most_tokens: int, device: str = "cuda") -> tuple[Any, Callable]:
+    """vLLM's layer, and the context that a call of so many tokens needs."""
     from vllm import config, distributed, forward_context, plugins
     from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
     from vllm.model_executor.layers.quantization import get_quantization_config
@@ -81,18 +84,23 @@ def build(shape: Layer, backend: str, most_tokens: int, device: str = "cuda") ->
                 activation=shape.activation,
                 has_bias=is_gpt_oss,
                 swiglu_limit=shape.limit,
+                scoring_func=shape.scoring,
+                e_score_correction_bias=None if shape.scoring == "softmax" else torch.zeros(shape.experts),
                 **{"activation_situ_beta": 4.0, "activation_situ_linear_beta": 25.0}
                 if shape.activation == "situ"
                 else {},
             )
         _fill(layer.routed_experts, shape, device)
-        layer.routed_experts.quant_method.process_weights_after_loading(layer.routed_experts)
+        for module in layer.modules():
+            if method := vars(module).get("quant_method"):
+                method.process_weights_after_loading(module)
 
-    def call(x: Tensor, logits: Tensor) -> Tensor:
-        with config.set_current_vllm_config(settings), forward_context.set_forward_context(None, settings, len(x)):
-            return layer(x, logits)[:, : shape.hidden]
+    @contextlib.contextmanager
+    def context(tokens: int) -> Iterator[None]:
+        with config.set_current_vllm_config(settings), forward_context.set_forward_context(None, settings, tokens):
+            yield
 
-    return call
+    return layer, context
 
 
 def _inputs(shape: Layer, tokens: int, skewed: bool) -> list[tuple[Tensor, Tensor]]:
@@ -101,11 +109,16 @@ def _inputs(shape: Layer, tokens: int, skewed: bool) -> list[tuple[Tensor, Tenso
     x = 4 * torch.randn((tokens, shape.hidden), device="cuda")
     logits = -torch.empty((16 if tokens < 1024 else 4, tokens, shape.experts), device="cuda").exponential_().log()
     logits[..., : shape.experts // 10] += 2.3 * skewed
-    return [(x.bfloat16(), some) for some in logits.bfloat16()]
+    return [(x.bfloat16(), some) for some in (logits.bfloat16() if shape.scoring == "softmax" else logits)]
 
 
 def _entry(shape: Layer, counts: Sequence[int], skews: Sequence[bool], backend: str) -> Iterator[Any]:
-    call = build(shape, backend, max(*counts, _COMPARED_TOKENS))
+    layer, context = build(shape, backend, max(*counts, _COMPARED_TOKENS))
+
+    def call(x: Tensor, logits: Tensor) -> Tensor:
+        with context(len(x)):
+            return layer(x, logits)[:, : shape.hidden]
+
     for tokens in sorted(counts, reverse=True):
         call(*_inputs(shape, tokens, False)[0])
     output = call(*_inputs(shape, _COMPARED_TOKENS, False)[0]).float().cpu().numpy()
@@ -158,6 +171,7 @@ def main() -> None:
     skews, results = [False, True][: 1 + options.skew], {}  # type: list[bool], dict[str, dict[str, Any]]
     for first in range(0, len(shapes), options.together):
         heat = [(*named, who) for named in shapes[first : first + options.together] for who in options.contenders]
+        heat = [run for run in heat if (run[1].activation, run[2]) != ("situ", "triton")]  # It lacks that gate.
         entries = [(who, functools.partial(_entry, shape, options.tokens, skews)) for _, shape, who in heat]
         for (name, _, who), result in zip(heat, contest.run(entries), strict=True):
             results.setdefault(name, {})[who] = result

@@ -10,10 +10,13 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ..serving.vllm.plugin import SWITCH
+
+OURS, DEFAULT = "mxfp4mm", "default"
 _COMMAND = "vllm.entrypoints.cli.main"
 _HOST = "127.0.0.1"
 _STOP_SECONDS = 15
@@ -45,14 +48,16 @@ class Server(NamedTuple):
         ending = self.log.read_text(errors="replace").splitlines()[-15:]
         return ServerFault("\n".join([f"{what}; its log ends:", *ending]))
 
-    def get(self, path: str) -> bytes:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(self.url + path, timeout=5) as reply:
+    def ask(self, path: str, body: object = None) -> bytes:
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=600) as reply:
             return reply.read()
 
     def await_health(self) -> None:
         while self.process.poll() is None:
             with contextlib.suppress(OSError):
-                self.get("/health")
+                self.ask("/health")
                 return
             time.sleep(0.2)
         raise self.fault(f"the server ended with status {self.process.returncode}")
@@ -69,15 +74,15 @@ def _stop(process: subprocess.Popen) -> None:
 
 
 @contextlib.contextmanager
-def serving(model: str, flags: Sequence[str], environment: Mapping[str, str], log: Path) -> Iterator[Server]:
-    """`vllm serve`, on a free port of the loopback address. It may not be ready yet."""
+def serving(contender: str, model: str, flags: Sequence[str], folder: Path) -> Iterator[Server]:
+    """`vllm serve` on a free loopback port, with OURS, the DEFAULT or a named back end. It may not be ready yet."""
+    flags = flags if contender in (OURS, DEFAULT) else [*flags, "--moe-backend", contender]
+    environment, log = os.environ | {SWITCH: str(int(contender == OURS))}, folder / f"{contender}.log"
     with socket.create_server((_HOST, 0)) as free:
         port = free.getsockname()[1]
     command = [sys.executable, "-m", _COMMAND, "serve", model, *flags, "--host", _HOST, "--port", str(port)]
     with log.open("w") as file:
-        process = subprocess.Popen(
-            command, stdout=file, stderr=file, env={**os.environ, **environment}, start_new_session=True
-        )
+        process = subprocess.Popen(command, stdout=file, stderr=file, env=environment, start_new_session=True)
     try:
         yield Server(process, f"http://{_HOST}:{port}", log)
     finally:
@@ -89,7 +94,7 @@ def prepare_client(log: Path) -> None:
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(descriptor, stream)
-    os.environ.update(MXFP4MM_VLLM="0", no_proxy=_HOST)
+    os.environ.update({SWITCH: "0", "no_proxy": _HOST})
     importlib.import_module("vllm.benchmarks.serve")
 
 

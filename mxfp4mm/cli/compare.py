@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import importlib.metadata
 import importlib.util
 import json
@@ -17,11 +18,10 @@ from tabulate import tabulate
 
 from ..bench import machine, servers
 from ..bench.cases import InputError
-from ..bench.servers import Load, Measured, Server
-from ..serving.vllm.plugin import SWITCH
+from ..bench.servers import DEFAULT, OURS, Load, Measured, Server
 from . import plot
 
-OURS, DEFAULT = "mxfp4mm", "default"
+_FEWEST_REQUESTS = 3
 _FIGURES = ("output tokens a second", "time to first token, ms", "time per output token, ms")
 _OWN_FLAGS = ("--host", "--port", "--uds", "--api-key")
 Results = dict[str, list[Measured]]
@@ -95,14 +95,8 @@ def _results(options: argparse.Namespace, flags: Sequence[str], loads: Sequence[
         for heat in [names] if options.together else [[name] for name in names]:
             with contextlib.ExitStack() as stack:
                 print(f"Starting {', '.join(heat)}", file=sys.stderr)
-                started = {}
-                for name in heat:
-                    own = [] if name in (OURS, DEFAULT) else ["--moe-backend", name]
-                    environment = {SWITCH: "1" if name == OURS else "0"}
-                    log = folder / f"{name}.log"
-                    started[name] = stack.enter_context(
-                        servers.serving(options.model, [*flags, *own], environment, log)
-                    )
+                start = functools.partial(servers.serving, model=options.model, flags=flags, folder=folder)
+                started = {name: stack.enter_context(start(name)) for name in heat}
                 for server in started.values():
                     server.await_health()
                 for name, server in started.items():
@@ -127,7 +121,10 @@ def _print(title: str, loads: Sequence[Load], results: Results) -> None:
 
 def run(options: argparse.Namespace, flags: Sequence[str]) -> int:
     _require_sound(options, flags)
-    loads = [Load(count, count * options.waves, options.input_len, options.output_len) for count in options.concurrency]
+    loads = [
+        Load(count, max(count * options.waves, _FEWEST_REQUESTS), options.input_len, options.output_len)
+        for count in options.concurrency
+    ]
     for ending in (signal.SIGTERM, signal.SIGHUP):  # The servers are then stopped on the way out.
         signal.signal(ending, lambda number, _: sys.exit(128 + number))
     with tempfile.TemporaryDirectory() as temporary:

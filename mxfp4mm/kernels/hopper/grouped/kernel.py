@@ -25,11 +25,11 @@ from .layout import (
     USED_THREADS,
     WARPGROUPS,
     Item,
-    Ring,
     Sizes,
     advance,
     await_item,
     b_row,
+    first_stage,
     free_item,
     item_at,
     rounds_of,
@@ -78,7 +78,7 @@ def _multiply_items(
 ) -> None:
     warpgroup, own_row = warp >> 2, (thread_number() & 127) >> 2
     codes_at, own_steps = warpgroup * SLAB_BYTES + own_codes(M), (sizes.k + 127 - 32 * (thread_number() & 3)) >> 7
-    ring, turn, acc = Ring(gl.to_tensor(0), gl.to_tensor(0)), 0, zero_accumulators(M.tallest)
+    ring, turn, acc = first_stage(shared), 0, zero_accumulators(M.tallest)
     for stage in range(sizes.stages):
         signal(USED + stage, USED_THREADS)
     item = await_item(shared, turn)
@@ -93,8 +93,8 @@ def _multiply_items(
                     biases += (load_expert_bias(bias, item.expert, row, row < sizes.width, sizes.width),)
             windows = (Window(gl.to_tensor(0), gl.to_tensor(0)),) * 2
             for number in range((sizes.k + 127) >> 7):
-                stage = shared + ring.stage * sizes.stage_bytes
-                await_phase(stage + LOADED_AT, ring.lap)
+                stage = ring.at
+                await_phase(stage + LOADED_AT, ring.parity)
                 if 64 * slab < sizes.n:
                     hopper.fence_async_shared()  # The MMAs read what plain copies wrote.
                     top = ptx("ld.shared.u8 $0, [$1];", (stage + 2 * (number & 1) + scales_at[0],))
@@ -104,8 +104,8 @@ def _multiply_items(
                         acc, windows = e4m3_step(acc, windows, step, sizes, M)
                     else:
                         acc = wide_step(acc, step, sizes, M)
-                signal(USED + ring.stage, USED_THREADS)
-                ring = advance(ring, sizes)
+                signal(ring.used, USED_THREADS)
+                ring = advance(ring, shared, sizes)
             if slab < sizes.slabs:
                 units = (unit_of(windows[0]), unit_of(windows[1])) if M.e4m3 else ()
                 write_results(out, acc, biases, units, item, slab, shared, warpgroup, sizes, M)

@@ -95,14 +95,22 @@ class Item(NamedTuple):
 
 
 class Ring(NamedTuple):
-    stage: tl.tensor
-    lap: tl.tensor
+    at: tl.tensor  # the stage's address
+    used: tl.tensor  # its named barrier
+    parity: tl.tensor  # of the lap
 
 
 @gluon_jit
-def advance(ring: Ring, sizes: Sizes) -> Ring:
-    wraps = ring.stage + 1 == sizes.stages
-    return Ring(gl.where(wraps, 0, ring.stage + 1), ring.lap + wraps.to(gl.int32))
+def first_stage(shared: tl.tensor) -> Ring:
+    return Ring(shared, gl.to_tensor(USED), gl.to_tensor(0))
+
+
+@gluon_jit
+def advance(ring: Ring, shared: tl.tensor, sizes: Sizes) -> Ring:
+    at, used, parity = ring.at + sizes.stage_bytes, ring.used + 1, ring.parity
+    if used == USED + sizes.stages:
+        at, used, parity = shared, gl.to_tensor(USED), parity ^ 1
+    return Ring(at, used, parity)
 
 
 @gluon_jit

@@ -21,12 +21,12 @@ from .layout import (
     WANTED_THREADS,
     WARPGROUPS,
     Item,
-    Ring,
     Sizes,
     advance,
     await_item,
     b_row,
     codes_at,
+    first_stage,
     free_item,
     rounds_of,
     scale_blocks,
@@ -85,7 +85,7 @@ def _find_slab(
 def _load_slab(
     stage: tl.tensor, own: _Places, slab: _Slab, step: tl.tensor, is_whole: tl.tensor, sizes: Sizes, M: tl.constexpr
 ) -> None:
-    codes, scales = slab.codes + 1024 * step, slab.scales + (step >> 1) * 256
+    codes, scales = slab.codes + (1024 * step).to(gl.uint32), slab.scales + ((step >> 1) * 256).to(gl.uint32)
     for half in gl.static_range(2):
         for group in gl.static_range(4):
             to = stage + own.codes + (group * GROUP_BYTES + (512 if M.interleaved else 256) * half)
@@ -130,7 +130,7 @@ def _load_rows(
 def load_items(
     a: tl.tensor, codes: tl.tensor, scales: tl.tensor, shared: tl.tensor, ours: tl.tensor, sizes: Sizes, M: tl.constexpr
 ) -> None:
-    ring, turn, steps = Ring(gl.to_tensor(0), gl.to_tensor(0)), 0, (sizes.k + 127) >> 7
+    ring, turn, steps = first_stage(shared), 0, (sizes.k + 127) >> 7
     lane = thread_number() & 31
     row, is_low = _own_row(M)
     own = _Places(
@@ -149,15 +149,15 @@ def load_items(
             source = _find_slab(codes, scales, item, slab, sizes, M)
             step = 0
             while step < steps:
-                stage, is_whole = shared + ring.stage * sizes.stage_bytes, 128 * step + 64 < sizes.k
-                await_signals(USED + ring.stage, USED_THREADS)
+                stage, is_whole = ring.at, step < sizes.k >> 7
+                await_signals(ring.used, USED_THREADS)
                 if until_asking == 0:
                     signal(WANTED, WANTED_THREADS)
                 if 64 * slab < sizes.n:
                     _load_slab(stage, own, source, step, is_whole, sizes, M)
                 _load_rows(stage, own, a + step * (128 if M.e4m3 else 256), item, ours, is_whole, sizes, M)
                 ptx("cp.async.mbarrier.arrive.noinc.shared.b64 [$1];", (stage + LOADED_AT,))
-                ring, until_asking, step = advance(ring, sizes), until_asking - 1, step + 1
+                ring, until_asking, step = advance(ring, shared, sizes), until_asking - 1, step + 1
         free_item(item)
         turn += 1
         item = await_item(shared, turn)

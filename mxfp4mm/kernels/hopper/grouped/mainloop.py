@@ -127,15 +127,13 @@ def wide_step(acc: tl.tuple, step: Step, sizes: Sizes, M: tl.constexpr) -> tl.tu
     is_large = ptx(WARP_ANY, ((gl.maximum(top, low) > LARGEST_PLAIN_SCALE).to(gl.int32),)) != 0
     factors = plain_factor(top, dtype) & 0xFFFF | plain_factor(low, dtype) & -65536
     factors = gl.where(is_large, plain_factor(127, dtype), factors)
-    groups = gl.minimum((sizes.k >> 5) - 4 * step.number, 4)
-    if M.registers < 128:  # ptxas would give each half of unrolled code its own registers.
-        first_group = 0
-        while first_group < groups:
-            acc = finish_mmas(_start_half(acc, step, factors, is_large, first_group, M))
-            first_group += 2
+    acc, is_whole = _start_half(acc, step, factors, is_large, 0, M), step.number < sizes.k >> 7
+    if M.registers < 128:  # The second half's weights then take the registers of the first's.
+        acc = finish_mmas(acc)
+        if is_whole:
+            acc = finish_mmas(_start_half(acc, step, factors, is_large, 2, M))
     else:
-        acc = _start_half(acc, step, factors, is_large, 0, M)
-        if groups > 2:
+        if is_whole:
             acc = _start_half(acc, step, factors, is_large, 2, M)
         acc = finish_mmas(acc)
     return acc

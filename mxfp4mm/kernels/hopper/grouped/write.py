@@ -83,9 +83,10 @@ def write_results(
                     gl.where(64 * slab + 2 * column < sizes.width, -1, 0),
                 )
                 for row in gl.static_range(first, min(first + 32, M.tallest), 8):
-                    x = _totals(acc, row, biases, units, item)
-                    pair = to_pair(apply_gate(x[0], x[2], M.gate), apply_gate(x[1], x[3], M.gate), dtype)
-                    ptx(_WRITE_HALVES, (own + (row - first) * _GATED_PITCH, pair & kept))
+                    if M.tallest > 64 or row < item.rows:  # In tall tiles a branch would cost more than it saves.
+                        x = _totals(acc, row, biases, units, item)
+                        pair = to_pair(apply_gate(x[0], x[2], M.gate), apply_gate(x[1], x[3], M.gate), dtype)
+                        ptx(_WRITE_HALVES, (own + (row - first) * _GATED_PITCH, pair & kept))
                 await_signals(OWN + warpgroup, 128)
                 ours, piece = thread >> 2, thread & 3
                 to = out + ((item.first_slot + first + ours) * sizes.out_width + 32 * slab + 8 * piece)

@@ -54,5 +54,5 @@ def choose_experts(mixture: Mixture) -> Config:
     ctas = 2 if rows <= 32 else 1
     grouped_up, grouped_down = (HopperGrouped(rounds=cdiv(1024, p.k), ctas=ctas) for p in projections)
     handed = cdiv(_GROUPED_ROWS, mixture.inner) if mixture.tokens <= _HANDOVER_TOKENS else 0
-    block_m = 24 if rows <= 4 else 128 if 32 < rows <= 64 else BUDGETS[ctas].tallest
+    block_m = 128 if 32 < rows <= 64 else BUDGETS[ctas].tallest
     return Config(block_m, grouped_up, grouped_down, pdl=True, handed=handed)
