@@ -14,7 +14,7 @@ import torch
 from mxfp4mm.serving.vllm import plugin
 
 needs_vllm = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM, which .ci/run installs")
-_ENVIRONMENT = {
+ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_TARGET_DEVICE": "cpu",
@@ -26,7 +26,7 @@ _ENVIRONMENT = {
 
 def python(*arguments, **environment):
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.Popen(command, cwd=Path(__file__).parents[2], env=os.environ | _ENVIRONMENT | environment)
+    return subprocess.Popen(command, cwd=Path(__file__).parents[2], env=os.environ | ENVIRONMENT | environment)
 
 
 def reports(module, folder, ranks=2, device="cpu"):

@@ -1,0 +1,65 @@
+"""`mxfp4mm compare`, with vLLM's own benchmark against stand-ins for its servers."""
+
+import json
+import signal
+from pathlib import Path
+
+import pytest
+
+from benchmarks import random_models
+from mxfp4mm.bench import servers
+from mxfp4mm.cli.main import main
+
+from .ranks import ENVIRONMENT, needs_vllm
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    monkeypatch.setattr(servers, "_COMMAND", "tests.vllm.fake_server")
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    for name, value in ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+    random_models.write_tokenizer(100, tmp_path)
+    return tmp_path
+
+
+def _is_running(pid):
+    stat = Path(f"/proc/{pid}/stat")
+    return stat.exists() and stat.read_text().split()[2] != "Z"
+
+
+@needs_vllm
+def test_each_server_gets_the_users_flags_is_timed_and_is_stopped_with_its_workers(model, capsys):
+    sizes = ["--concurrency", "1", "2", "--waves", "1", "--input-len", "20", "--output-len", "10"]
+    own = ["--against", "default", "marlin", "--json", "--plot", str(model / "speed.png")]
+    assert main(["compare", str(model), *sizes, *own, "--", "--max-model-len", "64"]) == 0
+    results = json.loads(capsys.readouterr().out)["results"]
+    assert {name: [cell["concurrency"] for cell in cells] for name, cells in results.items()} == {
+        name: [1, 2] for name in ("mxfp4mm", "default", "marlin")
+    }
+    assert results["default"][0]["per_token_ms"] >= 15  # The stand-in sleeps for 20.
+    assert (model / "speed.png").read_bytes().startswith(b"\x89PNG")
+    workers = {int(file.stem): file.read_text().partition(" --host")[0] for file in model.glob("*.worker")}
+    assert sorted(workers.values()) == ["--max-model-len 64"] * 2 + ["--max-model-len 64 --moe-backend marlin"]
+    assert not any(map(_is_running, workers))
+
+
+@needs_vllm
+def test_a_server_that_ends_is_reported_with_its_log(model, capsys):
+    assert main(["compare", str(model), "--", "--broken"]) == 1
+    assert "the server ended with status 1; its log ends:\nno such flag: --broken" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--", "--port=8000"], "takes no --port"),
+        (["--", "--moe_backend", "marlin"], "name back ends with --against"),
+        (["--against", "../log"], "no proper name"),
+        (["--output-len", "1"], "at least 2"),
+        (["--logs", "."], ". exists"),
+    ],
+)
+def test_bad_arguments_are_refused_before_a_server_starts(capsys, arguments, message):
+    assert main(["compare", "a-model", *arguments]) == 2
+    assert message in capsys.readouterr().err
