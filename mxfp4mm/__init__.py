@@ -18,7 +18,7 @@ from .models.checkpoints import from_pretrained, save
 from .models.conversion import convert, widen
 from .ops import matmul
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Experts",

@@ -127,7 +127,8 @@ def compile_experts(target: GPUTarget, mixture: Mixture, config: plan.Config | N
         for kind in (m.up_bias_type, m.down_bias_type)
     )
     x = meta(m.tokens, 1, dtype=torch.float8_e4m3fn if m.is_fp8 else m.dtype)
-    weights, x_scales = m.weight_type and meta(1, dtype=m.weight_type), meta(1, 1, 1) if m.is_fp8 else None
+    weights = meta(1, dtype=m.weight_type) if m.weight_type else None
+    x_scales = meta(1, 1, 1) if m.is_fp8 else None
     batch, out = Batch(x, meta(1, dtype=m.id_type), weights, x_scales), meta(1, dtype=m.dtype)
     launches: list[Launch] = []
     with standing_in(target, launches.append):

@@ -27,7 +27,7 @@ def gains(weight: Tensor) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _plan_for(device: torch.device, problem: Problem) -> Plan | None:
     config = hopper.choose_dense(problem)
-    return config and config.plan(problem, is_packed=False)
+    return config.plan(problem, is_packed=False) if config else None
 
 
 # One operator, so that torch.compile leaves the choice to each call.

@@ -49,7 +49,7 @@ class _Draws:
         rows, columns = padded_scale_shape(layer.n, layer.k)
         codes = self.integers(0, 256, *experts, layer.n, layer.k // 2, dtype=torch.uint8)
         scales = self.integers(119, 122, *experts, layer.n if experts else rows, columns, dtype=torch.uint8)
-        return Weights(codes, scales, bias_type and self.values(*experts, layer.width, dtype=bias_type))
+        return Weights(codes, scales, self.values(*experts, layer.width, dtype=bias_type) if bias_type else None)
 
 
 def _repeated(rows: Tensor, count: int, dimension: int = 0) -> Tensor:
@@ -96,7 +96,7 @@ def linear_trials(device: torch.device, longest: Problem) -> Iterator[Trial]:
 def dense_trials(device: torch.device, longest: Problem) -> Iterator[Trial]:
     draws = _Draws(device)
     a, weight = (draws.values(rows, longest.k, dtype=longest.dtype) for rows in (longest.m, longest.n))
-    bias = longest.bias_type and draws.values(longest.n, dtype=longest.bias_type)
+    bias = draws.values(longest.n, dtype=longest.bias_type) if longest.bias_type else None
     wanted = torch.nn.functional.linear(a, weight) + (0 if bias is None else bias)
 
     def is_right(build: Callable, m: int) -> Tensor:

@@ -18,13 +18,14 @@ pytestmark = pytest.mark.filterwarnings("ignore:mxfp4mm.* left")
 # Their readers or their own code touch the weights, or their heads are tied in several places.
 MUST_OPEN = ("gemma3", "t5", "gpt_bigcode", "nanochat", "bart", "ctrl", "mamba", "rwkv", "qwen4_text")
 MAY_BE_REFUSED = ("nemotron_h", "ergo", "qwen3_vl_moe")  # transformers renames or transposes their weights.
+JOINED_ON_DISK = ("nomic_bert",)  # q, k and v are one tensor there.
 
 
 def pytest_generate_tests(metafunc):
-    others = sorted(set(CLASSES) - {*MUST_OPEN, *MAY_BE_REFUSED})
+    others = sorted(set(CLASSES) - {*MUST_OPEN, *MAY_BE_REFUSED, *JOINED_ON_DISK})
     sample = others if metafunc.config.getoption("--every-family") else random.Random(0).sample(others, 8)
     if metafunc.function.__name__.startswith("test_any_family"):
-        metafunc.parametrize("kind", [*MUST_OPEN, *MAY_BE_REFUSED, *sample])
+        metafunc.parametrize("kind", [*MUST_OPEN, *MAY_BE_REFUSED, *JOINED_ON_DISK, *sample])
 
 
 def _assert_close(got, wanted):

@@ -33,7 +33,7 @@ class Scratch:
 
     def rows(self, count: int, form: Form, a_type: torch.dtype) -> Rows:
         kind, scale_kind = form.types(a_type)
-        return self.new(kind, count, form.length), scale_kind and self.new(scale_kind, count, form.scales)
+        return self.new(kind, count, form.length), self.new(scale_kind, count, form.scales) if scale_kind else None
 
 
 def workspace_bytes(mixture: Mixture) -> int:

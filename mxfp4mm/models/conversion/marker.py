@@ -28,6 +28,22 @@ def _own_config(model: Any) -> Any:
     return model.config
 
 
+def _save_layers_apart(model: Any) -> None:
+    """`save_pretrained` joins some families' q, k and v into one tensor, which packed layers do not survive."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import PrefixChange, WeightConverter
+
+    steps = getattr(model, "_weight_conversions", None)
+    if steps is None:
+        steps = get_model_conversion_mapping(model, add_legacy=False)
+        steps = [step for step in steps if not isinstance(step, PrefixChange)]
+    keys = [f"{name}.weight" for name, module in model.named_modules() if isinstance(module, Linear)]
+    joins = [(step, step.reverse_transform()) for step in steps if isinstance(step, WeightConverter)]
+    harmful = {id(step) for step, join in joins if any(join.rename_source_key(key)[1] for key in keys)}
+    if harmful:
+        model._weight_conversions = [step for step in steps if id(step) not in harmful]
+
+
 def record_modes(model: Any) -> None:
     """Mark a whole model, so that other readers can say what it is. A part's config is also that of its whole."""
     # peft wraps a model, and each adapted layer. Neither wrapper is in the base model's checkpoint.
@@ -39,6 +55,7 @@ def record_modes(model: Any) -> None:
         return  # Its other layers need that scheme.
     if modes := {name.removesuffix(".base_layer"): bits for name, bits in modes_in(model).items()}:
         _own_config(model).quantization_config = {"quant_method": METHOD, "format": FORMAT, "activation_bits": modes}
+        _save_layers_apart(model)
     elif earlier:
         del _own_config(model).quantization_config
 

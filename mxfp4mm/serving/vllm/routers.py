@@ -25,7 +25,7 @@ class _Routing:
     def described(self: Any) -> Routing | None:
         """None where vLLM's kernel does more than ours."""
         reads_tokens = getattr(self, "_hash_indices_table", None) is not None or self.bias_vl is not None
-        if reads_tokens or getattr(self, "num_fused_shared_experts", 0):
+        if reads_tokens or bool(getattr(self, "num_fused_shared_experts", 0)):
             return None
         groups, top_groups = getattr(self, "num_expert_group", None), getattr(self, "topk_group", 1)
         if groups and (self.e_score_correction_bias is None or self.scoring_func != "sigmoid"):
@@ -37,7 +37,8 @@ class _Routing:
     def _compute_routing(
         self: Any, hidden_states: Tensor, router_logits: Tensor, indices_type: torch.dtype | None, **rest: Any
     ) -> tuple[Tensor, Tensor]:
-        routing, bias = self.routing, getattr(self, "e_score_correction_bias", None)
+        routing = self.routing
+        bias: Any = getattr(self, "e_score_correction_bias", None)
         if (
             routing is None
             or len(router_logits) > MOST_TOKENS
