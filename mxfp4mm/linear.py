@@ -1,4 +1,4 @@
-"""A linear layer with MXFP4 weights."""
+"""A linear layer with MXFP4 or NVFP4 weights."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,9 +9,21 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from . import hooks, ops, state
-from .formats import dequantize, matching_bytes, pack, quantize, row_major
-from .kernels.common.base import DIMENSION_LIMIT, padded_scale_shape, require_tensor
+from .formats import (
+    Quantized,
+    dequantize,
+    format_of_rows,
+    largest_of,
+    matching_bytes,
+    pack,
+    padded,
+    quantize,
+    quantize_nvfp4,
+    row_major,
+)
+from .kernels.common.base import DIMENSION_LIMIT, require_tensor
 from .kernels.common.problem import FLOAT_TYPES, require_activation_bits
+from .kernels.common.scales import VALUES_PER_SCALE, require_format, scale_shape
 from .ops.packed_weight import PackedWeight, refuse_change, refuse_copy_for_training
 
 
@@ -25,13 +37,17 @@ def require_features(**sizes: int) -> None:
             raise ValueError(f"{name} must be from 1 to {DIMENSION_LIMIT - 64}, got {size}")
 
 
-def quantize_weight(name: str, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Row-major codes and scales of a dense `weight` [..., K], with K padded to a whole group."""
+def quantize_weight(name: str, weight: Tensor, weight_format: str, largest: float = 0) -> Quantized:
+    """Of a dense `weight` [..., K], with K padded to a whole group. NVFP4's tensor scale covers the `largest` too."""
     require_tensor(name, weight, FLOAT_TYPES)
-    codes, scales = quantize(pad(weight, (0, -weight.shape[-1] % 32)) if weight.shape[-1] % 32 else weight)
-    if not weight.is_meta and (scales == 255).any():
+    require_format(weight_format)
+    if lacking := -weight.shape[-1] % VALUES_PER_SCALE[weight_format]:
+        weight = pad(weight, (0, lacking))
+    is_mxfp4 = weight_format == "mxfp4"
+    quantized = quantize(weight) if is_mxfp4 else quantize_nvfp4(weight, largest_of(weight).clamp(min=largest))
+    if not weight.is_meta and (quantized[1].view(torch.uint8) == (255 if is_mxfp4 else 127)).any():
         raise ValueError(f"{name} holds NaN or Inf")
-    return codes, scales
+    return quantized
 
 
 def as_activations(x: Tensor, features: int) -> tuple[Tensor, bool]:
@@ -47,7 +63,7 @@ def as_activations(x: Tensor, features: int) -> tuple[Tensor, bool]:
 
 
 class Linear(nn.Linear):
-    """`nn.Linear` with frozen MXFP4 weights. `activation_bits` is as in `matmul`.
+    """`nn.Linear` with frozen 4-bit weights. `activation_bits` is as in `matmul`, and `weight_format` as in `quantize`.
 
     The constructor makes a layer of zeros, for `load_state_dict` to fill; `dtype` is the bias's.
     `weight` is read-only, and unpacked each time that its values are read.
@@ -57,6 +73,7 @@ class Linear(nn.Linear):
     scales: Tensor
     bias: nn.Parameter | None  # type: ignore[assignment]
     activation_bits: int = 4  # These are for a pickled layer that has none, which ran with 4 bits.
+    weight_format: str = "mxfp4"
     _dense_type: torch.dtype = torch.bfloat16
     _name: str = "this mxfp4mm.Linear"
     _is_hf_initialized = True  # or transformers would draw a new weight, as for any `nn.Linear`
@@ -70,58 +87,80 @@ class Linear(nn.Linear):
         dtype: torch.dtype | None = None,
         *,
         activation_bits: int = 16,
+        weight_format: str = "mxfp4",
     ) -> None:
         nn.Module.__init__(self)
         require_activation_bits(activation_bits)
-        self.activation_bits, self._dense_type = activation_bits, dtype or torch.bfloat16
+        require_format(weight_format, activation_bits)
+        self.activation_bits, self.weight_format = activation_bits, weight_format
+        self._dense_type = dtype or torch.bfloat16
         require_features(in_features=in_features, out_features=out_features)
         self.in_features, self.out_features = in_features, out_features
         n, k = out_features + padding(out_features), in_features + padding(in_features)
         # uint8 buffers pass through `.half()` and its kin unchanged.
         self.register_buffer("codes", torch.zeros((n, k // 2), dtype=torch.uint8, device=device))
-        self.register_buffer("scales", torch.zeros(padded_scale_shape(n, k), dtype=torch.uint8, device=device))
+        self.register_buffer("scales", torch.zeros(scale_shape(n, k, weight_format), dtype=torch.uint8, device=device))
         self.register_parameter("bias", None)
         if bias:
             self.bias = nn.Parameter(torch.zeros(out_features, dtype=dtype, device=device), requires_grad=False)
 
     @classmethod
-    def from_linear(cls, linear: nn.Linear, *, activation_bits: int = 16) -> "Linear":
+    def from_linear(cls, linear: nn.Linear, *, activation_bits: int = 16, weight_format: str = "mxfp4") -> "Linear":
         """Quantise a copy of `linear`, with its hooks."""
+        return cls._from_linear(linear, activation_bits, weight_format)
+
+    @classmethod
+    def _from_linear(cls, linear: nn.Linear, activation_bits: int, weight_format: str, largest: float = 0) -> "Linear":
         if not isinstance(linear, nn.Linear) or isinstance(linear, Linear):
             raise TypeError(f"linear must be a dense torch.nn.Linear, got {type(linear).__name__}")
-        layer = cls._from_dense(*hooks.weights_in_use(linear), activation_bits).train(linear.training)
-        hooks.carry_hooks(linear, layer, keep_handles=False)
+        layer = cls._from_dense(*hooks.weights_in_use(linear), activation_bits, weight_format, largest)
+        hooks.carry_hooks(linear, layer.train(linear.training), keep_handles=False)
         hooks.require_hooks_to_run(layer)
         return layer
 
     @classmethod
-    def _from_dense(cls, weight: Tensor, bias: Tensor | None, activation_bits: int) -> "Linear":
-        layer = cls.from_quantized(*quantize_weight("linear.weight", weight), bias, activation_bits=activation_bits)
+    def _from_dense(
+        cls, weight: Tensor, bias: Tensor | None, activation_bits: int, weight_format: str, largest: float = 0
+    ) -> "Linear":
+        layer = cls._from_rows(quantize_weight("linear.weight", weight, weight_format, largest), bias, activation_bits)
         layer.in_features, layer._dense_type = weight.shape[1], weight.dtype
         return layer
 
     @classmethod
     def from_quantized(
-        cls, codes: Tensor, scales: Tensor, bias: Tensor | None = None, *, activation_bits: int = 16
+        cls,
+        codes: Tensor,
+        scales: Tensor,
+        bias: Tensor | None = None,
+        *,
+        tensor_scale: Tensor | None = None,
+        activation_bits: int = 16,
     ) -> "Linear":
-        """Copy a checkpoint's row-major codes, [N, K/2] or [N, K/32, 16], and scales [N, K/32]."""
-        codes, scales = matching_bytes(codes, scales)
+        """Copy a checkpoint's row-major codes, [N, K/2] or [N, K/32, 16], and scales [N, K/32].
+
+        With a `tensor_scale`, which is one number or one for each row, they are NVFP4's.
+        """
+        return cls._from_rows(
+            (codes, scales) if tensor_scale is None else (codes, scales, tensor_scale), bias, activation_bits
+        )
+
+    @classmethod
+    def _from_rows(cls, quantized: Quantized, bias: Tensor | None, activation_bits: int) -> "Linear":
+        codes = (quantized := matching_bytes(*quantized))[0]
         if codes.dim() != 2:
             raise ValueError(f"codes must be [N, K/2] or [N, K/32, 16], got {list(codes.shape)}")
         n, k = codes.shape[0], 2 * codes.shape[1]
-        layer = cls(k, n, bias=False, device="meta", activation_bits=activation_bits)
+        layer = cls(k, n, False, "meta", activation_bits=activation_bits, weight_format=format_of_rows(quantized))
         if bias is not None:
             require_tensor("bias", bias, FLOAT_TYPES)
             if bias.shape != (n,) or bias.device != codes.device:
                 raise ValueError(f"bias must be [{n}] on {codes.device}, got {list(bias.shape)} on {bias.device}")
             layer.bias = nn.Parameter(bias.detach().clone(), requires_grad=False)
-        layer.codes, layer.scales = pack(
-            pad(codes, (0, padding(k) // 2, 0, padding(n))), pad(scales, (0, padding(k) // 32, 0, padding(n)))
-        )
+        layer.codes, layer.scales = pack(*padded(quantized))
         return layer
 
-    def to_quantized(self) -> tuple[Tensor, Tensor]:
-        """Row-major codes [N, K/2] and scales [N, K/32], with K rounded up to a whole group."""
+    def to_quantized(self) -> Quantized:
+        """Row-major codes and scales, with K rounded up to a whole group; in NVFP4 also each row's tensor scale."""
         return row_major(self.codes, self.scales, self.out_features, self.in_features)
 
     def to_dense(self, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -157,10 +196,10 @@ class Linear(nn.Linear):
         """The weights are frozen."""
 
     def get_extra_state(self) -> Tensor:
-        return state.encode_settings({"activation_bits": self.activation_bits})
+        return state.encode_settings(state.settings_of(self))
 
     def set_extra_state(self, _: Tensor) -> None:
-        """The bits are there for `from_pretrained`. A layer that is loaded keeps its own."""
+        """They are there for `from_pretrained`. A layer that is loaded keeps its own bits."""
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -168,9 +207,9 @@ class Linear(nn.Linear):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         state.vet_settings(state_dict, prefix, "weight", self.get_extra_state())
-        state.vet_weight(state_dict, prefix, self.codes, self.out_features, self.in_features)
+        state.vet_weight(state_dict, prefix, self.codes, self.weight_format, self.out_features, self.in_features)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def extra_repr(self) -> str:
-        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, bias={self.bias is not None}, activation_bits={self.activation_bits}, MXFP4"
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+        return f"{sizes}, activation_bits={self.activation_bits}, {self.weight_format.upper()}"

@@ -8,8 +8,15 @@ from torch import Tensor
 
 from .formats import CODE_TYPES, SCALE_TYPES, unshuffle_codes
 from .kernels.common.base import require_tensor
+from .kernels.common.scales import format_of
 
 SETTINGS = "_extra_state"  # torch's key for what `get_extra_state` returns
+
+
+def settings_of(layer: Any) -> dict[str, Any]:
+    """A state without a format is MXFP4's."""
+    named = {} if layer.weight_format == "mxfp4" else {"weight_format": layer.weight_format}
+    return {"activation_bits": layer.activation_bits} | named
 
 
 def encode_settings(settings: dict[str, Any]) -> Tensor:
@@ -40,13 +47,18 @@ def vet_settings(state: dict[str, Any], prefix: str, dense_name: str, own: Tenso
         state[prefix + SETTINGS] = own
 
 
-def vet_weight(state: dict[str, Any], stem: str, like: Tensor, n: int, k: int) -> None:
+def vet_weight(state: dict[str, Any], stem: str, like: Tensor, weight_format: str, n: int, k: int) -> None:
     """Ready the codes and scales whose keys start with `stem`, for a layer of [n, k] whose own codes are `like`."""
     for key, types in ((f"{stem}codes", CODE_TYPES), (f"{stem}scales", SCALE_TYPES)):
         if isinstance(state.get(key), Tensor) and state[key].itemsize == 1:
             require_tensor(key, state[key], types)
             state[key] = state[key].view(torch.uint8)  # Loading copies values, which would change other types' bytes.
-    codes = state.get(f"{stem}codes")
+    codes, scales = state.get(f"{stem}codes"), state.get(f"{stem}scales")
+    are_matrices = all(isinstance(tensor, Tensor) and tensor.dim() > 1 for tensor in (codes, scales))
+    if are_matrices and (found := format_of(state[f"{stem}codes"], state[f"{stem}scales"])) != weight_format:
+        raise ValueError(
+            f"{stem}scales are not {weight_format.upper()}'s; build the layer with weight_format={found!r}"
+        )
     if n % 64 == k % 64 == 0 or not isinstance(codes, Tensor) or codes.is_meta or codes.shape != like.shape:
         return
     codes = unshuffle_codes(codes.flatten(0, -2).to(torch.uint8)).view(like.shape)

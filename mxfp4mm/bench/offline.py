@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from .. import submission
 from ..kernels.common.problem import Problem
+from ..kernels.common.scales import scale_shape
 from ..kernels.hopper import HopperConfig
 from ..kernels.moe import plan
 from ..kernels.moe.dispatch import build_for, choose
@@ -115,7 +116,7 @@ def compile_problem(target: GPUTarget, config: HopperConfig | General, problem: 
     bias = problem.bias_type and meta(problem.width, dtype=problem.bias_type)
     launches: list[Launch] = []
     with standing_in(target, launches.append):
-        config.plan(problem).run(a, codes, codes.new_empty(padded_scale_shape(problem.n, problem.k)), bias)
+        config.plan(problem).run(a, codes, codes.new_empty(scale_shape(problem.n, problem.k, problem.format)), bias)
     return launches
 
 

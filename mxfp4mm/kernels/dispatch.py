@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from . import hopper
-from .common.base import Plan, aligned, architecture_of, gfx950_plan, hopper_fault, multiply_in_torch
+from .common.base import Plan, aligned, architecture_of, gfx950_plan, hopper_fault
+from .common.in_torch import multiply_in_torch
 from .common.problem import Problem, describe
-from .common.rounding import odd_bfloat16, round_in_torch
+from .common.rounding import odd_bfloat16
 from .portable.linear import choose_general
 
 _MOST_PLANS = 4096
@@ -56,8 +57,7 @@ def _build_plan(device: torch.device, problem: Problem) -> tuple[Plan, bool]:
         return Plan("empty", lambda a, *_: a.new_empty((0, problem.width))), True
     architecture = architecture_of(device)
     if architecture == "cpu":
-        rounded = functools.partial(round_in_torch, bits=problem.activation_bits)
-        in_torch = Plan("torch", functools.partial(multiply_in_torch, rounded=rounded))
+        in_torch = Plan("torch", functools.partial(multiply_in_torch, bits=problem.activation_bits))
         return _cut_to_width(in_torch, problem), True
     if has_hopper_kernels(architecture):
         return hopper.choose(problem).plan(problem), True

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..kernels.common.scales import format_of
 from ..kernels.moe import backward, dispatch
 from ..kernels.moe.gate import NUMBERS, Gate
 from ..kernels.moe.problem import Batch, Mixture, Weights
@@ -15,7 +16,8 @@ _TENSORS = "Tensor x, Tensor ids, Tensor weights, Tensor[] packed, Tensor? gate_
 # Saved programs hold these, so they may only grow, by arguments with defaults.
 _SETTINGS = (
     "SymInt hidden_size, SymInt intermediate_size, bool clamped, float alpha, float limit, SymInt activation_bits, "
-    "str? activation=None, float[]? gate_numbers=None, bool? interleaved=None, SymInt? total_experts=None"
+    "str? activation=None, float[]? gate_numbers=None, bool? interleaved=None, SymInt? total_experts=None, "
+    "bool gated=True"
 )
 
 
@@ -43,6 +45,7 @@ def _describe(
     gate_numbers: Sequence[float] | None = None,
     interleaved: bool | None = None,
     total_experts: int | None = None,
+    gated: bool = True,
 ) -> tuple[Mixture, Weights, Weights]:
     """`activation` and `gate_numbers` are a `Gate`'s. Without them, `clamped` chooses between the two named gates."""
     experts, gate = len(packed[0]), gate_of(clamped, alpha, limit, activation, *gate_numbers or ())
@@ -51,6 +54,7 @@ def _describe(
         len(x), ids.shape[1], experts, total_experts or experts, hidden_size, intermediate_size,
         gate, clamped if interleaved is None else interleaved, activation_bits,
         x.dtype, ids.dtype, weights.dtype, up_bias_type, down_bias_type,
+        is_gated=gated, format=format_of(*packed[:2]),
     )  # fmt: skip
     return mixture, Weights(packed[0], packed[1], gate_up_bias), Weights(packed[2], packed[3], down_bias)
 
@@ -90,7 +94,8 @@ def _fake_experts(x: Tensor, *arguments: Any) -> Tensor:
 @_gradients.register_fake
 def _fake_gradients(biases: bool, gradient: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     x, ids, _, packed, _, _, hidden, inner, *_ = arguments
-    return tuple(backward.Gradients.zeros(x, ids, packed[0].shape[0], hidden, inner))
+    gated = arguments[16] if len(arguments) > 16 else True  # torch leaves out last arguments that have their defaults.
+    return tuple(backward.Gradients.zeros(x, ids, packed[0].shape[0], hidden, (1 + gated) * inner))
 
 
 def _remember_inputs(ctx: Any, inputs: tuple, output: Tensor) -> None:

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from ..kernels import dispatch, hopper
-from ..kernels.common.base import architecture_of, cdiv, multiply_in_torch, padded_scale_shape
+from ..kernels.common import nvfp4
+from ..kernels.common.base import architecture_of, cdiv, padded_scale_shape
+from ..kernels.common.in_torch import multiply_in_torch
 from ..kernels.common.problem import Layer, Problem
-from ..kernels.common.rounding import round_in_torch
 from ..kernels.common.rows import FP8_BLOCK
 from ..kernels.moe import dispatch as moe
 from ..kernels.moe.in_torch import run_in_torch
@@ -46,9 +47,14 @@ class _Draws:
         return self.integers(-2, 3, *shape, dtype=dtype)
 
     def weights(self, layer: Layer, bias_type: torch.dtype | None, *experts: int) -> Weights:
-        rows, columns = padded_scale_shape(layer.n, layer.k)
         codes = self.integers(0, 256, *experts, layer.n, layer.k // 2, dtype=torch.uint8)
-        scales = self.integers(119, 122, *experts, layer.n if experts else rows, columns, dtype=torch.uint8)
+        rows, columns = padded_scale_shape(count := codes.shape[:-1].numel(), layer.k)
+        if layer.format == "mxfp4":
+            scales = self.integers(119, 122, rows, columns, dtype=torch.uint8)
+        else:
+            halves = self.integers(48, 72, count, layer.k // 16, dtype=torch.uint8)
+            scales = nvfp4.shuffle_scales(halves, self.integers(1, 4, count, dtype=torch.float32) / 256)
+        scales = scales[:count].unflatten(0, codes.shape[:-1]) if experts else scales
         return Weights(codes, scales, self.values(*experts, layer.width, dtype=bias_type) if bias_type else None)
 
 
@@ -75,7 +81,7 @@ def linear_trials(device: torch.device, longest: Problem) -> Iterator[Trial]:
     draws, bits = _Draws(device), longest.activation_bits
     codes, scales, bias = draws.weights(longest.layer, longest.bias_type)
     a = draws.values(_ROWS, longest.k, dtype=longest.dtype)
-    wanted = multiply_in_torch(a, codes, scales, rounded=functools.partial(round_in_torch, bits=bits))
+    wanted = multiply_in_torch(a, codes, scales, bits=bits)
     wanted = wanted[:, : longest.width] + (0 if bias is None else bias)
 
     def trial(name: object, build: Callable, m: int) -> Trial:

@@ -35,6 +35,14 @@ def test_any_number_of_tokens_with_silu_and_no_bias(run, tokens):
 
 
 @everywhere
+@pytest.mark.parametrize("bits", [16, 8])
+def test_experts_without_a_gate(run, bits):
+    up, down, up_bias, down_bias = dense_weights(5, 96, 72)
+    dense, routing = (up[:, :72], down, up_bias[:, :72], down_bias), random_routing(40, 5, 3)
+    check(run, dense, routing, Gate("relu2"), bits, lambda rows: rows.relu() ** 2, gated=False)
+
+
+@everywhere
 def test_all_tokens_on_one_expert_twice(run):
     x, ids, weights = random_routing(40, 5, 3)
     check(

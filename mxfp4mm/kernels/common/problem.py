@@ -8,7 +8,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from .base import INTERPRETED, require_tensor, validate
+from .base import INTERPRETED, padded_scale_shape, require_tensor, validate
+from .scales import format_of, require_format
 
 ACTIVATION_TYPES = (torch.bfloat16, torch.float16)
 FLOAT_TYPES = (*ACTIVATION_TYPES, torch.float32)
@@ -26,6 +27,7 @@ class Problem(NamedTuple):
     dtype: torch.dtype = torch.bfloat16
     activation_bits: int = 4
     bias_type: torch.dtype | None = None
+    format: str = "mxfp4"
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -33,7 +35,7 @@ class Problem(NamedTuple):
 
     @property
     def layer(self) -> "Layer":
-        return Layer(self.n, self.k, self.width, self.activation_bits, self.dtype == torch.float16)
+        return Layer(self.n, self.k, self.width, self.activation_bits, self.dtype == torch.float16, self.format)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Layer:
     width: int
     bits: int
     fp16: bool
+    format: str
 
 
 _Sizes = TypeVar("_Sizes")
@@ -69,6 +72,10 @@ def describe(a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, bits
     """The problem that these arguments pose, or an error that names the one at fault."""
     require_tensor("a", a, ACTIVATION_TYPES)
     require_activation_bits(bits)
+    weight_format = format_of(codes, scales) if codes.dim() == scales.dim() == 2 else "mxfp4"
+    require_format(weight_format, bits)
+    if weight_format != "mxfp4":
+        scales = scales[:, : padded_scale_shape(0, 2 * codes.shape[1])[1]]
     m, n, k = validate(a, codes, scales, _NAMES, a.dtype)
     width = n if width is None else width
     if not n - 64 < width <= n:
@@ -77,4 +84,4 @@ def describe(a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, bits
         require_tensor("bias", bias, (*FLOAT_TYPES, torch.float64))  # A layer's is that after `.double()`.
         if bias.shape != (width,) or bias.device != a.device:
             raise ValueError(f"bias must be [{width}] on {a.device}, got {list(bias.shape)} on {bias.device}")
-    return Problem(m, n, k, width, a.dtype, bits, None if bias is None else bias.dtype)
+    return Problem(m, n, k, width, a.dtype, bits, None if bias is None else bias.dtype, weight_format)

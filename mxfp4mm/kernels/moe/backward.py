@@ -22,8 +22,8 @@ class Gradients(NamedTuple):
     down_bias: Tensor
 
     @classmethod
-    def zeros(cls, x: Tensor, ids: Tensor, experts: int, hidden: int, inner: int) -> "Gradients":
-        shapes = x.shape, ids.shape, (experts, 2 * inner), (experts, hidden)
+    def zeros(cls, x: Tensor, ids: Tensor, experts: int, hidden: int, up_width: int) -> "Gradients":
+        shapes = x.shape, ids.shape, (experts, up_width), (experts, hidden)
         return cls(*(x.new_zeros(shape, dtype=torch.float32) for shape in shapes))
 
 
@@ -34,8 +34,7 @@ def _padded(rows: Tensor) -> Tensor:
 def _through_gate(mixture: Mixture, sums: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
     """The gate's results, and the gradient of its `sums`."""
     with torch.inference_mode(False):  # This turns autograd on again, inside an operator.
-        halves = sums.unflatten(1, (-1, 2)).unbind(2) if mixture.interleaved else sums.chunk(2, 1)
-        leaves = [half.to(torch.float32, copy=True).requires_grad_() for half in halves]
+        leaves = [half.to(torch.float32, copy=True).requires_grad_() for half in mixture.halves(sums)]
         gated = mixture.gate(*leaves)
         slopes = [slope.to(sums.dtype) for slope in torch.autograd.grad(gated, leaves, gradient)]
     return gated.detach(), torch.stack(slopes, 2 if mixture.interleaved else 1).flatten(1)
@@ -45,7 +44,7 @@ def gradients(
     mixture: Mixture, of_out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, up: Weights, down: Weights, biases: bool
 ) -> Gradients:
     """`x` is padded. The rounding of activations passes a gradient straight through."""
-    total, bits = Gradients.zeros(x, ids, mixture.experts, mixture.hidden, mixture.inner), mixture.activation_bits
+    total, bits = Gradients.zeros(x, ids, mixture.experts, mixture.hidden, mixture.up.width), mixture.activation_bits
     expert_of, order = ids.flatten().long().sort(stable=True)
     bounds = torch.searchsorted(expert_of, torch.arange(mixture.experts + 1, device=x.device), out_int32=True)
     first_slot = bounds.tolist()
@@ -61,7 +60,7 @@ def gradients(
         def multiply(rows: Tensor, dense: Tensor) -> Tensor:
             return grouped_mm(rows.to(dense.dtype), dense, offs=ends)
 
-        sums = multiply(rounded_x[token], up_dense.mT)[:, : 2 * mixture.inner]
+        sums = multiply(rounded_x[token], up_dense.mT)[:, : mixture.up.width]
         if up.bias is not None:
             sums += up.bias[expert]
         of_rows = of_out[token]

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ..common.base import narrow
 from ..common.rounding import widen
-from .gate import apply_gate
+from .gate import activate, apply_gate
 from .tiles import RowTile, row_of_b
 
 
@@ -43,7 +43,7 @@ def load_ending(
         out_row, out_column = choice.to(tl.int64) if P.is_batched else choice, column
         factors = 1.0 if weights is None else widen(tl.load(weights + choice))
     else:
-        out_row, out_column, factors = tile.first_slot + row, column >> 1, 1.0
+        out_row, out_column, factors = tile.first_slot + row, column >> 1 if P.is_gated else column, 1.0
     present = (row < tile.rows) & (out_column < P.out_width)
     return Ending(biases, factors, tl.where(present, out_row * P.out_width + out_column, -1), is_real)
 
@@ -59,7 +59,9 @@ def finish(out: tl.tensor, total: tl.tensor, ending: Ending, P: tl.constexpr) ->
     total, offsets = tl.where(ending.is_real, total + ending.biases, 0.0), ending.offsets
     if P.gate is None:
         total *= ending.weights
-    else:
+    elif P.is_gated:
         gate, up = _pairs(total)
         total, offsets = apply_gate(gate, up, P.gate), _pairs(offsets)[0]
+    else:
+        total = activate(total, P.gate)
     tl.store(out + offsets, narrow(total, out.dtype.element_ty), offsets >= 0)

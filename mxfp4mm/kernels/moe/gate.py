@@ -59,7 +59,9 @@ class Gate:
         changed = (f", {name}={value}" for name, value in list(vars(self).items())[1:] if value != getattr(Gate, name))
         return f"Gate({self.activation!r}{''.join(changed)})"
 
-    def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
+    def __call__(self, gate: Tensor, up: Tensor | None = None) -> Tensor:
+        """Without `up`, the result is a."""
+
         def capped(x: Tensor, cap: float | None) -> Tensor:
             return x if cap is None else cap * torch.tanh(x / cap)
 
@@ -74,8 +76,10 @@ class Gate:
             "relu": lambda: gate > 0,
             "relu2": gate.relu,
         }[self.activation]()
-        up = up if self.up_limit is None else up.clamp(-self.up_limit, self.up_limit)
         activated = at_most(capped(gate, self.gate_cap) * factor, self.activation_limit)
+        if up is None:
+            return activated
+        up = up if self.up_limit is None else up.clamp(-self.up_limit, self.up_limit)
         return activated * (capped(up, self.up_cap) + self.up_offset)
 
 
@@ -101,8 +105,7 @@ def _at_most(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def apply_gate(gate: tl.tensor, up: tl.tensor, G: tl.constexpr) -> tl.tensor:
-    """`Gate.__call__`, on fp32 values."""
+def activate(gate: tl.tensor, G: tl.constexpr) -> tl.tensor:
     gate = _at_most(gate, G.gate_limit)
     if G.activation == "silu":
         factor = _sigmoid(gate * G.alpha)
@@ -114,9 +117,16 @@ def apply_gate(gate: tl.tensor, up: tl.tensor, G: tl.constexpr) -> tl.tensor:
         factor = (gate > 0).to(tl.float32)
     else:
         factor = tl.maximum(gate, 0.0)
+    return _at_most(_capped(gate, G.gate_cap) * factor, G.activation_limit)
+
+
+@triton.jit
+def apply_gate(gate: tl.tensor, up: tl.tensor, G: tl.constexpr) -> tl.tensor:
+    """`Gate.__call__`, on fp32 values."""
+    activated = activate(gate, G)
     if G.up_limit is not None:
         up = tl.maximum(_at_most(up, G.up_limit), -G.up_limit, tl.PropagateNan.ALL)
     up = _capped(up, G.up_cap)
     if G.up_offset != 0:
         up += G.up_offset
-    return _at_most(_capped(gate, G.gate_cap) * factor, G.activation_limit) * up
+    return activated * up

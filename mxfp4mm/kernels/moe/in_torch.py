@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..common.base import multiply_in_torch
+from ..common.in_torch import multiply_in_torch
 from ..common.rounding import round_in_torch
 from ..common.rows import FP8_BLOCK
 from .problem import Batch, Mixture, Weights
@@ -27,15 +27,14 @@ def run_in_torch(mixture: Mixture, batch: Batch, up: Weights, down: Weights, out
         for expert in ids[is_ours].unique().tolist():
             a = rows_of(*(choices := torch.where(ids == expert)))
             rounded = round_in_torch(pad(a, (0, -a.shape[1] % 64)), mixture.activation_bits).float()
-            sums = multiply_in_torch(rounded, of.codes[expert], of.scales[expert], rounded=lambda rows: rows)[:, :width]
+            sums = multiply_in_torch(rounded, of.codes[expert], of.scales[expert])[:, :width]
             results[choices] = sums if of.bias is None else sums + of.bias[expert].float()
         return results
 
-    both = multiply(lambda token, _: x[token], up, 2 * mixture.inner)
+    both = multiply(lambda token, _: x[token], up, mixture.up.width)
     if adapter:
         adapter.after_up(both := both.to(mixture.dtype))
-    halves = (both[..., 0::2], both[..., 1::2]) if mixture.interleaved else both.chunk(2, -1)
-    gated = mixture.gate(*(half.float() for half in halves)).to(mixture.dtype)
+    gated = mixture.gate(*(half.float() for half in mixture.halves(both))).to(mixture.dtype)
     results = multiply(lambda token, place: gated[token, place], down, mixture.hidden)
     if weights is not None:
         results *= weights[..., None].float()

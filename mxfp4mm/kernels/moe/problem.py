@@ -47,6 +47,7 @@ class Projection(Layer):
     experts: int
     top_k: int
     gate: Gate | None
+    is_gated: bool  # Two sums make a result; or else the `gate` is only an activation.
     interleaved: bool
     out_width: int  # of the rows that it writes, padding included
     bias_type: torch.dtype | None
@@ -56,7 +57,7 @@ class Projection(Layer):
     @property
     def columns(self) -> int:
         """The sums that a row of the output takes."""
-        return self.out_width * (2 if self.gate else 1)
+        return self.out_width * (1 + self.is_gated)
 
 
 class Mixture(NamedTuple):
@@ -77,6 +78,8 @@ class Mixture(NamedTuple):
     capacity: int = 0  # of the batched layout, which is the most tokens of all ranks
     is_fp8: bool = False  # whether x comes as e4m3
     is_adapted: bool = False
+    is_gated: bool = True  # or else the first multiply has only the gate's rows
+    format: str = "mxfp4"
 
     @property
     def choices(self) -> int:
@@ -97,23 +100,32 @@ class Mixture(NamedTuple):
         """Those of this rank's experts, if the routing is even."""
         return min(cdiv(self.tokens * self.top_k * self.experts, self.all_experts), self.choices)
 
+    def halves(self, sums: Tensor) -> tuple[Tensor, ...]:
+        """The gate's arguments among the first multiply's `sums` [..., width]."""
+        if not self.is_gated:
+            return (sums,)
+        return (sums[..., 0::2], sums[..., 1::2]) if self.interleaved else sums.chunk(2, -1)
+
     def most_tiles(self, block_m: int, choices: int | None = None) -> int:
         """The row tiles that the worst routing needs."""
         choices = choices or self.choices
         return min(choices, (choices + self.experts * (block_m - 1)) // block_m)
 
     def _projection(self, width: int, depth: int, gate: Gate | None, *types: torch.dtype | None) -> Projection:
+        is_gated = gate is not None and self.is_gated
         return Projection(
             n=64 * cdiv(width, 64),
             k=64 * cdiv(depth, 64),
             width=width,
             bits=self.activation_bits,
             fp16=self.dtype == torch.float16,
+            format=self.format,
             experts=self.experts,
             top_k=1 if self.capacity else self.top_k,
             gate=gate,
-            interleaved=bool(gate and self.interleaved),
-            out_width=64 * cdiv(width // 2 if gate else width, 64),
+            is_gated=is_gated,
+            interleaved=is_gated and self.interleaved,
+            out_width=64 * cdiv(width // 2 if is_gated else width, 64),
             bias_type=types[0],
             weight_type=types[1],
             is_batched=self.capacity > 0,
@@ -123,7 +135,7 @@ class Mixture(NamedTuple):
     def up(self) -> Projection:
         """For an adapter it stops before the gate, and so works as the down multiply does."""
         gate = None if self.is_adapted else self.gate
-        return self._projection(2 * self.inner, self.hidden, gate, self.up_bias_type, None)
+        return self._projection((1 + self.is_gated) * self.inner, self.hidden, gate, self.up_bias_type, None)
 
     @property
     def down(self) -> Projection:

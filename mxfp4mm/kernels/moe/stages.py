@@ -13,7 +13,7 @@ from ..common.base import cdiv, narrow
 from ..common.problem import as_constants
 from ..common.rounding import widen
 from ..common.rows import Form, write_rows
-from .gate import apply_gate
+from .gate import activate, apply_gate
 from .launch import launcher, take_turn
 from .launches import Routes, combining, sorting
 from .plan import Config, MultiplyConfig, Run
@@ -54,10 +54,13 @@ def gate_kernel(sums: tl.tensor, gated: tl.tensor, P: tl.constexpr, PDL: tl.cons
     take_turn(PDL)
     PIECES: tl.constexpr = (P.out_width + BLOCK - 1) // BLOCK
     choice, column = tl.program_id(0) // PIECES, tl.program_id(0) % PIECES * BLOCK + tl.arange(0, BLOCK)
-    sums, is_real = sums + choice.to(tl.int64) * P.n, column < P.width // 2
-    gate = widen(tl.load(sums + row_of_b(2 * column, P), is_real, 0))
-    up = widen(tl.load(sums + row_of_b(2 * column + 1, P), is_real, 0))
-    values = narrow(tl.where(is_real, apply_gate(gate, up, P.gate), 0.0), gated.dtype.element_ty)
+    sums, is_real = sums + choice.to(tl.int64) * P.n, column < (P.width // 2 if P.is_gated else P.width)
+    if P.is_gated:
+        gate = widen(tl.load(sums + row_of_b(2 * column, P), is_real, 0))
+        values = apply_gate(gate, widen(tl.load(sums + row_of_b(2 * column + 1, P), is_real, 0)), P.gate)
+    else:
+        values = activate(widen(tl.load(sums + column, is_real, 0)), P.gate)
+    values = narrow(tl.where(is_real, values, 0.0), gated.dtype.element_ty)
     tl.store(gated + choice.to(tl.int64) * P.out_width + column, values, column < P.out_width)
 
 

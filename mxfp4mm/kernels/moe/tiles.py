@@ -81,4 +81,4 @@ def row_of_a(choice: tl.tensor, tile: RowTile, row: tl.tensor, P: tl.constexpr) 
 @triton.jit
 def row_of_b(column: tl.tensor, P: tl.constexpr) -> tl.tensor:
     """A multiply's columns are always interleaved: a gate's sum, then its partner's."""
-    return column if P.gate is None or P.interleaved else (column >> 1) + (column & 1) * (P.width // 2)
+    return column if not P.is_gated or P.interleaved else (column >> 1) + (column & 1) * (P.width // 2)

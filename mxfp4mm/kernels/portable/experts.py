@@ -10,6 +10,7 @@ from torch import Tensor
 from ..common.base import INTERPRETED, cdiv, power_of_two
 from ..common.problem import as_constants
 from ..common.rows import Form
+from ..common.scales import row_bytes
 from ..moe.epilogue import finish, load_ending
 from ..moe.launch import Start
 from ..moe.plan import Config
@@ -44,11 +45,11 @@ def _experts_kernel(
     row, column = tl.arange(0, BLOCK_M)[:, None], tl.program_id(0) % COLUMN_TILES * BLOCK_N + tl.arange(0, BLOCK_N)
     first_b_row = tile.expert.to(tl.int64) * P.n
     codes += first_b_row * (P.k // (2 if SCALED_DOT else 8))
-    scales += first_b_row * ((P.k + 255) // 256 * 2)
+    scales += first_b_row * (row_bytes(P.k, P.format) // 4)
     choice = choice_of(order, tile, row)
     a_row, b_row = row_of_a(choice, tile, row, P), row_of_b(column, P)[:, None]
     operands = Operands(a, codes, scales, a_row, row < tile.rows, b_row, (column < P.width)[:, None])
-    total = general_sums(operands, a_scales, 0, P.k, BLOCK_K, 1, SCALED_DOT)
+    total = general_sums(operands, a_scales, 0, P, BLOCK_K, 1, SCALED_DOT)
     finish(out, total, load_ending(bias, weights, choice, tile, row, column[None, :], P), P)
 
 
@@ -79,6 +80,7 @@ class GeneralExperts:
 
 def choose_general_experts(mixture: Mixture, scaled_dot: bool = False) -> Config:
     """Tiles hold twice an expert's mean share, so that few are read twice. They fit 64 KiB of shared memory."""
+    scaled_dot = scaled_dot and mixture.format == "mxfp4"
     shortest = 16 if scaled_dot or torch.version.hip else 8  # of the vendor's MMAs
     rows = power_of_two(int(2 * mixture.rows_per_expert), shortest, 128 if mixture.rows_per_expert >= 256 else 64)
     if INTERPRETED:  # Its time goes by the number of tiles.

@@ -8,11 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..common.base import INTERPRETED, Plan, cdiv, power_of_two, reduce_kernel, scale_offset
+from ..common.base import INTERPRETED, Plan, cdiv, power_of_two, reduce_kernel
 from ..common.epilogue import load_bias, store
 from ..common.problem import Problem, as_constants
 from ..common.rounding import widen
 from ..common.rows import Form, write_rows
+from ..common.scales import row_scale_at, scale_at
 from ..common.tiles import first_weight_row, grid_for, this_tile
 
 
@@ -31,8 +32,9 @@ def _bfloat16(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def decode_words(words: tl.tensor, scales: tl.tensor, IN_ORDER: tl.constexpr) -> tl.tensor:
-    """The values [R, 32 G] of `words` [R, 4 G] and `scales` [R, G]. Unless IN_ORDER, nibble 4 h + j goes to 2 j + h.
+    """The values [R, 32 G] of `words` [R, 4 G] and their `scales`: [R, G] in MXFP4, or [R, 2 G] in NVFP4.
 
+    Unless IN_ORDER, nibble 4 h + j goes to 2 j + h.
     A code `seem` placed as `s000000e em000000` reads as its value times 2^-126. Four codes move at once.
     """
     SIGNS: tl.constexpr = 0x88008800 - (1 << 32)
@@ -41,9 +43,26 @@ def decode_words(words: tl.tensor, scales: tl.tensor, IN_ORDER: tl.constexpr) ->
     tiny = _bfloat16(tl.join(pairs, pairs >> 16))
     if IN_ORDER:
         tiny = tl.permute(tiny, (0, 1, 4, 2, 3))
-    factors = _bfloat16(tl.where(scales == 255, 0x7FC0, tl.maximum(scales << 7, 0x40)))
-    values = tl.reshape(tiny, (scales.shape[0], scales.shape[1], 32)) * _bfloat16(tl.full((), 0x7E80, tl.int32))
+    SHARING: tl.constexpr = 8 * words.shape[1] // scales.shape[1]
+    if SHARING == 32:
+        factors = _bfloat16(tl.where(scales == 255, 0x7FC0, tl.maximum(scales << 7, 0x40)))
+    else:  # At the foot of bf16, e4m3 reads as its value times 2^-120.
+        factors = _bfloat16(scales << 4) * _bfloat16(tl.full((), 0x7B80, tl.int32))
+    values = tl.reshape(tiny, (scales.shape[0], scales.shape[1], SHARING)) * _bfloat16(tl.full((), 0x7E80, tl.int32))
     return tl.reshape(values * factors[:, :, None], (words.shape[0], 8 * words.shape[1]))
+
+
+@triton.jit
+def scale_places(
+    row: tl.tensor, first_group: tl.tensor, GROUPS: tl.constexpr, K: tl.constexpr, FORMAT: tl.constexpr
+) -> tl.tuple:
+    """The bytes that hold the scales of so many groups, in the order of K, and whether K reaches each."""
+    if FORMAT == "mxfp4":
+        group, later = first_group + tl.arange(0, GROUPS)[None, :], 0
+    else:
+        half = tl.arange(0, 2 * GROUPS)[None, :]
+        group, later = first_group + half // 2, half % 2 * 2
+    return scale_at(row, group, K, FORMAT) + later, group < K // 32
 
 
 @triton.jit
@@ -84,13 +103,14 @@ def general_sums(
     operands: Operands,
     a_scales: tl.tensor,
     split: tl.tensor,
-    K: tl.constexpr,
+    P: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SPLITS: tl.constexpr,
     SCALED_DOT: tl.constexpr,
 ) -> tl.tensor:
     """A tile's sums over one share of K. With `a_scales`, A is packed."""
     a, codes, scales, a_row, in_m, b_row, in_n = operands
+    K: tl.constexpr = P.k
     BLOCK_M: tl.constexpr = a_row.shape[0]
     BLOCK_N: tl.constexpr = b_row.shape[0]
     STEPS: tl.constexpr = (K + BLOCK_K * SPLITS - 1) // (BLOCK_K * SPLITS)
@@ -104,13 +124,14 @@ def general_sums(
         first_group = (split * STEPS + step) * (BLOCK_K // 32)
         k = first_group * A_GROUP + tl.arange(0, BLOCK_K // 32 * A_GROUP)[None, :]
         values = tl.load(a + (a_row * (K // 32 * A_GROUP) + k), in_m & ((k < K // 32 * A_GROUP) | WHOLE), 0.0)
-        group = first_group + tl.arange(0, BLOCK_K // 32)[None, :]
-        at, in_k = scale_offset(b_row, group, K), (group < K // 32) | WHOLE
+        at, in_k = scale_places(b_row, first_group, BLOCK_K // 32, K, P.format)
+        in_k |= WHOLE
         b_scales = tl.load(scales + (at >> 2), in_n & in_k, 0) >> (at & 3) * 8 & 0xFF
         place = first_group * GROUP + tl.arange(0, BLOCK_K // 32 * GROUP)[None, :]
         offsets = (b_row // 16 * (K // 2) + b_row % 16 + place // GROUP * 16) * GROUP + place % GROUP
         b_codes = tl.load(codes + offsets, in_n & ((place < K // 32 * GROUP) | WHOLE), 0)
         if FORMAT == "e2m1":
+            group = first_group + tl.arange(0, BLOCK_K // 32)[None, :]
             group_scales = tl.load(a_scales + (a_row * (K // 32) + group), in_m & in_k, 0)
             total = tl.dot_scaled(b_codes, b_scales.to(tl.uint8), "e2m1", values.T, group_scales, FORMAT, total)
         elif SCALED_DOT:
@@ -125,6 +146,8 @@ def general_sums(
     total = total.T if TRANSPOSED else total
     if FORMAT == "e4m3":
         total *= tl.load(a_scales + a_row, in_m, 0)
+    if P.format == "nvfp4":
+        total *= tl.load(row_scale_at(scales, b_row, K), in_n, 0).T
     return total
 
 
@@ -147,11 +170,11 @@ def _multiply_kernel(
     tile = this_tile(m, P.width, BLOCK_M, BLOCK_N)
     a += tile.first_row.to(tl.int64) * P.k
     codes += first_weight_row(tile) * (P.k // (2 if SCALED_DOT else 8))
-    scales += scale_offset(first_weight_row(tile), 0, P.k) // 4
+    scales += scale_at(first_weight_row(tile), 0, P.k, P.format) // 4
     row, column = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_N)
     in_n = (column[:, None] < P.n - tile.first_column) | (P.n % BLOCK_N == 0)
     operands = Operands(a, codes, scales, row, row < tile.rows, column[:, None], in_n)
-    total = general_sums(operands, None, tile.split, P.k, BLOCK_K, SPLITS, SCALED_DOT)
+    total = general_sums(operands, None, tile.split, P, BLOCK_K, SPLITS, SCALED_DOT)
     if bias is not None:
         total += load_bias(bias, tile, column, True)[None, :]
     store(out + tile.split.to(tl.int64) * m * P.width, total, tile, row, column[None, :])
@@ -206,7 +229,7 @@ class General:
 
 def choose_general(problem: Problem, scaled_dot: bool = False) -> General:
     """K is split where it is long and the tiles are few. The tiles fit 64 KiB of shared memory."""
-    m, n, k = problem.shape
+    (m, n, k), scaled_dot = problem.shape, scaled_dot and problem.format == "mxfp4"
     shortest = 16 if scaled_dot or torch.version.hip else 8  # of the vendor's MMAs
     block_m = power_of_two(m, shortest, 128)
     if INTERPRETED:  # Its time goes by the number of tiles.

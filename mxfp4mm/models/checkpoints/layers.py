@@ -47,7 +47,7 @@ class Recipe:
         *rows, k = self._rows(name)
         if tensor.dtype != torch.uint8:
             self._require_shape(name, tensor.shape, self.weights[name].shape)
-            return quantize_weight(name, tensor.mT if self.transposed else tensor)
+            return quantize_weight(name, tensor.mT if self.transposed else tensor, "mxfp4")
         self._require_shape(name, (*tensor.shape[:-1], tensor.shape[-1] // 17 * 32), (*rows, 32 * cdiv(k, 32)))
         return split(tensor)
 

@@ -39,7 +39,7 @@ def _converted(name: str, module: Any, kind: str, activation_bits: int) -> Linea
         if kind == "experts":
             layer = dense_experts.quantize(module, activation_bits)
         else:
-            layer = Linear._from_dense(module.weight.T, module.bias, activation_bits)
+            layer = Linear._from_dense(module.weight.T, module.bias, activation_bits, "mxfp4")
     hooks.carry_hooks(module, layer, keep_handles=True)
     if isinstance(layer, Linear):
         layer._name = name

@@ -1,6 +1,6 @@
 """B's codes as the tensor cores' values, and the order along K in which they come.
 
-Hopper has no FP4 tensor cores, but bf16 holds every MXFP4 value. The kernels compute C
+Hopper has no FP4 tensor cores, but bf16 holds every code times its scale. The kernels compute C
 transposed, with B decoded in registers. Four lanes share a row of B; lane c holds W words.
 In 16 bits, nibble 4 h + 2 u + p of its word w is decoded to place (u, w, p, c, h) along K, most
 significant first. In 8 bits, nibble 4 h + j goes to place (w, h, c, j). Order is free inside a
@@ -10,7 +10,9 @@ sum, so A is put in that order too. Only `decode_in_order` keeps the order of K.
 import triton.language as tl
 
 from ...common.base import compile_time, gl, gluon_jit
-from .ptx import pair_fma, pair_mul, ptx, scale_pair, unpair
+from .ptx import pair_fma, pair_mul, ptx, scale_pair, twice, unpair
+
+NVFP4_GAIN = tl.constexpr(7)  # Its values always come too small by this power of two, and exact in either type.
 
 
 @compile_time
@@ -20,9 +22,9 @@ def wide_type(bits: int, fp16: bool) -> object:
 
 
 @compile_time
-def small_gain(dtype: object) -> int:
+def small_gain(dtype: object, weight_format: str = "mxfp4") -> int:
     """The SMALL decoder's values are too small by this power of two. bf16 has five bits to spare at its low end."""
-    return 0 if dtype == gl.float16 else 5
+    return NVFP4_GAIN.value if weight_format == "nvfp4" else 0 if dtype == gl.float16 else 5
 
 
 @compile_time
@@ -79,6 +81,16 @@ def plain_factor(byte: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @gluon_jit
+def nvfp4_factors(scales: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """As `plain_factor`, for the e4m3 in bytes 0 and 2. At a type's foot, subnormals and zero read right too."""
+    if dtype == gl.float16:
+        factors = pair_mul((scales << 7) & 0x3F803F80, 0x78007800, dtype)  # 2^-8 times 2^15
+    else:
+        factors = pair_mul(pair_mul((scales << 4) & 0x07F007F0, 0x7B807B80, dtype), 0x7B007B00, dtype)  # 2^120, 2^119
+    return factors
+
+
+@gluon_jit
 def times_any_scale(pair: tl.tensor, byte: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Only the last multiply rounds."""
     if dtype == gl.float16:
@@ -93,8 +105,14 @@ def times_any_scale(pair: tl.tensor, byte: tl.tensor, dtype: tl.constexpr) -> tl
 
 
 @gluon_jit
-def _scaled(tiny: tl.tuple, byte: tl.tensor, SMALL: tl.constexpr, dtype: tl.constexpr) -> tl.tuple:
-    factor = plain_factor(byte - small_gain(dtype) if SMALL else 127, dtype)
+def _scaled(
+    tiny: tl.tuple, byte: tl.tensor, HALF: tl.constexpr, SMALL: tl.constexpr, dtype: tl.constexpr, FORMAT: tl.constexpr
+) -> tl.tuple:
+    """In NVFP4, which is always SMALL, `byte` is a word whose byte 2 HALF counts."""
+    if FORMAT == "nvfp4":
+        factor = twice(nvfp4_factors(byte, dtype), HALF)
+    else:
+        factor = plain_factor(byte - small_gain(dtype) if SMALL else 127, dtype)
     low, high = pair_mul(tiny[0], factor, dtype), pair_mul(tiny[1], factor, dtype)
     if not SMALL:
         low, high = times_any_scale(low, byte, dtype), times_any_scale(high, byte, dtype)
@@ -110,21 +128,27 @@ def scaled_pairs(words: tl.tensor, factor: tl.tensor, U: tl.constexpr, dtype: tl
 
 @gluon_jit
 def wide_pairs(
-    words: tl.tensor, byte: tl.tensor, U: tl.constexpr, SMALL: tl.constexpr, dtype: tl.constexpr
+    words: tl.tensor,
+    byte: tl.tensor,
+    U: tl.constexpr,
+    HALF: tl.constexpr,
+    SMALL: tl.constexpr,
+    dtype: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> tl.tuple:
     """Bytes U and U + 2 of each word, times the scale `byte`, as the pairs p.
 
     SMALL is cheaper, but needs scales up to `largest_small_scale`, and leaves out the `small_gain`.
     """
-    return _scaled(_tiny_pairs(words, U, dtype), byte, SMALL, dtype)
+    return _scaled(_tiny_pairs(words, U, dtype), byte, HALF, SMALL, dtype, FORMAT)
 
 
 @gluon_jit
 def decode_words(
-    words: tl.tensor, byte: tl.tensor, U: tl.constexpr, SMALL: tl.constexpr, dtype: tl.constexpr
+    words: tl.tensor, byte: tl.tensor, U: tl.constexpr, SMALL: tl.constexpr, dtype: tl.constexpr, FORMAT: tl.constexpr
 ) -> tl.tensor:
     """`wide_pairs` as values, along two new axes (h, p)."""
-    low, high = wide_pairs(words, byte, U, SMALL, dtype)
+    low, high = wide_pairs(words, byte, U, 0, SMALL, dtype, FORMAT)
     return gl.join(unpair(low, dtype), unpair(high, dtype))
 
 
@@ -135,18 +159,18 @@ def _permute_bytes(x: tl.tensor, y: tl.tensor, picks: tl.tensor) -> tl.tensor:
 
 @gluon_jit
 def decode_in_order(
-    words: tl.tuple, c: tl.tensor, byte: tl.tensor, PLAIN: tl.constexpr, dtype: tl.constexpr
+    words: tl.tuple, c: tl.tensor, byte: tl.tensor, PLAIN: tl.constexpr, dtype: tl.constexpr, FORMAT: tl.constexpr
 ) -> tl.tuple:
     """Byte c of each of a group's four words, times the scale `byte`, as four pairs.
 
     That takes a third more instructions than `decode_words`. PLAIN needs scales up to LARGEST_PLAIN_SCALE.
     """
-    byte += small_gain(dtype) if PLAIN else 0
+    byte += small_gain(dtype) if PLAIN and FORMAT == "mxfp4" else 0
     pairs = ()  # type: tuple
     for first in gl.static_range(0, 4, 2):
         twice = _permute_bytes(words[first], words[first + 1], 0x4400 + c * 0x1111)
         tiny = _tiny_pairs(twice, 1, dtype) if dtype == gl.float16 else _tiny_bf16(twice, twice << 2)
-        low, high = _scaled(tiny, byte, PLAIN, dtype)
+        low, high = _scaled(tiny, byte, first // 2, PLAIN, dtype, FORMAT)
         pairs += (_permute_bytes(low, high, 0x5410), _permute_bytes(low, high, 0x7632))
     return pairs
 

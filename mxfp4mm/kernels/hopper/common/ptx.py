@@ -91,6 +91,13 @@ def pair_larger_magnitude(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 
 @gluon_jit
+def twice(pair: tl.tensor, HIGH: tl.constexpr) -> tl.tensor:
+    """One half of `pair` in both. ptxas folds this into a multiply."""
+    text: tl.constexpr = "{ .reg .b16 x, y; mov.b32 {x, y}, $1; mov.b32 $0, " + ("{y, y}; }" if HIGH else "{x, x}; }")
+    return gl.inline_asm_elementwise(text, "=r,r", [pair], gl.int32, True, 1)
+
+
+@gluon_jit
 def unpair(pairs: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """The two values of each pair, along a new last axis."""
     text: tl.constexpr = "mov.b32 {$0, $1}, $2;"

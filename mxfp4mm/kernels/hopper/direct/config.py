@@ -45,9 +45,8 @@ class HopperDirect:
         first_panel = 1 << self.block_n.bit_length() - 1
         ahead = cdiv(32 * self.prefetch_kib, self.block_n * self.warps)
         layer, registers = problem.layer, register_limit(self.warps, self.ctas)
-        sizes = as_constants(
-            Sizes(layer.k, layer.bits, layer.fp16, self.block_m, self.block_n, first_panel, ahead, self.pdl, registers)
-        )
+        tile = self.block_m, self.block_n, first_panel
+        sizes = as_constants(Sizes(layer.k, layer.bits, layer.fp16, layer.format, *tile, ahead, self.pdl, registers))
         scale_type = torch.uint8 if is_packed else None
         start = compile_launcher(
             direct_kernel,

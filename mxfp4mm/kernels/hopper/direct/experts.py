@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from ...common.base import axis_index, cdiv, compile_time, gl, gluon_jit, require_config, row_major_layout, scale_offset
+from ...common.base import axis_index, cdiv, compile_time, gl, gluon_jit, require_config, row_major_layout
 from ...common.problem import as_constants
 from ...common.rows import Form
+from ...common.scales import row_scale_at, scale_at
 from ...moe.epilogue import finish, load_ending
 from ...moe.launch import Start, precompiled
 from ...moe.problem import Mixture, Projection
-from ...moe.tiles import RowTile, row_of_a, row_tile
+from ...moe.tiles import RowTile, row_of_a, row_of_b, row_tile
 from ..common.handover import await_tile, report_columns
 from ..common.pdl import await_earlier_launches, let_next_launch_start
 from ..common.ptx import block_barrier, thread_number
@@ -22,6 +23,7 @@ from .mainloop import (
     needs_general_decoder,
     own_indices,
     own_place,
+    own_scale,
     own_steps,
     register_limit,
 )
@@ -55,7 +57,7 @@ class _Tensors(NamedTuple):
 @gluon_jit
 def _b_rows(first_column: tl.tensor, r: tl.tensor, eighth: tl.tensor, D: tl.constexpr) -> tl.tensor:
     """A lane's rows of the expert's B. Where a gate's rows all come first, the eights take turns between the halves."""
-    if D.gate is None or D.interleaved:
+    if not D.is_gated or D.interleaved:
         rows = first_column + 8 * eighth + r
     else:
         rows = (first_column >> 1) + (8 * (eighth >> 1) + (eighth & 1) * (D.width // 2)) + r
@@ -65,7 +67,7 @@ def _b_rows(first_column: tl.tensor, r: tl.tensor, eighth: tl.tensor, D: tl.cons
 @gluon_jit
 def _add_warps(slices: tl.tensor, layout: tl.constexpr, D: tl.constexpr) -> tl.tensor:
     """The sum of `slices` [warp, row, column], with its columns interleaved."""
-    if D.gate is not None and not D.interleaved:
+    if D.is_gated and not D.interleaved:
         slices = slices.reshape(gl.num_warps(), D.block_m, D.block_n // 16, 2, 8).permute(0, 1, 2, 4, 3)
         slices = slices.reshape(gl.num_warps(), D.block_m, D.block_n)
     swizzle: tl.constexpr = gl.SwizzledSharedLayout(8, 2, min(4, D.block_n // 8), [2, 1, 0])
@@ -92,23 +94,26 @@ def _multiply_tile(
     a, codes, scales, out = tensors
     first_of_b = gl.minimum(first_column, D.n - D.block_n).to(gl.uint32)
     first_b_row = tile.expert.to(gl.uint32).to(gl.int64) * D.n
-    codes, scales = codes + first_b_row * (D.k // 8), scales + scale_offset(first_b_row, 0, D.k)
+    codes, scales = codes + first_b_row * (D.k // 8), scales + scale_at(first_b_row, 0, D.k, D.format)
     r, quarter = own_place()
     eighth, word = own_indices(D.block_n // 8, 2)
     rows = _b_rows(first_of_b, r, eighth, D)
     words = codes + (quarter // 2 * 64 + quarter % 2 * 2)
     words += (rows >> 4).to(gl.int64) * (2 * D.k) + ((rows & 15) * 4 + word)
     rows = _b_rows(first_of_b, r, own_indices(D.block_n // 8, 1)[0], D)
-    scale_bytes = scales + scale_offset(0, quarter // 2, D.k) + scale_offset(rows.to(gl.int64), 0, D.k)
+    scale_bytes = scales + own_scale(0, quarter, D) + scale_at(rows.to(gl.int64), 0, D.k, D.format)
     pairs = a + 8 * quarter + row_of_a(choice, tile, r.to(gl.int32), D) * (D.k // 2) + own_indices(1, 8)[1]
     source, steps = Operands(pairs, (words,), (scale_bytes,)), own_steps(D.k)
     row, column = _result_indices(D)
     ending = load_ending(bias, weights, choice, tile, row, first_column + column, D)
+    if D.format == "nvfp4":
+        row_scales = gl.load(row_scale_at(scales, row_of_b(first_column + column, D), D.k), ending.is_real, 0)
 
     slices, large = direct_mainloop(source, (), None, (tile,), steps, D, True)
-    if needs_general_decoder(large, D):
+    if D.format == "mxfp4" and needs_general_decoder(large, D):
         slices = direct_mainloop(source, (), None, (tile,), steps, D, False)[0]
-    finish(out, _add_warps(slices[0], _slices_layout(D, gl.num_warps()), D), ending, D)
+    total = _add_warps(slices[0], _slices_layout(D, gl.num_warps()), D)
+    finish(out, total * row_scales if D.format == "nvfp4" else total, ending, D)
 
 
 @gluon_jit
@@ -133,7 +138,7 @@ def _work_on(
         _multiply_tile(tensors, bias, weights, tile, choice, first_column, D)
         if D.gate is not None and table is not None and number < handed:
             block_barrier()
-            report_columns(table, number, D.block_n // 2, thread_number())
+            report_columns(table, number, D.block_n // (2 if D.is_gated else 1), thread_number())
     return tile.rows > 0
 
 
@@ -154,7 +159,7 @@ def direct_experts_kernel(
     D: tl.constexpr,
 ) -> None:
     """A CTA holds some columns of a row tile, and shares them among its threads as `direct_kernel` does."""
-    COLUMN_TILES: tl.constexpr = D.out_width * (1 if D.gate is None else 2) // D.block_n
+    COLUMN_TILES: tl.constexpr = D.out_width * (2 if D.is_gated else 1) // D.block_n
     HANDED_TO: tl.constexpr = D.gate is None and table is not None
     number, first_column = gl.program_id(0) // COLUMN_TILES, gl.program_id(0) % COLUMN_TILES * D.block_n
     tensors = _Tensors(a, codes, scales, out)

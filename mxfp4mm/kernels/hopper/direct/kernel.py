@@ -4,10 +4,12 @@ import dataclasses
 
 import triton.language as tl
 
-from ...common.base import code_offset, gl, gluon_jit, scale_offset
+from ...common.base import axis_index, code_offset, gl, gluon_jit
+from ...common.epilogue import load_bias
+from ...common.scales import row_bytes, row_scale_at, scale_at
 from ...common.tiles import Tile, this_tile
 from ..common.pdl import await_earlier_launches, let_next_launch_start, prefetch
-from ..common.ptx import ptx, warp_number
+from ..common.ptx import ptx, thread_number, warp_number
 from ..common.store import store_slices
 from .mainloop import (
     Operands,
@@ -15,6 +17,7 @@ from .mainloop import (
     needs_general_decoder,
     own_indices,
     own_place,
+    own_scale,
     own_steps,
     prefetch_steps,
 )
@@ -25,6 +28,7 @@ class Sizes:
     k: int
     bits: int
     fp16: bool
+    format: str
     block_m: int
     block_n: int
     first_panel: int  # the rest of the columns are the second
@@ -41,6 +45,24 @@ def _store_panels(out: tl.tensor, slices: tl.tuple, tiles: tl.tuple) -> None:
 
 
 @gluon_jit
+def _columns_of(slices: tl.tensor) -> tl.tensor:
+    layout: tl.constexpr = slices.type.layout
+    return axis_index(slices.shape[2], 2, 3, layout)
+
+
+@gluon_jit
+def _row_scaled(slices: tl.tuple, scales: tl.tensor, bias: tl.tensor, tiles: tl.tuple, K: tl.constexpr) -> tl.tuple:
+    """NVFP4's sums at their true size, and only then with the bias."""
+    scaled = ()  # type: tuple
+    for panel in gl.static_range(len(tiles)):
+        tile, total = tiles[panel], slices[panel]
+        column = _columns_of(total)
+        total *= gl.load(row_scale_at(scales, gl.minimum(tile.first_column + column, tile.width - 1), K))
+        scaled += (total if bias is None else total + load_bias(bias, tile, column, thread_number() < 32),)
+    return scaled
+
+
+@gluon_jit
 def _packed_panel(
     codes: tl.tensor, scales: tl.tensor, first: tl.tensor, warp: tl.tensor, COLUMNS: tl.constexpr, D: tl.constexpr
 ) -> tl.tuple:
@@ -49,12 +71,14 @@ def _packed_panel(
     strip = codes + (first & -16) * (D.k // 8)
     eighth, word = own_indices(COLUMNS // 8, 2)
     words = strip + (quarter // 2 * 64 + (r + (first & 8)) * 4 + quarter % 2 * 2)
-    own_scales = scales + (scale_offset(first, 0, D.k) + scale_offset(r, quarter // 2, D.k))
+    own_scales = scales + (scale_at(first, 0, D.k, D.format) + own_scale(r, quarter, D))
     if D.ahead > 0:
-        size = (D.k + 255) // 256 * 256 * max(COLUMNS // 32, 1)
-        prefetch(scales + scale_offset(first & -32, 0, D.k), size, warp == gl.num_warps() - 1)
+        size = row_bytes(D.k, D.format) * max(COLUMNS, 32)
+        prefetch(scales + scale_at(first & -32, 0, D.k, D.format), size, warp == gl.num_warps() - 1)
+    elif D.format == "nvfp4":
+        ptx("prefetch.global.L2 [$1];", (row_scale_at(scales, first, D.k),))
     words += code_offset(8 * eighth, 0, D.k) // 4 + word
-    return strip, words, own_scales + scale_offset(8 * own_indices(COLUMNS // 8, 1)[0], 0, D.k)
+    return strip, words, own_scales + scale_at(8 * own_indices(COLUMNS // 8, 1)[0], 0, D.k, D.format)
 
 
 @gluon_jit
@@ -121,8 +145,11 @@ def direct_kernel(
     if D.pdl:
         await_earlier_launches()
         let_next_launch_start()
-    # The cheaper arithmetic is tried first. A CTA that met a large value writes its tile again.
-    slices, large = direct_mainloop(source, strips, bias, tiles, steps, D, True)
-    _store_panels(out, slices, tiles)
-    if scales is not None and needs_general_decoder(large, D):
-        _store_panels(out, direct_mainloop(source, strips, bias, tiles, steps, D, False)[0], tiles)
+    if D.format == "nvfp4":
+        slices = direct_mainloop(source, strips, None, tiles, steps, D, True)[0]
+        _store_panels(out, _row_scaled(slices, scales, bias, tiles, K), tiles)
+    else:  # The cheaper arithmetic is tried first. A CTA that met a large value writes its tile again.
+        slices, large = direct_mainloop(source, strips, bias, tiles, steps, D, True)
+        _store_panels(out, slices, tiles)
+        if scales is not None and needs_general_decoder(large, D):
+            _store_panels(out, direct_mainloop(source, strips, bias, tiles, steps, D, False)[0], tiles)

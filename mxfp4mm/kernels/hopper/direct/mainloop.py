@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from ...common.base import axis_index, gl, gluon_jit, scale_offset
+from ...common.base import axis_index, gl, gluon_jit
 from ...common.epilogue import load_bias
+from ...common.scales import scale_at
 from ...common.tiles import Tile
 from ..common.decoder import decode_words, in_decoder_order, largest_small_scale, small_gain, wide_type
 from ..common.pdl import prefetch
@@ -82,12 +83,13 @@ def _load_in_order(pointers: tl.tensor, text: tl.constexpr, WIDTH: tl.constexpr)
 
 
 @gluon_jit
-def _load_direct(source: Operands, step: tl.tensor, K: tl.constexpr) -> Operands:
+def _load_direct(source: Operands, step: tl.tensor, D: tl.constexpr) -> Operands:
     """This thread's share of a step of A, B and the scales."""
     a, codes, scales = source
     WARPS: tl.constexpr = gl.num_warps()
     pairs = _load_in_order(a + step * (32 * WARPS), "ld.relaxed.cta.global.v4.b32 {$0, $1, $2, $3}, [$4];", 4)
-    words, scale_bytes, scales_at = (), (), scale_offset(0, step * (2 * WARPS), K)  # type: tuple, tuple, tl.tensor
+    scales_at = scale_at(0, step * (2 * WARPS), D.k, D.format)
+    words, scale_bytes = (), ()  # type: tuple, tuple
     for panel in gl.static_range(len(codes)):
         if len(scales) == 0:
             words += (_load_in_order(codes[panel] + step * (32 * WARPS), _LOAD_FOUR_ONCE, 4),)
@@ -140,7 +142,7 @@ def _multiply_panel(
     words = _of_all_threads(words)
     byte = gl.convert_layout(_of_all_threads(scale_bytes), words.type.layout, True)
     for u in gl.static_range(2):
-        weights = decode_words(words, byte, u, SMALL, wide_type(D.bits, D.fp16)).permute(0, 1, 3, 5, 2, 4)
+        weights = decode_words(words, byte, u, SMALL, wide_type(D.bits, D.fp16), D.format).permute(0, 1, 3, 5, 2, 4)
         total = _add_product(weights.reshape(gl.num_warps(), words.shape[1], 32), halves[u], total)
     return total
 
@@ -171,7 +173,7 @@ def _multiply_codes(
     pairs, words, scale_bytes = loaded
     WARPS: tl.constexpr = gl.num_warps()
     pairs = before_rounding(pairs, D)
-    for panel in gl.static_range(len(words) if SMALL else 0):
+    for panel in gl.static_range(len(words) if SMALL and D.format == "mxfp4" else 0):
         large = gl.maximum(large, gl.max(scale_bytes[panel]))
     if SMALL and D.bits == 4:
         largest = gl.expand_dims(gl.reduce(pairs, 4, pair_larger_magnitude), 4)
@@ -221,7 +223,7 @@ def direct_mainloop(
 ) -> tl.tuple:
     """For each panel, every warp's sum over its `steps`, as [warp, row, column]. Loads run ahead of the arithmetic."""
     DENSE: tl.constexpr = len(source.scales) == 0
-    GAIN: tl.constexpr = 2.0 ** small_gain(wide_type(D.bits, D.fp16)) if SMALL and not DENSE else 1.0
+    GAIN: tl.constexpr = 2.0 ** small_gain(wide_type(D.bits, D.fp16), D.format) if SMALL and not DENSE else 1.0
     total = ()  # type: tuple
     for panel in gl.static_range(len(tiles)):
         total += (_first_total(bias, tiles[panel], 8 * source.codes[panel].shape[1], GAIN, D),)
@@ -237,16 +239,16 @@ def direct_mainloop(
         queued = ()  # type: tuple
         for step in gl.static_range(STEPS + AHEAD):
             if step < STEPS:
-                queued += (_load_direct(source, step if step < STEPS - 1 else steps - 1, D.k),)
+                queued += (_load_direct(source, step if step < STEPS - 1 else steps - 1, D),)
             if ROLLING and step + D.ahead < STEPS:
                 prefetch_steps(strips, source, step + D.ahead, 1, warp, D)
             # Every tile has rows. Where registers are short, that branch keeps ptxas from loading further ahead.
             if step >= AHEAD and (step - AHEAD < SHARED_STEPS or steps == STEPS) and (AHEAD == 2 or tile.rows > -step):
                 total, large = _multiply_step(queued[step - AHEAD], total, large, D, SMALL)
     elif steps > 0:
-        loaded = _load_direct(source, 0, D.k)
+        loaded = _load_direct(source, 0, D)
         for step in range(1, steps):
-            following = _load_direct(source, step, D.k)
+            following = _load_direct(source, step, D)
             if ROLLING:
                 prefetch_steps(strips, source, step - 1 + D.ahead, 1, warp, D)
             total, large = _multiply_step(loaded, total, large, D, SMALL)
@@ -271,6 +273,12 @@ def own_place() -> tl.tuple:
     """This thread's r, and which quarter of two groups it holds among those of a step."""
     thread = thread_number().to(gl.uint32)
     return thread >> 2 & 7, thread >> 5 << 2 | thread & 3
+
+
+@gluon_jit
+def own_scale(r: tl.tensor, quarter: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    """The byte of this thread's scale in the first step. A quarter is one of NVFP4's halves."""
+    return scale_at(r, quarter // 2, D.k, D.format) + (quarter % 2 * 2 if D.format == "nvfp4" else 0)
 
 
 @gluon_jit

@@ -3,8 +3,10 @@
 import triton.language as tl
 
 from ...common.base import compile_time, gl, gluon_jit
+from ...common.scales import row_scale_at
 from ...moe.epilogue import load_expert_bias
 from ..common.barriers import await_phase, await_signals, init_barrier, signal
+from ..common.decoder import NVFP4_GAIN
 from ..common.handover import report_columns
 from ..common.pdl import await_earlier_launches, let_next_launch_start
 from ..common.ptx import block_barrier, first_lanes, hopper, ptx, thread_number, warp_number
@@ -52,16 +54,32 @@ def _scale_at(row: tl.tensor, slab: tl.tensor, sizes: Sizes, M: tl.constexpr) ->
     """Where this lane's scale of the expert's `row` lies in its slab, in an even step."""
     first, second = scale_blocks(slab, sizes, M)
     block = gl.where(row >> 5 == first, 0, (row >> 5) - second + 1)
-    return SCALES_AT + block * 256 + (thread_number() & 3) * 64 + (row & 15) * 4 + (row >> 4 & 1)
+    own = (thread_number() & 3) * 64 if M.format == "mxfp4" else (thread_number() & 1) * 64 + (thread_number() & 2)
+    return SCALES_AT + block * 256 + own + (row & 15) * 4 + (row >> 4 & 1)
 
 
 @gluon_jit
-def _hand_over(table: tl.tensor, item: Item, warpgroup: tl.tensor, sizes: Sizes) -> None:
+def _read_scales(stage: tl.tensor, number: tl.tensor, scales_at: tl.tuple, M: tl.constexpr) -> tl.tuple:
+    scales = ()  # type: tuple
+    for i in gl.static_range(2 if M.format == "mxfp4" else 4):
+        further = 2 * (number & 1) if M.format == "mxfp4" else i // 2 * 128
+        scales += (ptx("ld.shared.u8 $0, [$1];", (stage + further + scales_at[i % 2],)),)
+    return scales
+
+
+@gluon_jit
+def _row_scale(scales: tl.tensor, item: Item, row: tl.tensor, sizes: Sizes) -> tl.tensor:
+    at = row_scale_at(scales, item.expert.to(gl.int64) * sizes.n + row, sizes.k)
+    return gl.load(at, row < sizes.width, 0)
+
+
+@gluon_jit
+def _hand_over(table: tl.tensor, item: Item, warpgroup: tl.tensor, sizes: Sizes, M: tl.constexpr) -> None:
     """Report the gated columns of the slab that this warpgroup has just written."""
     tile = first_lanes(ptx("ld.shared.b32 $0, [$1];", (item.at + TILE_AT,)))
     if tile < sizes.handed:
         await_signals(OWN + warpgroup, 128)
-        report_columns(table, tile, 32, thread_number() & 127)
+        report_columns(table, tile, 32 if M.is_gated else 64, thread_number() & 127)
 
 
 @gluon_jit
@@ -74,7 +92,14 @@ def _join_stream(M: tl.constexpr) -> None:
 
 @gluon_jit
 def _multiply_items(
-    out: tl.tensor, bias: tl.tensor, table: tl.tensor, shared: tl.tensor, warp: tl.tensor, sizes: Sizes, M: tl.constexpr
+    out: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    table: tl.tensor,
+    shared: tl.tensor,
+    warp: tl.tensor,
+    sizes: Sizes,
+    M: tl.constexpr,
 ) -> None:
     warpgroup, own_row = warp >> 2, (thread_number() & 127) >> 2
     codes_at, own_steps = warpgroup * SLAB_BYTES + own_codes(M), (sizes.k + 127 - 32 * (thread_number() & 3)) >> 7
@@ -85,21 +110,22 @@ def _multiply_items(
     while item.rows > 0:
         for passed in range(rounds_of(item, sizes)):
             slab = item.first_slab + passed * WARPGROUPS + warpgroup
-            scales_at, biases = (), ()  # type: tuple, tuple
+            scales_at, biases, row_scales = (), (), ()  # type: tuple, tuple, tuple
             for is_low in gl.static_range(2):
                 row = b_row(slab, own_row, is_low, sizes, M)
                 scales_at += (warpgroup * SLAB_BYTES + _scale_at(row, slab, sizes, M),)
                 if bias is not None:
                     biases += (load_expert_bias(bias, item.expert, row, row < sizes.width, sizes.width),)
+                if M.format == "nvfp4":
+                    row_scales += (_row_scale(scales, item, row, sizes),)
             windows = (Window(gl.to_tensor(0), gl.to_tensor(0)),) * 2
             for number in range((sizes.k + 127) >> 7):
                 stage = ring.at
                 await_phase(stage + LOADED_AT, ring.parity)
                 if 64 * slab < sizes.n:
                     hopper.fence_async_shared()  # The MMAs read what plain copies wrote.
-                    top = ptx("ld.shared.u8 $0, [$1];", (stage + 2 * (number & 1) + scales_at[0],))
-                    low = ptx("ld.shared.u8 $0, [$1];", (stage + 2 * (number & 1) + scales_at[1],))
-                    step = Step(number, stage, stage + codes_at, number < own_steps, (top, low), item.rows, warpgroup)
+                    own = _read_scales(stage, number, scales_at, M)
+                    step = Step(number, stage, stage + codes_at, number < own_steps, own, item.rows, warpgroup)
                     if M.e4m3:
                         acc, windows = e4m3_step(acc, windows, step, sizes, M)
                     else:
@@ -107,10 +133,17 @@ def _multiply_items(
                 signal(ring.used, USED_THREADS)
                 ring = advance(ring, shared, sizes)
             if slab < sizes.slabs:
-                units = (unit_of(windows[0]), unit_of(windows[1])) if M.e4m3 else ()
+                if M.e4m3:
+                    units = unit_of(windows[0]), unit_of(windows[1])  # type: tuple
+                else:
+                    units = (
+                        (row_scales[0] * 2.0**NVFP4_GAIN, row_scales[1] * 2.0**NVFP4_GAIN)
+                        if len(row_scales) > 0
+                        else ()
+                    )
                 write_results(out, acc, biases, units, item, slab, shared, warpgroup, sizes, M)
                 if M.gate is not None and M.reorders:
-                    _hand_over(table, item, warpgroup, sizes)
+                    _hand_over(table, item, warpgroup, sizes, M)
         free_item(item)
         turn += 1
         item = await_item(shared, turn)
@@ -159,7 +192,7 @@ def grouped_kernel(
     if warp < 4 * WARPGROUPS:
         ptx(_trade_text("inc", M.registers), ())
         _join_stream(M)
-        _multiply_items(out, bias, table, shared, warp, sizes, M)
+        _multiply_items(out, scales, bias, table, shared, warp, sizes, M)
     else:
         ptx(_trade_text("dec", M.other_registers), ())
         _join_stream(M)

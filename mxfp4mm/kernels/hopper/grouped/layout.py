@@ -67,7 +67,9 @@ class Mode(Budget):
 
     e4m3: bool
     fp16: bool  # is the type of the 16-bit arithmetic
+    format: str
     gate: Gate | None
+    is_gated: bool
     interleaved: bool
     reorders: bool  # its results, for the down multiply's decoder
 
@@ -140,7 +142,7 @@ def rounds_of(item: Item, sizes: Sizes) -> tl.tensor:
 @gluon_jit
 def b_row(slab: tl.tensor, row: tl.tensor, is_low: tl.tensor, sizes: Sizes, M: tl.constexpr) -> tl.tensor:
     """The expert's row that is a slab's top or low `row`."""
-    if M.gate is None:
+    if not M.is_gated:
         found = 64 * slab + row + 32 * is_low
     elif M.interleaved:
         found = 64 * slab + 2 * row + is_low

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from ...common.base import code_offset, gl, gluon_jit, scale_offset
+from ...common.base import code_offset, gl, gluon_jit
+from ...common.scales import block_of, scale_at
 from ...moe.tiles import slot_of
 from ..common.barriers import await_signals, signal
 from ..common.ptx import ptx, read_four_words, thread_number
@@ -77,7 +78,7 @@ def _find_slab(
     row, is_low = _own_row(M)
     first, second = scale_blocks(slab, sizes, M)
     codes += code_offset(first_row + b_row(slab, row, is_low, sizes, M).to(gl.uint32), 0, sizes.k)
-    scales += scale_offset(first_row + 32 * gl.where(lane < 16, first, second).to(gl.uint32), 0, sizes.k)
+    scales += scale_at(first_row + 32 * gl.where(lane < 16, first, second).to(gl.uint32), 0, sizes.k, M.format)
     return _Slab(codes, scales + (lane & 15) * 16, (lane >= 16) & (b_row(slab, 31, 1, sizes, M) >> 5 > second))
 
 
@@ -85,15 +86,16 @@ def _find_slab(
 def _load_slab(
     stage: tl.tensor, own: _Places, slab: _Slab, step: tl.tensor, is_whole: tl.tensor, sizes: Sizes, M: tl.constexpr
 ) -> None:
-    codes, scales = slab.codes + (1024 * step).to(gl.uint32), slab.scales + ((step >> 1) * 256).to(gl.uint32)
+    codes = slab.codes + (1024 * step).to(gl.uint32)
+    scales = slab.scales + (block_of(step, M.format) * 256).to(gl.uint32)
     for half in gl.static_range(2):
         for group in gl.static_range(4):
             to = stage + own.codes + (group * GROUP_BYTES + (512 if M.interleaved else 256) * half)
             _copy(to, codes + 256 * group, is_whole | (group < 2))
         codes += (16 if M.interleaved else 8) * sizes.k
     _copy(stage + own.scales, scales, True)
-    if M.gate is not None and not M.interleaved:
-        _copy(stage + own.scales + 256, scales + scale_offset(32, 0, sizes.k), slab.has_third_block)
+    if M.is_gated and not M.interleaved:
+        _copy(stage + own.scales + 256, scales + scale_at(32, 0, sizes.k, M.format), slab.has_third_block)
 
 
 @gluon_jit

@@ -1,6 +1,7 @@
 """A multiplying warp's step, in 16 bits or in 8. It waits for its MMAs: the other warpgroups' fill the gap.
 
-Warp w of a warpgroup holds top and low rows 8 w to 8 w + 7 of the slab. Lane 4 r + c reads the scales of group c.
+Warp w of a warpgroup holds top and low rows 8 w to 8 w + 7 of the slab. Lane 4 r + c reads the scales of group c,
+or in NVFP4 those of half c / 2 of groups c % 2 and c % 2 + 2.
 """
 
 from typing import NamedTuple
@@ -16,12 +17,13 @@ from ..common.decoder import (
     LARGEST_PLAIN_SCALE,
     e4m3_table,
     look_up,
+    nvfp4_factors,
     plain_factor,
     row_maximum,
     scaled_pairs,
     times_any_scale,
 )
-from ..common.ptx import WARP_ANY, ptx, read_four_words, thread_number
+from ..common.ptx import WARP_ANY, ptx, read_four_words, thread_number, twice
 from ..common.wgmma import by_height, finish_mmas, mma_text, update
 from .layout import GROUP_BYTES, LOW_AT, OWN, ROWS_AT, Sizes, codes_at
 
@@ -35,7 +37,7 @@ class Step(NamedTuple):
     stage: tl.tensor  # its address
     codes: tl.tensor  # the address that this lane reads from
     has_group: tl.tensor  # whether K reaches this lane's group
-    scales: tl.tuple  # the bytes of this lane's two rows
+    scales: tl.tuple  # the bytes of this lane's top and low row, for each group that it reads
     rows: tl.tensor
     warpgroup: tl.tensor
 
@@ -87,10 +89,9 @@ def _from_group(value: tl.tensor, group: tl.tensor) -> tl.tensor:
 
 
 @gluon_jit
-def _twice(pair: tl.tensor, HIGH: tl.constexpr) -> tl.tensor:
-    """ptxas folds this into the multiply."""
-    text: tl.constexpr = "{ .reg .b16 x, y; mov.b32 {x, y}, $1; mov.b32 $0, " + ("{y, y}; }" if HIGH else "{x, x}; }")
-    return gl.inline_asm_elementwise(text, "=r,r", [pair], gl.int32, True, 1)
+def _from_neighbour(value: tl.tensor, which: tl.tensor) -> tl.tensor:
+    """From the first or the second of this lane's two."""
+    return ptx("shfl.sync.idx.b32 $0, $1, $2, 0x1E1F, -1;", (value, gl.to_tensor(which)))
 
 
 @gluon_jit
@@ -103,12 +104,12 @@ def _start_half(
     words = gl.inline_asm_elementwise(_READ_MATRICES, "=r,=r,=r,=r,r", [at], (gl.int32,) * 4, False, 1)
     weights = ()  # type: tuple
     for group in gl.static_range(2):
-        both = _from_group(factors, first_group + group)
+        both = _from_group(factors, first_group + group) if M.format == "mxfp4" else _from_neighbour(factors, group)
         for u in gl.static_range(2):
-            top = scaled_pairs(words[2 * group], _twice(both, False), u, dtype)
-            low = scaled_pairs(words[2 * group + 1], _twice(both, True), u, dtype)
+            top = scaled_pairs(words[2 * group], twice(both, False), u, dtype)
+            low = scaled_pairs(words[2 * group + 1], twice(both, True), u, dtype)
             weights += (top[0], low[0], top[1], low[1])
-    if is_large:
+    if M.format == "mxfp4" and is_large:
         scaled = ()  # type: tuple
         for group in gl.static_range(2):
             scales = _from_group(step.scales[0], first_group + group), _from_group(step.scales[1], first_group + group)
@@ -123,18 +124,23 @@ def _start_half(
 def wide_step(acc: tl.tuple, step: Step, sizes: Sizes, M: tl.constexpr) -> tl.tuple:
     """Lane 4 r + c decodes word c of each group of its two rows."""
     dtype: tl.constexpr = gl.float16 if M.fp16 else gl.bfloat16
-    top, low = step.scales
-    is_large = ptx(WARP_ANY, ((gl.maximum(top, low) > LARGEST_PLAIN_SCALE).to(gl.int32),)) != 0
-    factors = plain_factor(top, dtype) & 0xFFFF | plain_factor(low, dtype) & -65536
-    factors = gl.where(is_large, plain_factor(127, dtype), factors)
-    acc, is_whole = _start_half(acc, step, factors, is_large, 0, M), step.number < sizes.k >> 7
+    top, low = step.scales[0], step.scales[1]
+    if M.format == "nvfp4":
+        first, is_large = nvfp4_factors(top + (low << 16), dtype), False
+        second = nvfp4_factors(step.scales[2] + (step.scales[3] << 16), dtype)
+    else:
+        is_large = ptx(WARP_ANY, ((gl.maximum(top, low) > LARGEST_PLAIN_SCALE).to(gl.int32),)) != 0
+        first = plain_factor(top, dtype) & 0xFFFF | plain_factor(low, dtype) & -65536
+        first = gl.where(is_large, plain_factor(127, dtype), first)
+        second = first
+    acc, is_whole = _start_half(acc, step, first, is_large, 0, M), step.number < sizes.k >> 7
     if M.registers < 128:  # The second half's weights then take the registers of the first's.
         acc = finish_mmas(acc)
         if is_whole:
-            acc = finish_mmas(_start_half(acc, step, factors, is_large, 2, M))
+            acc = finish_mmas(_start_half(acc, step, second, is_large, 2, M))
     else:
         if is_whole:
-            acc = _start_half(acc, step, factors, is_large, 2, M)
+            acc = _start_half(acc, step, second, is_large, 2, M)
         acc = finish_mmas(acc)
     return acc
 

@@ -2,8 +2,8 @@
 
 import triton.language as tl
 
-from ...common.base import gl, gluon_jit
-from ...moe.gate import apply_gate
+from ...common.base import compile_time, gl, gluon_jit
+from ...moe.gate import activate, apply_gate
 from ..common.barriers import await_signals
 from ..common.ptx import ptx, read_four_words, thread_number, to_pair
 from .layout import INDICES_AT, OWN, RESULT_BYTES, ROW_SCALES_AT, WEIGHTS_AT, Item, Sizes
@@ -14,9 +14,11 @@ _STORE = tl.constexpr("""{
     setp.ne.b32 wanted, $6, 0;
     @wanted st.global.v4.b32 [$1], {$2, $3, $4, $5};
 }""")
-_WRITE_HALVES = tl.constexpr(
-    f"{{ .reg .b16 x, y; mov.b32 {{x, y}}, $2; st.shared.b16 [$1], x; st.shared.b16 [$1 + {_GATED_PITCH.value}], y; }}"
-)
+
+
+@compile_time
+def _write_halves(pitch: int) -> str:
+    return f"{{ .reg .b16 x, y; mov.b32 {{x, y}}, $2; st.shared.b16 [$1], x; st.shared.b16 [$1 + {pitch}], y; }}"
 
 
 @gluon_jit
@@ -27,15 +29,56 @@ def _of_own_rows(at: tl.tensor, row: tl.tensor) -> tl.tuple:
 
 
 @gluon_jit
-def _totals(acc: tl.tuple, ROW: tl.constexpr, biases: tl.tuple, units: tl.tuple, item: Item) -> tl.tuple:
+def _totals(
+    acc: tl.tuple, ROW: tl.constexpr, biases: tl.tuple, units: tl.tuple, item: Item, M: tl.constexpr
+) -> tl.tuple:
     """This lane's four true accumulators among the eight rows from ROW, with the bias."""
     totals = ()  # type: tuple
-    if len(units) > 0:
-        scales = _of_own_rows(item.at + ROW_SCALES_AT, ROW)
+    scales = _of_own_rows(item.at + ROW_SCALES_AT, ROW) if M.e4m3 else (1.0, 1.0)
     for i in gl.static_range(4):
         total = acc[ROW // 2 + i] * (units[i // 2] * scales[i % 2]) if len(units) > 0 else acc[ROW // 2 + i]
         totals += (total + biases[i // 2] if len(biases) > 0 else total,)
     return totals
+
+
+@gluon_jit
+def _write_activated(
+    out: tl.tensor,
+    acc: tl.tuple,
+    biases: tl.tuple,
+    units: tl.tuple,
+    item: Item,
+    slab: tl.tensor,
+    buffer: tl.tensor,
+    warpgroup: tl.tensor,
+    sizes: Sizes,
+    FIRST: tl.constexpr,
+    M: tl.constexpr,
+) -> None:
+    """The up multiply's 32 rows from FIRST. A slab gives one run of 32 columns with a gate, and else two."""
+    dtype: tl.constexpr = out.dtype.element_ty
+    RUNS: tl.constexpr = 1 if M.is_gated else 2
+    PITCH: tl.constexpr = _GATED_PITCH if M.is_gated else _PITCH
+    thread = thread_number() & 127
+    column = 8 * (thread >> 5) + ((thread & 31) >> 2)
+    place = (column & 3) * 8 + (column >> 2) if M.reorders else column
+    own = buffer + 2 * (thread & 3) * PITCH + 2 * place
+    for row in gl.static_range(FIRST, min(FIRST + 32, M.tallest), 8):
+        if M.tallest > 64 or row < item.rows:  # In tall tiles a branch would cost more than it saves.
+            x = _totals(acc, row, biases, units, item, M)
+            for run in gl.static_range(RUNS):
+                if M.is_gated:
+                    pair = to_pair(apply_gate(x[0], x[2], M.gate), apply_gate(x[1], x[3], M.gate), dtype)
+                else:
+                    pair = to_pair(activate(x[2 * run], M.gate), activate(x[2 * run + 1], M.gate), dtype)
+                kept = gl.where(64 * slab + (2 * column if M.is_gated else column + 32 * run) < sizes.width, -1, 0)
+                ptx(_write_halves(PITCH), (own + (row - FIRST) * PITCH + 64 * run, pair & kept))
+    await_signals(OWN + warpgroup, 128)
+    ours, piece = thread >> 2, thread & 3
+    to = out + ((item.first_slot + FIRST + ours) * sizes.out_width + 32 * RUNS * slab + 8 * piece)
+    for run in gl.static_range(RUNS):
+        words = read_four_words(buffer + ours * PITCH + 16 * piece + 64 * run)
+        ptx(_STORE, (to + 32 * run,) + words + ((FIRST + ours < item.rows).to(gl.int32),))
 
 
 @gluon_jit
@@ -51,7 +94,7 @@ def write_results(
     sizes: Sizes,
     M: tl.constexpr,
 ) -> None:
-    """The biases, if any, and with e4m3 the units, are those of this lane's top and low rows."""
+    """The biases, if any, and with e4m3 or NVFP4 the units, are those of this lane's top and low rows."""
     dtype: tl.constexpr = out.dtype.element_ty
     thread = thread_number() & 127
     lane, warp, buffers = thread & 31, thread >> 5, shared + M.ring_bytes + warpgroup * M.buffers * RESULT_BYTES
@@ -65,7 +108,7 @@ def write_results(
                 for sixteen in gl.static_range(0, min(32, M.tallest - first), 16):
                     operands = (own + sixteen * _PITCH,)  # type: tuple
                     for row in gl.static_range(first + sixteen, first + sixteen + 16, 8):
-                        x, w = _totals(acc, row, biases, units, item), _of_own_rows(item.at + WEIGHTS_AT, row)
+                        x, w = _totals(acc, row, biases, units, item, M), _of_own_rows(item.at + WEIGHTS_AT, row)
                         operands += (to_pair(x[0] * w[0], x[1] * w[1], dtype), to_pair(x[2] * w[0], x[3] * w[1], dtype))
                     ptx("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$1], {$2, $3, $4, $5};", operands)
                 await_signals(OWN + warpgroup, 128)
@@ -76,19 +119,4 @@ def write_results(
                     words = read_four_words(buffer + ours * _PITCH + 16 * piece)
                     ptx(_STORE, (to,) + words + ((first + ours < item.rows).to(gl.int32),))
             else:
-                column = 8 * warp + (lane >> 2)
-                place = (column & 3) * 8 + (column >> 2) if M.reorders else column
-                own, kept = (
-                    buffer + 2 * (lane & 3) * _GATED_PITCH + 2 * place,
-                    gl.where(64 * slab + 2 * column < sizes.width, -1, 0),
-                )
-                for row in gl.static_range(first, min(first + 32, M.tallest), 8):
-                    if M.tallest > 64 or row < item.rows:  # In tall tiles a branch would cost more than it saves.
-                        x = _totals(acc, row, biases, units, item)
-                        pair = to_pair(apply_gate(x[0], x[2], M.gate), apply_gate(x[1], x[3], M.gate), dtype)
-                        ptx(_WRITE_HALVES, (own + (row - first) * _GATED_PITCH, pair & kept))
-                await_signals(OWN + warpgroup, 128)
-                ours, piece = thread >> 2, thread & 3
-                to = out + ((item.first_slot + first + ours) * sizes.out_width + 32 * slab + 8 * piece)
-                words = read_four_words(buffer + ours * _GATED_PITCH + 16 * piece)
-                ptx(_STORE, (to,) + words + ((first + ours < item.rows).to(gl.int32),))
+                _write_activated(out, acc, biases, units, item, slab, buffer, warpgroup, sizes, first, M)

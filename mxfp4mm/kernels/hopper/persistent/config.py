@@ -57,7 +57,7 @@ class HopperPersistent:
             persistent_kernel,
             (min(work.work_tiles, sm_count()), 1, 1),
             (example, torch.uint8, torch.uint8, problem.bias_type, problem.dtype, torch.float32),
-            work,
+            (*work, problem.format),
             ALL_BYTES.value,
             self.in_cluster(work),
             num_warps=16,
@@ -74,7 +74,7 @@ class HopperPersistent:
                 torch.cuda.set_device(a.get_device())
             out, partials = new_out(), new_partials() if has_partials else None
             inputs = TensorDescriptor(a, *boxes), codes.data_ptr(), scales.data_ptr(), address(bias)
-            start(*inputs, out.data_ptr(), address(partials) or 0, *work)
+            start(*inputs, out.data_ptr(), address(partials) or 0, *work, problem.format)
             if partials is not None:
                 start_adding(partials.data_ptr(), out.data_ptr())
             return out

@@ -71,6 +71,7 @@ def persistent_kernel(
     work_tiles: tl.tensor,
     steps: tl.tensor,
     split_steps: tl.tensor,
+    FORMAT: tl.constexpr,
 ) -> None:
     """A CTA holds a work tile at a time, and its warps meet only at barriers.
 
@@ -89,10 +90,10 @@ def persistent_kernel(
     shared, warp = ptx("mov.u32 $0, global_smem;", ()), warp_number()
     if warp < 8:
         ptx("setmaxnreg.inc.sync.aligned.u32 216;", ())
-        multiply_tiles(bias, out, partials, shared, work)
+        multiply_tiles(scales, bias, out, partials, shared, work, FORMAT)
     else:
         ptx("setmaxnreg.dec.sync.aligned.u32 40;", ())
         if warp < 12:
             _write_tiles(out, shared, work)
         else:
-            load_tiles(codes, scales, shared, work)
+            load_tiles(codes, scales, shared, work, FORMAT)

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from ...common.base import compile_time, gl, gluon_jit, scale_offset
+from ...common.base import compile_time, gl, gluon_jit
+from ...common.scales import block_of, scale_at
 from ...common.tiles import Tile, first_weight_row
 from ..common.barriers import await_signals
 from ..common.pdl import await_earlier_launches
@@ -63,12 +64,12 @@ class _Source(NamedTuple):
 
 
 @gluon_jit
-def _source(codes: tl.tensor, scales: tl.tensor, tile: Tile, work: Work) -> _Source:
+def _source(codes: tl.tensor, scales: tl.tensor, tile: Tile, work: Work, FORMAT: tl.constexpr) -> _Source:
     """A tile that reaches past N reads its first half twice."""
     lane, row = thread_number() & 31, first_weight_row(tile)
     half = gl.where(tile.first_column + 64 < work.n, 64, 0)
     codes += (row + lane // 8 * 16) * (work.k // 2) + lane % 8 * 16
-    scales += scale_offset(row + (lane // 8 * 32 & (half | 32)), 0, work.k) + lane % 8 * 16
+    scales += scale_at(row + (lane // 8 * 32 & (half | 32)), 0, work.k, FORMAT) + lane % 8 * 16
     return _Source(codes, codes + half * (work.k // 2), scales)
 
 
@@ -81,7 +82,7 @@ def _prefetch(source: _Source, step: tl.tensor, work: Work) -> None:
 
 
 @gluon_jit
-def _load_step(stage: tl.tensor, source: _Source, step: tl.tensor, tile: Tile) -> None:
+def _load_step(stage: tl.tensor, source: _Source, step: tl.tensor, tile: Tile, FORMAT: tl.constexpr) -> None:
     lane, boxes = thread_number() & 31, (tile.rows + BOX_ROWS - 1) // BOX_ROWS
     operands = stage + ROWS_AT, stage + LOADED_AT, 64 * step, tile.first_row, boxes
     ptx(_copy_rows(TALLEST // BOX_ROWS, BOX_ROWS, _MAP_OF_A), operands)
@@ -89,25 +90,25 @@ def _load_step(stage: tl.tensor, source: _Source, step: tl.tensor, tile: Tile) -
     for at in gl.static_range(0, 512, 128):
         ptx(_COPY, (strip + at, source.first_codes + 512 * step + at))
         ptx(_COPY, (strip + 4 * 512 + at, source.last_codes + 512 * step + at))
-    ptx(_COPY, (stage + SCALES_AT + 16 * lane, source.scales + ((step >> 2) * 256 + (step & 1) * 128)))
+    ptx(_COPY, (stage + SCALES_AT + 16 * lane, source.scales + (block_of(step >> 1, FORMAT) * 256 + (step & 1) * 128)))
     ptx("cp.async.mbarrier.arrive.noinc.shared.b64 [$1];", (stage + LOADED_AT,))
 
 
 @gluon_jit
-def load_tiles(codes: tl.tensor, scales: tl.tensor, shared: tl.tensor, work: Work) -> None:
+def load_tiles(codes: tl.tensor, scales: tl.tensor, shared: tl.tensor, work: Work, FORMAT: tl.constexpr) -> None:
     ours = warp_number() & (STAGES - 1)
     step = ours
     ptx(_FETCH_MAP, ())
     first = own_work_tile(gl.program_id(0), work)
-    _prefetch(_source(codes, scales, first.tile, work), first.first_step + step, work)
+    _prefetch(_source(codes, scales, first.tile, work, FORMAT), first.first_step + step, work)
     await_earlier_launches()
     for number in range(gl.program_id(0), work.work_tiles, gl.num_programs(0)):
         tile, first_step, steps = own_work_tile(number, work)
-        source, end = _source(codes, scales, tile, work), first_step + steps
+        source, end = _source(codes, scales, tile, work, FORMAT), first_step + steps
         step += first_step
         while step < end:
             await_signals(USED + ours, USED_THREADS)
-            _load_step(shared + ours * STAGE_BYTES, source, step, tile)
+            _load_step(shared + ours * STAGE_BYTES, source, step, tile, FORMAT)
             step += STAGES
         step -= end
     await_signals(USED + ours, USED_THREADS)  # No barrier is left half met.

@@ -9,10 +9,11 @@ import triton.language as tl
 
 from ...common.base import gl, gluon_jit
 from ...common.epilogue import load_bias
+from ...common.scales import row_scale_at
 from ...common.tiles import Tile
 from ..common.barriers import await_phase, await_signals, signal
 from ..common.cluster import in_cluster, store_cluster
-from ..common.decoder import LARGEST_PLAIN_SCALE, decode_in_order, wide_type
+from ..common.decoder import LARGEST_PLAIN_SCALE, NVFP4_GAIN, decode_in_order, wide_type
 from ..common.partials import write_partials
 from ..common.pdl import await_earlier_launches
 from ..common.ptx import WARP_ANY, ptx, read_four_words, thread_number, to_pair, warp_number
@@ -52,51 +53,67 @@ class _Place(NamedTuple):
 
 
 @gluon_jit
-def _read(turn: tl.tensor, step: tl.tensor, place: _Place) -> tl.tuple:
-    """Wait for a step's words and scales, both as [group][row]. Bit 1 of `step` picks from the words of scales."""
+def _read(turn: tl.tensor, step: tl.tensor, place: _Place, FORMAT: tl.constexpr) -> tl.tuple:
+    """Wait for a step's words and scales, both as [group][row]. In MXFP4, bit 1 of `step` picks the byte."""
     stage = (turn & (STAGES - 1)) * STAGE_BYTES
     await_phase(place.shared + stage + LOADED_AT, turn.to(gl.uint32) // STAGES)
     words, scales = (), ()  # type: tuple, tuple
     for i in gl.static_range(4):
-        scales += (ptx("ld.shared.u8 $0, [$1];", (place.scales + stage + (step & 2) + 32 * i,)),)
+        if FORMAT == "nvfp4":
+            scales += (
+                ptx("ld.shared.b32 $0, [$1];", ((place.scales & -4) + stage + 32 * i,)) >> 8 * (place.scales & 1),
+            )
+        else:
+            scales += (ptx("ld.shared.u8 $0, [$1];", (place.scales + stage + (step & 2) + 32 * i,)),)
     for i in gl.static_range(4):
         words += (read_four_words(place.codes + stage + 128 * i),)
     return words, scales
 
 
 @gluon_jit
-def _decode(words: tl.tuple, scales: tl.tuple, c: tl.tensor, PLAIN: tl.constexpr, FP16: tl.constexpr) -> tl.tuple:
+def _decode(
+    words: tl.tuple, scales: tl.tuple, c: tl.tensor, PLAIN: tl.constexpr, FP16: tl.constexpr, FORMAT: tl.constexpr
+) -> tl.tuple:
     """One group of two rows, as pairs [word][row]."""
-    top = decode_in_order(words[0], c, scales[0], PLAIN, wide_type(16, FP16))
-    low = decode_in_order(words[1], c, scales[1], PLAIN, wide_type(16, FP16))
+    top = decode_in_order(words[0], c, scales[0], PLAIN, wide_type(16, FP16), FORMAT)
+    low = decode_in_order(words[1], c, scales[1], PLAIN, wide_type(16, FP16), FORMAT)
     return top[0], low[0], top[1], low[1], top[2], low[2], top[3], low[3]
 
 
 @gluon_jit
 def _mainloop(
-    work_tile: WorkTile, turn: tl.tensor, place: _Place, HEIGHT: tl.constexpr, FP16: tl.constexpr
+    work_tile: WorkTile, turn: tl.tensor, place: _Place, HEIGHT: tl.constexpr, FP16: tl.constexpr, FORMAT: tl.constexpr
 ) -> tl.tuple:
     """The MMAs of one group run while the next is decoded."""
     READS_EARLY: tl.constexpr = HEIGHT > 192  # Shorter tiles are faster if they start all MMAs before they wait.
-    acc, following = zero_accumulators(HEIGHT), _read(turn, work_tile.first_step, place)
+    acc, following = zero_accumulators(HEIGHT), _read(turn, work_tile.first_step, place, FORMAT)
     for step in range(work_tile.steps):
         words, scales = following
         ahead = gl.minimum(step + 1, work_tile.steps - 1)
-        largest = gl.maximum(gl.maximum(scales[0], scales[1]), gl.maximum(scales[2], scales[3]))
-        is_large = ptx(WARP_ANY, ((largest > LARGEST_PLAIN_SCALE).to(gl.int32),)) != 0
+        if FORMAT == "mxfp4":
+            largest = gl.maximum(gl.maximum(scales[0], scales[1]), gl.maximum(scales[2], scales[3]))
+            is_large = ptx(WARP_ANY, ((largest > LARGEST_PLAIN_SCALE).to(gl.int32),)) != 0
         rows_at = place.shared + (turn + step & (STAGES - 1)) * STAGE_BYTES + ROWS_AT
         for row in gl.static_range(0, 4, 2):
-            weights = _decode(words[row : row + 2], scales[row : row + 2], place.c, True, FP16)
-            if is_large:
-                weights = _decode(words[row : row + 2], scales[row : row + 2], place.c, False, FP16)
+            weights = _decode(words[row : row + 2], scales[row : row + 2], place.c, True, FP16, FORMAT)
+            if FORMAT == "mxfp4" and is_large:
+                weights = _decode(words[row : row + 2], scales[row : row + 2], place.c, False, FP16, FORMAT)
             if row == 2 and READS_EARLY:
-                following = _read(turn + ahead, work_tile.first_step + ahead, place)
+                following = _read(turn + ahead, work_tile.first_step + ahead, place, FORMAT)
             acc = start_group(acc, weights, rows_at, row // 2, FP16)
             if row == 0:
                 signal(USED + (turn + step - 1 & (STAGES - 1)), USED_THREADS)
         if not READS_EARLY:
-            following = _read(turn + ahead, work_tile.first_step + ahead, place)
+            following = _read(turn + ahead, work_tile.first_step + ahead, place, FORMAT)
     return finish_mmas(acc)
+
+
+@gluon_jit
+def _scaled(acc: tl.tuple, row_scales: tl.tuple) -> tl.tuple:
+    totals = ()  # type: tuple
+    for i in gl.static_range(len(acc)):
+        totals += (acc[i] * (row_scales[i // 2 % 2] * 2.0**NVFP4_GAIN) if len(row_scales) > 0 else acc[i],)
+    return totals
 
 
 @gluon_jit
@@ -115,7 +132,15 @@ def _hand_over(acc: tl.tuple, tile: Tile, shared: tl.tensor, FP16: tl.constexpr)
 
 
 @gluon_jit
-def multiply_tiles(bias: tl.tensor, out: tl.tensor, partials: tl.tensor, shared: tl.tensor, work: Work) -> None:
+def multiply_tiles(
+    scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    partials: tl.tensor,
+    shared: tl.tensor,
+    work: Work,
+    FORMAT: tl.constexpr,
+) -> None:
     """A clustered work tile is its CTA's last."""
     FP16: tl.constexpr = out.dtype.element_ty == gl.float16
     lane, warp, turn = thread_number() & 31, warp_number(), 0
@@ -126,15 +151,18 @@ def multiply_tiles(bias: tl.tensor, out: tl.tensor, partials: tl.tensor, shared:
     await_earlier_launches()
     for number in range(gl.program_id(0), work.work_tiles, gl.num_programs(0)):
         work_tile = own_work_tile(number, work)
-        tile, biases = work_tile.tile, ()  # type: Tile, tuple
+        tile, biases, row_scales = work_tile.tile, (), ()  # type: Tile, tuple, tuple
         columns = 16 * warp + lane // 4, 16 * warp + lane // 4 + 8
         if bias is not None:
             biases = load_bias(bias, tile, columns[0], True), load_bias(bias, tile, columns[1], True)
+        if FORMAT == "nvfp4":
+            at = row_scale_at(scales, gl.minimum(tile.first_column + columns[0], work.n - 9), work.k)
+            row_scales = gl.load(at), gl.load(at + 8)
         needed = gl.maximum(tile.rows + HEIGHT_STEP - 1 & -HEIGHT_STEP, SHORTEST)
         # Each height has its own loop, and its own end: if the accumulators met again, ptxas would wait for every MMA.
         for height in gl.static_range(SHORTEST, TALLEST + 1, HEIGHT_STEP):
             if needed == height:
-                acc = biased(_mainloop(work_tile, turn, place, height, FP16), biases)
+                acc = biased(_scaled(_mainloop(work_tile, turn, place, height, FP16, FORMAT), row_scales), biases)
                 if number + gl.num_programs(0) >= work.work_tiles:  # The loaders must end before a cluster can meet.
                     signal(USED + (turn + work_tile.steps - 1 & (STAGES - 1)), USED_THREADS)
                 if number < work.whole_tiles:

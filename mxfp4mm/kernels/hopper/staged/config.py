@@ -56,7 +56,7 @@ class HopperStaged:
         whole = layer.k % (128 * self.slices) == 0 and layer.n % self.block_n == 0
         tiles = self.block_m, self.block_n, self.slices, self.stages
         mode = (16, layer.fp16) if layer.bits == 16 else (8 if layer.bits == 8 else 16, False)  # 4 bits come as bf16.
-        return Tiling(*mode, *tiles, whole, a_stage, b_stage, spare_stage, b_ring, barriers, shared_bytes)
+        return Tiling(*mode, layer.format, *tiles, whole, a_stage, b_stage, spare_stage, b_ring, barriers, shared_bytes)
 
     def kernel(self, problem: Problem) -> Hashable:
         """Equal for the configs that share a compiled kernel, given the types."""
@@ -130,7 +130,7 @@ class HopperStaged:
         else:
             grid, warps = (rows // 8, cdiv(chunks, 2), 1), 4
             atom_type = problem.dtype if bits == 16 else torch.bfloat16
-        mode = as_constants(dataclasses.replace(problem.layer, n=0, k=0, width=0))
+        mode = as_constants(dataclasses.replace(problem.layer, n=0, k=0, width=0, format="mxfp4"))
         sizes = (problem.m, problem.k, chunks, self.block_m, mode)
         pointers = (torch.int32, atom_type, torch.float32)
         return compile_launcher(atom_kernel, grid, pointers, sizes, num_warps=warps, launch_pdl=True), sizes

@@ -4,11 +4,12 @@ import triton.language as tl
 
 from ...common.base import code_offset, gl, gluon_jit, scale_offset
 from ...common.epilogue import load_bias
+from ...common.scales import block_of, row_bytes, row_scale_at
 from ...common.tiles import Tile, first_weight_row
 from ..common.cluster import in_cluster, store_cluster
 from ..common.partials import write_partials
 from ..common.pdl import await_earlier_launches, let_next_launch_start, prefetch
-from ..common.ptx import SYNC_ANY, ptx, thread_number, warp_number
+from ..common.ptx import SYNC_ANY, block_barrier, ptx, thread_number, warp_number
 from ..common.scheduler import UNSPECIALISED, Work, work_tile_at
 from ..common.store import store_slices
 from ..common.wgmma import biased
@@ -35,16 +36,28 @@ def _as_slices(own: tl.tuple, T: tl.constexpr) -> tl.tensor:
 
 
 @gluon_jit
+def _top_column(T: tl.constexpr) -> tl.tensor:
+    """The tile's column of this lane's top accumulators. The low ones lie sixteen on."""
+    return (thread_number() & (2 * T.block_n - 64)) // 2 + (thread_number() >> 2 & 15)
+
+
+@gluon_jit
 def _prefetch_strip(
-    codes: tl.tensor, scales: tl.tensor, tile: Tile, strip: tl.tensor, first: tl.tensor, chunks: tl.tensor, work: Work
+    codes: tl.tensor,
+    scales: tl.tensor,
+    tile: Tile,
+    strip: tl.tensor,
+    first: tl.tensor,
+    chunks: tl.tensor,
+    work: Work,
+    FORMAT: tl.constexpr,
 ) -> None:
     row, size = first_weight_row(tile) + 16 * strip, gl.minimum(1024 * chunks, 8 * work.k - 1024 * first)
     wanted = (row < work.n) & (chunks > 0)
     prefetch(codes + row * (work.k >> 1) + 1024 * first, size, wanted)
-    scale_blocks = (1024 * (first & 1) + size + 2047) >> 11
-    prefetch(
-        scales + row * ((work.k + 255 >> 8) * 8) + (first >> 1) * 256, 256 * scale_blocks, wanted & (strip & 1 == 0)
-    )
+    blocks = (1024 * (first & 1) + size + 2047) >> 11 if FORMAT == "mxfp4" else (size + 1023) >> 10
+    scales += row * row_bytes(work.k, FORMAT)
+    prefetch(scales + block_of(first, FORMAT) * 256, 256 * blocks, wanted & (strip & 1 == 0))
 
 
 @gluon_jit(do_not_specialize=[*UNSPECIALISED, "early_chunks"])
@@ -89,18 +102,25 @@ def staged_kernel(
     place = Place(ptx("mov.u32 $0, global_smem;", ()), thread, k_slice)
     if warp < T.block_n // 16:
         _prefetch_strip(
-            codes, scales, tile, warp, first_step * T.slices, gl.minimum(early_chunks, own_steps * T.slices), work
+            codes,
+            scales,
+            tile,
+            warp,
+            first_step * T.slices,
+            gl.minimum(early_chunks, own_steps * T.slices),
+            work,
+            T.format,
         )
 
     strips = (thread & (2 * T.block_n - 64)) // 2  # the first row of this thread's two
     weight_row = first_weight_row(tile) + strips
     column, group, first_chunk = (thread >> 2 & 8) + (thread & 7), thread >> 3 & 3, first_step * T.slices + k_slice
     codes += weight_row * (k >> 1) + code_offset(column, 4 * first_chunk + group, 0)
-    scales += weight_row * ((k + 255 >> 8) * 8) + scale_offset(column, group, 0)
+    own_scales = scales + (weight_row * row_bytes(k, T.format) + scale_offset(column, group, 0))
     groups_left = gl.where(tile.first_column + strips < n, (k >> 5) - 4 * first_chunk - group, 0)
     a += ((tile.first_row.to(gl.uint32) // T.block_m).to(gl.int64) * steps + first_step) * T.a_stage_bytes
     filled_steps, atom_steps = gl.cdiv(groups_left, 4 * T.slices), gl.where(warp == (number >> 2 & 3), own_steps, 0)
-    source = Source(a, codes, codes + 8 * k, scales, first_chunk, filled_steps, own_steps, atom_steps)
+    source = Source(a, codes, codes + 8 * k, own_scales, first_chunk, filled_steps, own_steps, atom_steps)
     init_atom_barriers(place, T)
     await_earlier_launches()
     token_scales += tile.first_row
@@ -109,16 +129,23 @@ def staged_kernel(
     fill_rings(source, place, T)
     if bias is not None:  # There are no registers to hold it until the end.
         ptx("prefetch.global.L2 [$1];", (bias + gl.minimum(tile.first_column + strips + (thread & 31), width - 1),))
+    if T.format == "nvfp4":
+        ptx("prefetch.global.L2 [$1];", (row_scale_at(scales, gl.minimum(tile.first_column + strips, n - 1), k),))
 
     unscaled, units, misfit = fast_mainloop(source, place, T)
+    if T.format == "nvfp4":
+        at = row_scale_at(scales, gl.minimum(tile.first_column + _top_column(T), n - 17), k)
+        units = units[0] * gl.load(at), units[1] * gl.load(at + 16)
     acc = ()  # type: tuple
     for row in gl.static_range(0, T.block_m, 8):
         tokens = read_token_scales(row, place, T) if T.bits == 8 else (1.0, 1.0)
         for i in gl.static_range(4):
             acc += (unscaled[row // 2 + i] * units[i // 2] * tokens[i % 2],)
-    if ptx(SYNC_ANY, (misfit.to(gl.int32),)) != 0:
+    if T.format == "nvfp4":
+        block_barrier()  # The accumulators will overwrite the rings.
+    elif ptx(SYNC_ANY, (misfit.to(gl.int32),)) != 0:
         acc = general_mainloop(token_scales, source, place, T)
-    top = (thread_number() & (2 * T.block_n - 64)) // 2 + (thread_number() >> 2 & 15)
+    top = _top_column(T)
     if bias is not None:
         acc = biased(acc, (load_bias(bias, tile, top, k_slice == 0), load_bias(bias, tile, top + 16, k_slice == 0)))
     if number < whole_tiles:

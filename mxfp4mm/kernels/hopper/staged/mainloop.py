@@ -52,7 +52,8 @@ def _decode(weights: Weights, lowest: tl.tensor, PLACE: tl.constexpr, T: tl.cons
     if T.bits == 8 and FAST:
         decoded = look_up(weights.words[PLACE], e4m3_table(weights.scale - lowest, False)[0])
     else:
-        decoded = wide_pairs(weights.words[PLACE % 4], weights.scale, PLACE // 4, FAST, wide_type(16, T.fp16))
+        word = weights.words[PLACE % 4]
+        decoded = wide_pairs(word, weights.scale, PLACE // 4, PLACE // 2 % 2, FAST, wide_type(16, T.fp16), T.format)
     return decoded
 
 
@@ -129,7 +130,7 @@ def _lowest_scale(weights: Weights) -> tl.tensor:
 @gluon_jit
 def _highest(so_far: tl.tensor, rows: tl.tuple, lowest: tl.tuple, T: tl.constexpr) -> tl.tensor:
     """The highest scale, or with 8 bits the highest shift, unsigned. A group of zero bits, as in padding, has none."""
-    for i in gl.static_range(2):
+    for i in gl.static_range(2 if T.format == "mxfp4" else 0):
         words, scale = rows[i]
         higher = gl.maximum(so_far, (scale - lowest[i]).to(gl.uint32))
         so_far = (
@@ -161,7 +162,7 @@ def fast_mainloop(source: Source, place: Place, T: tl.constexpr) -> tl.tuple:
         top, low = lowest[0] + E4M3_UNIT_SHIFT << 23, lowest[1] + E4M3_UNIT_SHIFT << 23
         units, misfit = (top.to(gl.float32, bitcast=True), low.to(gl.float32, bitcast=True)), highest >= E4M3_SHIFTS
     else:
-        units, misfit = (gl.to_tensor(2.0 ** small_gain(dtype)),) * 2, highest > largest_small_scale(dtype)
+        units, misfit = (gl.to_tensor(2.0 ** small_gain(dtype, T.format)),) * 2, highest > largest_small_scale(dtype)
     return finish_mmas(acc), units, misfit
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from ...common.base import compile_time, gl, gluon_jit
+from ...common.scales import block_of
 from ..common.barriers import await_phase
 from ..common.ptx import block_barrier, hopper, ptx, read_four_words
 
@@ -19,6 +20,7 @@ class Tiling:
 
     bits: int
     fp16: bool
+    format: str
     block_m: int
     block_n: int
     slices: int  # sets of warps that share K inside a CTA; a step is one chunk for each
@@ -57,7 +59,7 @@ class Weights(NamedTuple):
     """A lane's group of one row of B."""
 
     words: tl.tuple
-    scale: tl.tensor
+    scale: tl.tensor  # in NVFP4, those of its halves, in bytes 0 and 2
 
 
 THREAD_WEIGHT_BYTES = tl.constexpr(2 * 16 + 4)  # a step's group of two rows, and the word that holds their scales
@@ -95,7 +97,7 @@ def copy_weights(source: Source, first: tl.tensor, stage: tl.tensor, place: Plac
     slot = ring + (thread ^ (thread >> 2 & 6)) * 16  # Swizzled, so that the reads miss each other.
     size = 16 if T.whole else gl.where(first + stage < source.filled_steps, 16, 0)
     at = gl.cast(first, gl.uint32).to(gl.int64) * (1024 * T.slices) + stage * (1024 * T.slices)
-    scales_at = ((source.first_chunk + (first + stage) * T.slices).to(gl.uint32) >> 1).to(gl.int64) * 256
+    scales_at = block_of((source.first_chunk + (first + stage) * T.slices).to(gl.uint32), T.format).to(gl.int64) * 256
     operands = (
         gl.cast(first + stage < source.steps, gl.int32), gl.cast(size, gl.int32),
         slot, slot + 16 * THREADS, ring + 32 * THREADS + 4 * thread,
@@ -117,10 +119,15 @@ def read_weights(source: Source, step: tl.tensor, stage: tl.tensor, place: Place
     ring = shared + T.b_ring + stage * T.b_stage_bytes
     copier = (thread & -32) + (thread & 3) * 8 + (thread >> 2 & 7)
     ptx(_await_copies(T.stages - 1), ())
-    scales = ring + 32 * THREADS + 4 * copier + (source.first_chunk + step * T.slices & 1) * 2
-    slot = ring + (copier ^ (thread & 3) * 2) * 16
-    top = Weights(read_four_words(slot), ptx("ld.shared.u8 $0, [$1];", (scales,)))
-    return top, Weights(read_four_words(slot + 16 * THREADS), ptx("ld.shared.u8 $0, [$1 + 1];", (scales,)))
+    scales, slot = ring + 32 * THREADS + 4 * copier, ring + (copier ^ (thread & 3) * 2) * 16
+    if T.format == "nvfp4":
+        top = Weights(read_four_words(slot), ptx("ld.shared.b32 $0, [$1];", (scales,)))
+        low = Weights(read_four_words(slot + 16 * THREADS), top.scale >> 8)
+    else:
+        scales += (source.first_chunk + step * T.slices & 1) * 2
+        top = Weights(read_four_words(slot), ptx("ld.shared.u8 $0, [$1];", (scales,)))
+        low = Weights(read_four_words(slot + 16 * THREADS), ptx("ld.shared.u8 $0, [$1 + 1];", (scales,)))
+    return top, low
 
 
 @gluon_jit
