@@ -5,6 +5,7 @@ An exchange needs several GPUs, so a stand-in hands vLLM's layer the rows that o
 
 import argparse
 import functools
+import os
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -77,6 +78,7 @@ def main() -> None:
     if not 0 < min(means) <= max(means) <= 256:
         parser.error("--tokens must be from 1 to 256")
     contest.require_gpu()
+    os.environ["VLLM_HUMMING_MOE_GEMM_TYPE"] = "grouped_masked"  # vLLM offers Humming's batched kernel only then.
     runs = [(name, who) for name in LAYERS for pair in PEERS.items() for who in pair]
     results = contest.run([(who, functools.partial(_entry, LAYERS[name], means)) for name, who in runs])
     rows = []
@@ -84,9 +86,12 @@ def main() -> None:
         if own and theirs:
             gain = statistics.geometric_mean(y / x for x, y in zip(own[0], theirs[0], strict=True))
             distance = torch.from_numpy(own[1] - theirs[1]).norm() / torch.from_numpy(theirs[1]).norm()
-            rows += [[name, ours, *own[0], f"{gain:.3f}", f"{distance:.1%}"], [name, peer, *theirs[0]]]
+            rows += [
+                [name, ours, *map(round, own[0]), f"{gain:.3f}", f"{distance:.1%}"],
+                [name, peer, *map(round, theirs[0])],
+            ]
     print(
-        f"{machine.headline()}\n\n{tabulate(rows, ['Layer', '', *map(str, means), 'Gain', 'Differs'], 'pipe', '.0f')}"
+        f"{machine.headline()}\n\n{tabulate(rows, ['Layer', '', *map(str, means), 'Gain', 'Differs'], 'pipe', '.2f')}"
     )
     if None in results:
         parser.exit(1, "A contender failed; its error is above.\n")

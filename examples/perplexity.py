@@ -1,4 +1,4 @@
-"""What MXFP4 costs a small language model: memory and perplexity, dense and quantised. It may be a mixture.
+"""What MXFP4 and NVFP4 cost a small language model: memory and perplexity, dense and quantised. It may be a mixture.
 
 python examples/perplexity.py [--model NAME] [--text FILE] [--tokens COUNT]
 """
@@ -72,6 +72,7 @@ def main() -> None:
     for what in ("experts", "weights") if is_mixture else ("weights",):
         for bits in (16, 8, 4):
             report(f"MXFP4 {what}, {bits}-bit activations", load(activation_bits=bits, experts_only=what == "experts"))
+        report(f"NVFP4 {what}, 16-bit activations", load(weight_format="nvfp4", experts_only=what == "experts"))
 
 
 if __name__ == "__main__":

@@ -120,7 +120,7 @@ class Linear(nn.Linear):
 
     @classmethod
     def _from_dense(
-        cls, weight: Tensor, bias: Tensor | None, activation_bits: int, weight_format: str, largest: float = 0
+        cls, weight: Tensor, bias: Tensor | None, activation_bits: int, weight_format: str = "mxfp4", largest: float = 0
     ) -> "Linear":
         layer = cls._from_rows(quantize_weight("linear.weight", weight, weight_format, largest), bias, activation_bits)
         layer.in_features, layer._dense_type = weight.shape[1], weight.dtype

@@ -2,17 +2,36 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 Spec = Mapping[str, Any]
-# The names of a layer's row-major codes, by `quant_method`. Its scales are `weight_scale` in both.
-CODES_NAMES = {"compressed-tensors": "weight_packed", "quark": "weight"}
-COMPRESSED_FORMAT = "mxfp4-pack-quantized"
+MODELOPT_NVFP4 = ("NVFP4", "W4A16_NVFP4")  # Its other kinds scale the activations, or add a term of low rank.
+_COMPRESSED_WEIGHTS = {"mxfp4": ("float", 4, "group", 32), "nvfp4": ("float", 4, "tensor_group", 16)}
 _COMPRESSED_FIELDS = ("type", "num_bits", "strategy", "group_size")
 _QUARK_FIELDS = ("dtype", "qscheme", "group_size", "scale_format")
 _AUTO_ROUND_FIELDS = ("data_type", "bits", "group_size")
 _QUARK_MXFP4 = ("fp4", "per_group", 32, "e8m0")
 _OTHER_ACTIVATIONS = "the activations are neither dynamic MXFP4 nor FP8 by token"
+
+
+class Naming(NamedTuple):
+    """What a checkpoint calls a layer's row-major tensors. Its scales are always `weight_scale`."""
+
+    weight_format: str
+    codes: str
+    tensor_scale: str = ""
+    input_scale: str = ""
+    is_reciprocal: bool = False  # the tensor scale
+
+
+PLAIN_MXFP4 = Naming("mxfp4", "weight")
+MODELOPT = Naming("nvfp4", "weight", "weight_scale_2", "input_scale")
+COMPRESSED = {
+    "mxfp4-pack-quantized": Naming("mxfp4", "weight_packed"),
+    "nvfp4-pack-quantized": Naming("nvfp4", "weight_packed", "weight_global_scale", "input_global_scale", True),
+}
 
 
 class UnsupportedScheme(ValueError):
@@ -37,11 +56,12 @@ def _refusal(what: str, spec: Any, names: tuple[str, ...]) -> UnsupportedScheme:
 def compressed_tensors_bits(group: Spec, chosen: int | None = None) -> int:
     """The activations' bits in one of `config_groups`, unless they are `chosen`."""
     weights, inputs = group.get("weights"), group.get("input_activations")
-    if (kind := _fields(weights, _COMPRESSED_FIELDS)) != ("float", 4, "group", 32):
-        name = "NVFP4, " if kind == ("float", 4, "tensor_group", 16) else ""
-        raise _refusal(f"the weights are {name}not MXFP4", weights, _COMPRESSED_FIELDS)
+    if (kind := _fields(weights, _COMPRESSED_FIELDS)) not in _COMPRESSED_WEIGHTS.values():
+        raise _refusal("the weights are not MXFP4 or NVFP4", weights, _COMPRESSED_FIELDS)
     if chosen or inputs is None:
         return chosen or 16
+    if kind == _COMPRESSED_WEIGHTS["nvfp4"]:
+        raise _refusal("beside NVFP4 weights, we round no activations", inputs, _COMPRESSED_FIELDS)
     bits = {("float", 4, "group", 32): 4, ("float", 8, "token", None): 8}.get(_fields(inputs, _COMPRESSED_FIELDS))
     if bits is None or inputs.get("dynamic") is not True or group.get("output_activations"):
         raise _refusal(_OTHER_ACTIVATIONS, inputs, _COMPRESSED_FIELDS)
@@ -105,23 +125,26 @@ def is_fp8(spec: Spec) -> bool:
     return (spec.get("type"), spec.get("num_bits")) == ("float", 8)
 
 
-def compressed_tensors_config(targets: Mapping[Any, set[str]], dense: set[str]) -> dict[str, Any]:
-    """For MXFP4 layers, by their activations' bits. The commonest kind is `Linear`, which every reader resolves."""
-    mxfp4 = {"type": "float", "num_bits": 4, "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
-    inputs = {4: mxfp4, 8: {"type": "float", "num_bits": 8, "strategy": "token"}}
+def compressed_tensors_config(
+    targets: Mapping[Any, set[str]], dense: set[str], weight_format: str = "mxfp4"
+) -> dict[str, Any]:
+    """For packed layers, by their activations' bits. The commonest kind is `Linear`, which every reader resolves."""
+    weights = dict(zip(_COMPRESSED_FIELDS, _COMPRESSED_WEIGHTS[weight_format], strict=True))
+    weights["scale_dtype"] = str(torch.uint8 if weight_format == "mxfp4" else torch.float8_e4m3fn)
+    inputs = {4: weights, 8: {"type": "float", "num_bits": 8, "strategy": "token"}}
     groups = {}
     for index, bits in enumerate(sorted(targets, key=lambda bits: -len(targets[bits]))):
         patterns = sorted(name for name in targets[bits] if name.startswith("re:"))
         groups[f"group_{index}"] = {
-            "format": COMPRESSED_FORMAT,
+            "format": f"{weight_format}-pack-quantized",
             "targets": sorted(targets[bits]) if index else ["Linear", *patterns],
-            "weights": mxfp4 | {"symmetric": True, "dynamic": False},
+            "weights": weights | {"symmetric": True, "dynamic": False},
             "input_activations": inputs[bits] | {"symmetric": True, "dynamic": True} if bits in inputs else None,
             "output_activations": None,
         }
     return {
         "quant_method": "compressed-tensors",
-        "format": COMPRESSED_FORMAT,
+        "format": f"{weight_format}-pack-quantized",
         "quantization_status": "compressed",
         "config_groups": groups,
         "ignore": sorted(dense),

@@ -15,6 +15,7 @@ from .. import __version__
 from ..bench import baselines, dense_layer, machine, servers
 from ..bench.cases import EXAMPLE, MOST_ROWS, RANKED, TESTED, Case, InputError, parse_shape, read_cases
 from ..kernels.common.problem import ACTIVATION_BITS
+from ..kernels.common.scales import VALUES_PER_SCALE
 from . import bench, bench_layers, check, child, compare, export, fit, inspect, quantize, sweep, tune
 
 
@@ -86,7 +87,7 @@ def _parser() -> argparse.ArgumentParser:
     exporting = commands.add_parser("export", help="write submission.py")
     exporting.add_argument("file", nargs="?", default="submission.py", help="a new file, or a folder")
 
-    summary = "round a dense model's weights to MXFP4, and save it for transformers and vLLM"
+    summary = "round a dense model's weights to MXFP4 or NVFP4, and save it for transformers and vLLM"
     quantizing = commands.add_parser("quantize", help=summary, description=summary)
     quantizing.add_argument("model", help="a name on the hub, or a folder")
     quantizing.add_argument("folder", type=Path, help="a new or empty one")
@@ -97,6 +98,7 @@ def _parser() -> argparse.ArgumentParser:
         "--experts-only", action=argparse.BooleanOptionalAction, help="leave all else dense; the default for a mixture"
     )
     quantizing.add_argument("--activation-bits", type=int, choices=ACTIVATION_BITS, default=16, help="default: 16")
+    quantizing.add_argument("--weight-format", choices=VALUES_PER_SCALE, default="mxfp4", help="default: mxfp4")
     quantizing.add_argument("--overwrite", action="store_true", help="replace the model that the folder holds")
     return parser
 
@@ -171,8 +173,10 @@ def _run(options: argparse.Namespace) -> int:
     if options.command == "fit":
         return fit.run(options.files, options.check)
     if options.command == "quantize":
-        choices = options.skip, options.activation_bits, options.experts_only, options.overwrite
-        return quantize.run(options.model, options.folder, *choices)
+        choices = {
+            name: getattr(options, name) for name in ("skip", "activation_bits", "experts_only", "weight_format")
+        }
+        return quantize.run(options.model, options.folder, options.overwrite, **choices)
     cases = _cases(options)
     if options.command == "bench":
         _require_one_view(options)

@@ -18,7 +18,9 @@ def _quantize(name: str, folder: Path, overwrite: bool, **options: Any) -> None:
     require_local_config_sane(name)
     loading, saving, files = (_needing_transformers(module, "quantize") for module in ("loading", "saving", "files"))
     config, _ = loading.open_config(name, {}, {"trust_remote_code": False})
-    if any(getattr(holder, "quantization_config", None) for holder in (config, config.get_text_config())):
+    if any(getattr(holder, "quantization_config", None) for holder in (config, config.get_text_config())) or files.find(
+        name, "hf_quant_config.json", {}
+    ):
         raise ValueError(f"{name} is quantised already; give the dense model")
     with warnings.catch_warnings():  # A rehearsal without weights finds most refusals at once.
         warnings.simplefilter("ignore")
@@ -38,9 +40,10 @@ def _quantize(name: str, folder: Path, overwrite: bool, **options: Any) -> None:
     print("The weights were rounded to nearest. Calibration loses less: see examples/gptq.py.")
 
 
-def run(name: str, folder: Path, skip: list[str], bits: int, experts_only: bool | None, overwrite: bool) -> int:
+def run(name: str, folder: Path, overwrite: bool, **options: Any) -> int:
+    """`options` are `convert`'s."""
     try:
-        _quantize(name, folder, overwrite, skip=skip, activation_bits=bits, experts_only=experts_only)
+        _quantize(name, folder, overwrite, **options)
     except Exception as error:  # transformers meets a damaged checkpoint with errors of any type.
         is_worded = isinstance(error, ImportError | OSError | TypeError | ValueError)
         message = " ".join((str(error) if is_worded else f"{name} cannot be read: {error!r}").split())

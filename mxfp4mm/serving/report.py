@@ -33,7 +33,7 @@ class Report:
             clauses = (f"{named(names)} to {self.engine}, since {why}" for why, names in self.left.items())
             self.warn(f"{'' if self.taken else 'took nothing, and '}left {'; '.join(clauses)}")
         elif not self.taken:
-            self.took_nothing(f"the model has no layer in MXFP4; unset {self.switch.name}")
+            self.took_nothing(f"the model has no layer in MXFP4 or NVFP4; unset {self.switch.name}")
 
     def warmed(self, name: str, warming: Warming | None) -> None:
         if warming and warming.fault:

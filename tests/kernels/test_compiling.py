@@ -1,19 +1,18 @@
 """What is compiled side by side is what serving later asks for."""
 
+from functools import partial
+
 import pytest
-import torch
 import triton
 import triton.language as tl
 
 from mxfp4mm import Gate, submission
 from mxfp4mm.bench import offline
-from mxfp4mm.kernels import dispatch, hopper
+from mxfp4mm.kernels import hopper
 from mxfp4mm.kernels.common import compiling
 from mxfp4mm.kernels.common.problem import Problem
-from mxfp4mm.kernels.moe import dispatch as expert_dispatch
+from mxfp4mm.kernels.moe import plan
 from mxfp4mm.kernels.moe.problem import Mixture
-
-DEVICE = torch.device("meta")
 
 
 @pytest.fixture
@@ -21,8 +20,6 @@ def compiled(monkeypatch):
     """The names of the kernels that Triton lacks when asked, on a Hopper that is not here."""
     names = []
     monkeypatch.setattr(triton.knobs.compilation, "listener", lambda src, **_: names.append(src.name))
-    for module in (dispatch, expert_dispatch):
-        monkeypatch.setattr(module, "architecture_of", lambda _: "cuda:90")
     monkeypatch.setattr(submission, "hopper_fault", lambda: "")
     return names
 
@@ -30,7 +27,7 @@ def compiled(monkeypatch):
 def test_linear_layers_compile_nothing_afterwards(compiled):
     problems = [Problem(m, 192, 448, 192, activation_bits=16) for m in (1, 2, 16)]
     with offline.standing_in(offline.HOPPER, print):
-        dispatch.compile_ahead(DEVICE, problems)
+        compiling.compile_together(partial(hopper.choose(problem).plan, problem) for problem in problems)
     ahead = list(compiled)
     for problem in problems:
         assert offline.compile_problem(offline.HOPPER, hopper.choose(problem), problem)
@@ -40,7 +37,7 @@ def test_linear_layers_compile_nothing_afterwards(compiled):
 def test_experts_compile_nothing_afterwards(compiled):
     mixtures = [Mixture(tokens, 2, 6, 6, 192, 448, Gate("silu"), False) for tokens in (1, 40)]
     with offline.standing_in(offline.HOPPER, print):
-        expert_dispatch.compile_ahead(DEVICE, mixtures)
+        compiling.compile_together(partial(plan.build, each, hopper.choose_experts(each)) for each in mixtures)
     ahead = list(compiled)
     for mixture in mixtures:
         assert offline.compile_experts(offline.HOPPER, mixture)

@@ -160,9 +160,9 @@ ROTATION = {"config_groups": {"v": {"type": "hadamard", "apply": [{"targets": ["
         (lambda scheme, _: scheme.update(quant_method="gptq"), "quantised by gptq"),
         (
             lambda scheme, _: scheme["config_groups"]["group_0"]["weights"].update(
-                strategy="tensor_group", group_size=16
+                strategy="tensor_group", group_size=64
             ),
-            "NVFP4",
+            "not MXFP4 or NVFP4",
         ),
         (lambda scheme, _: scheme.update(transform_config=ROTATION), "rotations"),
         (lambda _, tensors: tensors.pop(f"{LAYER}.weight_packed"), f"lacks tensors: {LAYER}.weight"),
@@ -175,7 +175,7 @@ ROTATION = {"config_groups": {"v": {"type": "hadamard", "apply": [{"targets": ["
         (lambda _, tensors: tensors.update({f"{LAYER}.weight_scale": torch.ones(96, 2)}), f"{LAYER}: scales must be"),
         (
             lambda _, tensors: tensors.update({f"{LAYER}.weight_global_scale": torch.ones(1)}),
-            "do not apply: .*global_scale",
+            "up_proj: .* need scales .*K/16",
         ),
     ],
 )

@@ -152,7 +152,8 @@ def test_export_writes_the_submission_and_overwrites_nothing(tmp_path):
 
 def test_the_plot_shows_each_time_and_overwrites_nothing(tmp_path):
     file = tmp_path / "times.svg"
-    plot.draw(file, "a card", ["1,64,64", "geomean"], ["ours", "peer"], [{"ours": 5.5, "peer": 7.75}, {"ours": 6.5}])
+    panels = {"µs": [{"ours": 5.5, "peer": 7.75}, {"ours": 6.5}]}
+    plot.draw(file, "a card", ["1,64,64", "geomean"], ["ours", "peer"], panels, "M,N,K")
     assert all(text in file.read_text() for text in ["a card", "peer", "5.5", "7.8", "6.5"])
     for bad, cause in [(file, "exists"), (tmp_path / "times.txt", "suffix")]:
         with pytest.raises(InputError, match=cause):

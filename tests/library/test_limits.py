@@ -47,7 +47,7 @@ def test_a_configs_size_is_named(source, capsys, key, value):
 def test_a_size_is_refused_before_transformers_is_imported(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"text_config": {"vocab_size": 10**10}}))
     script = (
-        "import sys; from mxfp4mm.commands.cli import main; "
+        "import sys; from mxfp4mm.cli.main import main; "
         "assert main(['quantize', sys.argv[1], sys.argv[1] + '/new']) == 2; assert 'transformers' not in sys.modules"
     )
     subprocess.check_call([sys.executable, "-c", script, tmp_path], cwd=DATA.parents[1])

@@ -50,7 +50,7 @@ def test_quarks_mixes_with_static_activations(name, layers):
     with pytest.warns(UserWarning, match="unrounded"):
         model = mxfp4mm.from_pretrained(makers.DATA / name)
     assert list(modes_in(model).values()) == [16] * layers
-    assert_near(model, makers.quark_logits(name))
+    assert_near(model, makers.saved_logits(name))
 
 
 @pytest.mark.parametrize(("block", "declared"), [((128, 128), False), ((48, 48), True), ((1, 32), False)])
@@ -132,7 +132,7 @@ def test_dense_tensors_under_a_config_that_says_mxfp4(tmp_path):
     small("gpt_oss").save_pretrained(tmp_path)
     with editing(tmp_path) as (config, _):
         config["quantization_config"] = {"quant_method": "mxfp4"}
-    with pytest.warns(UserWarning, match="no tensor is MXFP4"):
+    with pytest.warns(UserWarning, match="no tensor is packed"):
         assert list(modes_in(mxfp4mm.from_pretrained(tmp_path))) == EXPERTS
     with editing(tmp_path) as (config, _):
         config["quantization_config"] = {"quant_method": "fp8"}

@@ -90,7 +90,7 @@ def test_each_layers_activations_are_declared(tmp_path):
         (lambda: _converted("gpt_oss"), "q_proj would be rounded and then stored dense"),
         (lambda: mxfp4mm.convert(small("gpt_oss"), activation_bits=8), "opens with 16-bit activations, not 8"),
         (lambda: _converted("llama4_text", skip="experts"), "would take .* apart"),
-        (lambda: small("llama"), "no MXFP4 layer"),
+        (lambda: small("llama"), "no MXFP4 or NVFP4 layer"),
         (lambda: mxfp4mm.Linear(64, 64), "must be a transformers model"),
         (lambda: _converted("llama").to("meta"), "no values"),
     ],

@@ -91,7 +91,7 @@ def test_threads_at_once(device, shape):
         (Portable(16, 64, 128, 4, 0), "splits"),
         (HopperDirect(8, 128, 8), "block_n"),
         (HopperStaged(16, 32, 2, 1, 3), "block_n"),
-        (HopperStaged(16, 64, 3, 1, 3), "parts"),
+        (HopperStaged(16, 64, 3, 1, 3), "slices"),
         (HopperStaged(16, 64, 1, 1, 1), "stages"),
     ],
     ids=str,

@@ -45,14 +45,18 @@ def gpt_oss(folder):
 
 
 def _calibrate(layer):
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     spec, weight = layer.quantization_scheme.weights, layer.weight.data
     n, k = weight.shape
     rows, columns = spec.block_structure or (n if spec.strategy == "tensor" else 1, spec.group_size or k)
     blocks = torch.nn.functional.pad(weight, (0, -k % columns, 0, -n % rows)).unflatten(1, (-1, columns))
     blocks = blocks.unflatten(0, (-1, rows))
-    scales = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), spec)[0]
+    if hasattr(layer, "weight_global_scale"):  # Each layer has its own, fused siblings too.
+        layer.weight_global_scale.data.copy_(generate_gparam(weight.amin(), weight.amax()))
+    scales = calculate_qparams(
+        blocks.amin((1, 3)), blocks.amax((1, 3)), spec, getattr(layer, "weight_global_scale", None)
+    )[0]
     layer.weight_scale.data.copy_(scales.view(layer.weight_scale.shape))
 
 
@@ -74,7 +78,7 @@ def compressed_tensors(folder, scheme="MXFP4A16", dtype=None, attention=None, **
             _calibrate(layer)
     expected = logits(model)
     compressor = ModelCompressor.from_pretrained_model(
-        model, quantization_format=None if attention else "mxfp4-pack-quantized"
+        model, quantization_format=None if attention else f"{scheme[:5].lower()}-pack-quantized"
     )
     compressor.compress_model(model)
     model.save_pretrained(folder, **saving)
@@ -85,8 +89,8 @@ def compressed_tensors(folder, scheme="MXFP4A16", dtype=None, attention=None, **
 def quark(folder, bits):
     """Quark is a large install, so `data/make_quark.py` wrote these. The logits are those with 16 bits."""
     shutil.copytree(DATA / f"quark_a{bits}", folder, dirs_exist_ok=True)
-    return quark_logits("quark")
+    return saved_logits("quark")
 
 
-def quark_logits(name):
+def saved_logits(name):
     return safetensors.torch.load_file(DATA / f"{name}.logits")["logits"].float()

@@ -53,7 +53,7 @@ def _built(root, name, build, **options):
             runner = getattr(module, "experts", module)
             if experts := getattr(runner, "routed_experts", None):
                 names = experts.ckpt_gate_proj_name, experts.ckpt_up_proj_name, experts.ckpt_down_proj_name
-                codes = experts.quant_method.codes_name
+                codes = experts.quant_method.naming.codes
                 tensors = load_file(root / "experts.safetensors").items()
                 list(runner.load_weights((key.format(*names, codes=codes), tensor) for key, tensor in tensors))
             (experts or module).quant_method.process_weights_after_loading(experts or module)

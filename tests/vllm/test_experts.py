@@ -125,7 +125,7 @@ CHOICES = {
 _NOTHING = "WARNING mxfp4mm took nothing, since "
 OTHER_MODELS = {
     "bf16": (None, f"{_NOTHING}the checkpoint is not quantised; unset MXFP4MM_VLLM"),
-    "all dense": (_WEIGHTS_ONLY | {"ignore": ["re:.*"]}, f"{_NOTHING}the model has no layer in MXFP4; unset"),
+    "all dense": (_WEIGHTS_ONLY | {"ignore": ["re:.*"]}, f"{_NOTHING}the model has no layer in MXFP4 or NVFP4; unset"),
     "save_pretrained": ({"quant_method": "mxfp4mm"}, "write it again with mxfp4mm.save("),
 }
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...kernels.common.problem import require_activation_bits
+from ...kernels.common.scales import require_format
 from . import folders, limits
 
 
@@ -29,19 +30,22 @@ def from_pretrained(
     activation_bits: int | None = None,
     skip: str | Iterable[str] = (),
     experts_only: bool | None = None,
+    weight_format: str | None = None,
     **options: Any,
 ) -> Any:
-    """A transformers model with MXFP4 weights, from an MXFP4 checkpoint, a dense one, or peft's adapter for either.
+    """A transformers model with 4-bit weights, from a quantised checkpoint, a dense one, or peft's adapter for either.
 
-    `activation_bits` overrides the checkpoint's; a dense one gets 16. `skip` and `experts_only` are as in `convert`,
-    for a dense checkpoint. `options` go to transformers' own `from_pretrained`.
+    `activation_bits` overrides the checkpoint's; a dense one gets 16. `skip`, `experts_only` and `weight_format`
+    are as in `convert`, for a dense checkpoint. `options` go to transformers' own `from_pretrained`.
     """
     if activation_bits is not None:
         require_activation_bits(activation_bits)
+    if weight_format is not None:
+        require_format(weight_format, activation_bits or 16)
     patterns = [skip] if isinstance(skip, str) else list(skip)
     require_local_config_sane(name_or_folder, options.get("subfolder", ""))
     loading = _needing_transformers("loading", "from_pretrained")
-    return loading.load(os.fspath(name_or_folder), activation_bits, patterns, experts_only, options)
+    return loading.load(os.fspath(name_or_folder), activation_bits, (patterns, experts_only, weight_format), options)
 
 
 def save(model: Any, folder: str | os.PathLike, *, overwrite: bool = False) -> None:

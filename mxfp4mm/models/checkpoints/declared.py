@@ -36,9 +36,13 @@ class Scheme:
             self._read_quark(config)
         elif self.method == "auto-round" and str(config.get("data_type")).startswith("mx_fp"):
             self._read_auto_round(config)
+        elif self.method == "modelopt":
+            self._read_modelopt(config)
         elif config and not self.holds_only_experts:
             name = " ".join(str(config[key]) for key in ("quant_method", "quant_algo") if config.get(key))
-            raise UnsupportedScheme(f"the checkpoint is quantised by {name or 'an unnamed method'}, which is not MXFP4")
+            raise UnsupportedScheme(
+                f"the checkpoint is quantised by {name or 'an unnamed method'}, which we do not read"
+            )
 
     def _read_marker(self, config: Spec) -> None:
         if not isinstance(config.get("format"), int) or not isinstance(config.get("activation_bits"), dict):
@@ -50,7 +54,7 @@ class Scheme:
         self._recorded = config["activation_bits"]
 
     def _bits(self, layer: Spec, weights: Spec | None, bits_of: Callable[[Spec, int | None], int]) -> int | None:
-        """Those of a kind of layer whose `weights` are MXFP4; None where they are dense or FP8."""
+        """Those of a kind of layer whose `weights` have 4 bits; None where they are dense or FP8."""
         if weights is None:
             return None
         if isinstance(weights, dict) and schemes.is_fp8(weights):
@@ -69,16 +73,13 @@ class Scheme:
     def _read_compressed_tensors(self, config: Spec) -> None:
         groups = list((config.get("config_groups") or {}).values())
         modes = [(group, self._bits(group, group.get("weights"), schemes.compressed_tensors_bits)) for group in groups]
-        mxfp4 = [(group, bits) for group, bits in modes if bits]
-        if not mxfp4:
-            raise UnsupportedScheme("no group of the checkpoint's compressed-tensors config has MXFP4 weights")
-        self._otherwise = next((bits for group, bits in mxfp4 if "Linear" in group["targets"]), mxfp4[0][1])
-        for group, bits in mxfp4:
-            if (stored := group.get("format") or config.get("format")) not in (
-                schemes.COMPRESSED_FORMAT,
-                "mixed-precision",
-            ):
-                raise UnsupportedScheme(f"the weights are stored as {stored!r}, not as packed MXFP4")
+        packed = [(group, bits) for group, bits in modes if bits]
+        if not packed:
+            raise UnsupportedScheme("no group of the checkpoint's compressed-tensors config has MXFP4 or NVFP4 weights")
+        self._otherwise = next((bits for group, bits in packed if "Linear" in group["targets"]), packed[0][1])
+        for group, bits in packed:
+            if (stored := group.get("format") or config.get("format")) not in (*schemes.COMPRESSED, "mixed-precision"):
+                raise UnsupportedScheme(f"the weights are stored as {stored!r}, not as packed MXFP4 or NVFP4")
             for target in group["targets"]:  # A name comes before a pattern.
                 if target.startswith("re:"):
                     self._by_name.append((re.compile(target[3:]).match, bits))
@@ -122,8 +123,25 @@ class Scheme:
             raise UnsupportedScheme("no layer of the checkpoint's AutoRound config has MXFP4 weights")
         self._otherwise = bits or 16
 
-    def bits_of(self, names: list[str], in_our_format: bool, noted: int | None) -> int:
+    def _read_modelopt(self, config: Spec) -> None:
+        layers = [*(config.get("quantized_layers") or {}).values()] or [config]
+        kinds = {str(layer.get("quant_algo")).upper() for layer in layers}
+        others = {
+            kind for kind in kinds if kind not in schemes.MODELOPT_NVFP4 and not kind.startswith(("FP8", "MXFP8"))
+        }
+        if others or not kinds & set(schemes.MODELOPT_NVFP4):
+            raise UnsupportedScheme(
+                f"the checkpoint is quantised by modelopt {min(others or kinds)}, not in plain NVFP4"
+            )
+        if kinds != {"W4A16_NVFP4"} and not self._chosen:
+            _warn(f"the checkpoint has static scales for its activations: {_UNROUNDED}")
+        if config.get("kv_cache_scheme") or config.get("kv_cache_quant_algo"):
+            _warn(f"the checkpoint declares a cache of keys and values: {_UNROUNDED}")
+
+    def bits_of(self, names: list[str], in_our_format: bool, noted: int | None, weight_format: str) -> int:
         """Those of the layer that the model calls `names[0]`, and the checkpoint by the others."""
+        if weight_format == "nvfp4":
+            return self._chosen or 16
         if self._chosen or not in_our_format:
             named = (bits for fits, bits in self._by_name if any(map(fits, names)))
             return self._chosen or next(named, self._otherwise)

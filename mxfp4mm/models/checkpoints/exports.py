@@ -16,8 +16,9 @@ from transformers.quantizers.quantizer_compressed_tensors import CompressedTenso
 
 from ... import schemes
 from ...experts import Experts
+from ...kernels.common.scales import VALUES_PER_SCALE
 from ...linear import Linear
-from ..conversion.dense_experts import holds_experts
+from ..conversion.dense_experts import holds_experts, projections
 from ..conversion.marker import modes_in
 from ..conversion.selection import fused_with
 from .routing import ONE_EXPERT, Router
@@ -32,6 +33,10 @@ class Export:
         with torch.device("meta"):
             self.twin = type(model)(copy.deepcopy(model.config))
         self.unties = isinstance(model.get_output_embeddings(), Linear)
+        formats = {model.get_submodule(name).weight_format for name in self.modes}
+        if len(formats) > 1:
+            raise ValueError("the model has layers in both MXFP4 and NVFP4; use save_pretrained")
+        self.weight_format = formats.pop()
         self.unused: dict[str, Tensor] = {}  # of the source, which are written as they are
         # The family's usual names, whatever the model was loaded from. Finding them walks the whole model.
         steps = get_model_conversion_mapping(model, add_legacy=False)
@@ -67,13 +72,16 @@ class Export:
         yield from self.unused.items()
 
     def _require_whole_groups(self, name: str, *depths: int) -> None:
-        if any(depth % 32 for depth in depths):
-            raise ValueError(f"{name} has {depths} input features, but the format needs multiples of 32; use skip")
+        size = VALUES_PER_SCALE[self.weight_format]
+        if any(depth % size for depth in depths):
+            raise ValueError(f"{name} has {depths} input features, but the format needs multiples of {size}; use skip")
 
 
 class GptOss(Export):
     def __init__(self, model: Any) -> None:
         super().__init__(model)
+        if self.weight_format != "mxfp4":
+            raise ValueError("gpt-oss's format holds MXFP4 alone; use save_pretrained")
         for name, _ in model.named_modules():
             if name.endswith(".experts") and name not in self.modes:
                 raise ValueError(f"gpt-oss's format holds all experts in MXFP4, but {name} is dense")
@@ -174,6 +182,11 @@ class CompressedTensors(Export):
                 f"transformers cannot read {family}'s experts from compressed-tensors, and would leave them random; "
                 "use save_pretrained, or keep them dense with skip='experts'"
             )
+        if isinstance(layer, Experts) and self.weight_format == "nvfp4":
+            raise ValueError(
+                f"transformers leaves out the tensor scales of NVFP4 experts, and would misread {name}; "
+                "use MXFP4, or save_pretrained"
+            )
         if not all(key.endswith((".weight", ".bias")) for key in keys):
             raise ValueError(f"compressed-tensors cannot name {family}'s {min(keys)}; use save_pretrained, or skip it")
         return set(map(_target, keys))
@@ -181,8 +194,8 @@ class CompressedTensors(Export):
     def _of_layer(self, name: str, layer: Linear | Experts) -> dict[str, Tensor]:
         if isinstance(layer, Linear):
             return {"weight": join(*layer.to_quantized())}
-        gate_up, down = layer.to_quantized()
-        return {"gate_up_proj": join(*gate_up), "down_proj": join(*down)}
+        names = projections(self.twin.get_submodule(name))
+        return {key: join(*quantized) for key, quantized in zip(names, layer.to_quantized(), strict=True)}
 
     def _renamed(self, key: str, tensor: Tensor) -> dict[str, Tensor]:
         if tensor.dim() != 2 or not key.endswith(".weight"):
@@ -190,13 +203,19 @@ class CompressedTensors(Export):
         if tensor.dtype != torch.uint8:
             self._dense.add(_target(key))
             return {key: tensor}
-        return dict(zip((f"{key}_packed", f"{key}_scale"), split(tensor), strict=True))
+        codes, scales, *row_scales = split(tensor, self.weight_format)
+        tensors = {f"{key}_packed": codes, f"{key}_scale": scales}
+        if row_scales and (row_scales[0] != row_scales[0][0]).any():
+            raise ValueError(
+                f"the rows of {key} have several tensor scales, which the format cannot hold; use save_pretrained"
+            )
+        return tensors | {f"{key}_global_scale": 1 / each[:1] for each in row_scales}
 
     def config(self) -> dict[str, Any]:
         unused = {_target(key) for key, x in self.unused.items() if x.dim() == 2 and key.endswith(".weight")}
         stacks = (key.rpartition(".")[0] for key, x in self.unused.items() if x.dim() == 3 and ".experts." in key)
         unused |= {_target(f"{owner}.0.any.weight") for owner in stacks}
-        return schemes.compressed_tensors_config(self._targets, self._dense | unused)
+        return schemes.compressed_tensors_config(self._targets, self._dense | unused, self.weight_format)
 
 
 def _target(key: str) -> str:

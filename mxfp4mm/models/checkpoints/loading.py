@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import json
 import re
 import warnings
 from collections.abc import Collection, Iterator
@@ -23,12 +24,17 @@ from .source import Source
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _OURS_TO_SET = {"config", "quantization_config", "ignore_mismatched_sizes", "output_loading_info", "state_dict"}
 _SHOWN = 4
+Packing = tuple[list[str], bool | None, str | None]  # `skip`, `experts_only` and `weight_format`
 
 
-def _take_scheme(config: Any, bits: int | None) -> Scheme:
+def _take_scheme(config: Any, modelopt_file: str | None, bits: int | None) -> Scheme:
     """Remove the checkpoint's own `quantization_config`, which a model for text and images may keep one level down."""
     holders = (config, config.get_text_config())
     found = [vars(holder).pop("quantization_config", None) for holder in holders]
+    if modelopt_file:  # Its older exports say nothing in config.json.
+        found.append(
+            {"quant_method": "modelopt"} | json.loads(Path(modelopt_file).read_bytes()).get("quantization", {})
+        )
     return Scheme(next(filter(None, found), {}), bits)
 
 
@@ -82,8 +88,7 @@ def _require_all_read(name: str, model: Any, report: dict[str, Any]) -> None:
 def _base_model(
     name: str,
     bits: int | None,
-    skip: list[str],
-    experts_only: bool | None,
+    packing: Packing,
     hub: dict[str, Any],
     options: dict[str, Any],
 ) -> Any:
@@ -93,11 +98,11 @@ def _base_model(
     trust = options.pop("trust_remote_code", None)
     choice = options.pop("variant", None), options.pop("use_safetensors", None)
     config, options = open_config(name, hub, options | {"trust_remote_code": trust})
-    scheme = _take_scheme(config, bits)
+    scheme = _take_scheme(config, files.find(name, "hf_quant_config.json", hub), bits)
     model_class = type(dense_twin(name, config, trust))
     reading = {key: options[key] for key in ("weights_only", "disable_mmap") if key in options}
     weights = files.mapped_tensors(files.weight_files(name, hub, *choice), **reading)
-    plan = Plan(weights, scheme, skip, experts_only, options.get("key_mapping"))
+    plan = Plan(weights, scheme, *packing, options.get("key_mapping"))
     if "generation_config" not in options and (generation := _generation_config(name, hub)):
         options["generation_config"] = generation
 
@@ -138,13 +143,13 @@ def dense_twin(name: str, config: Any, trust_remote_code: bool | None) -> Any:
         return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
 
 
-def load(name: str, bits: int | None, skip: list[str], experts_only: bool | None, options: dict[str, Any]) -> Any:
+def load(name: str, bits: int | None, packing: Packing, options: dict[str, Any]) -> Any:
     for taken in options.keys() & _OURS_TO_SET:
         raise TypeError(f"from_pretrained sets {taken} itself")
     hub = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
 
     def open_base(name: str, hub: dict[str, Any]) -> Any:
-        return _base_model(name, bits, skip, experts_only, hub, options)
+        return _base_model(name, bits, packing, hub, options)
 
     return (
         open_adapter(name, hub, options, open_base) if files.find(name, folders.ADAPTER, hub) else open_base(name, hub)

@@ -14,7 +14,7 @@ from torch import Tensor
 from ... import state
 from ...schemes import UnsupportedScheme
 from ..conversion.replace import errors_named
-from ..conversion.selection import kinds_in, select
+from ..conversion.selection import kinds_in, select, shared_largest
 from . import routing, stored
 from .declared import Scheme
 from .layers import Recipe
@@ -45,6 +45,7 @@ class Plan:
     scheme: Scheme
     skip: list[str] = field(default_factory=list)
     experts_only: bool | None = None
+    weight_format: str | None = None  # for a dense checkpoint
     key_mapping: dict[str, str] | None = None
     recipes: dict[str, Recipe] = field(default_factory=dict)
     is_ours: bool = False  # The files hold our layers' own state.
@@ -63,25 +64,34 @@ class Plan:
         for key, target in targets.items():
             sources[(target or "").rpartition(".")[0]].append(key)
 
+        def stored_format(name: str) -> str:
+            found = {stored.packed_format(weights[key]) for key in sources[name] if not key.endswith("bias")}
+            return found.pop() if len(found) == 1 else ""
+
+        def dense_weights(name: str) -> list[Any]:
+            return [
+                weights[key] for key in sources[name] if key.endswith("weight") and isinstance(weights[key], Tensor)
+            ]
+
         layers = self._in_our_format(model, router)
         self.is_ours = bool(layers)
-        self.is_dense = not layers and not any(map(stored.is_mxfp4, weights.values()))
+        self.is_dense = not layers and not any(map(stored.packed_format, weights.values()))
         if self.is_dense:
             layers = self._to_quantize(model)
-        elif self.skip or self.experts_only:
-            raise ValueError("skip and experts_only are for a dense checkpoint, and this one is quantised already")
+        elif self.skip or self.experts_only or self.weight_format:
+            raise ValueError(
+                "weight_format, skip and experts_only are for a dense checkpoint, and this one is quantised already"
+            )
         elif not self.is_ours:
-            layers = {
-                name: kind
-                for name, kind in kinds_in(model).items()
-                if {stored.is_mxfp4(weights[key]) for key in sources[name] if not key.endswith("bias")} == {True}
-            }
+            layers = {name: kind for name, kind in kinds_in(model).items() if stored_format(name)}
         for name, kind in layers.items():
             with errors_named(name, ValueError):
                 names = [name, *(key.rpartition(".")[0] for key in sources[name][:1])]
-                noted = state.decode_settings(settings[name])["activation_bits"] if name in settings else None
-                bits = self.scheme.bits_of(names, self.is_ours, noted)
-                self.recipes[name] = Recipe(model.get_submodule(name), kind, bits)
+                noted = state.decode_settings(settings[name]) if name in settings else {}
+                weight_format = self.weight_format or noted.get("weight_format") or stored_format(name) or "mxfp4"
+                bits = self.scheme.bits_of(names, self.is_ours, noted.get("activation_bits"), weight_format)
+                largest = shared_largest(name, layers, dense_weights) if self.weight_format == "nvfp4" else 0
+                self.recipes[name] = Recipe(model.get_submodule(name), kind, bits, weight_format, largest)
                 if name in settings:
                     self.recipes[name].blank().set_extra_state(settings[name])
         _require_enough_values(model, weights, targets)
@@ -106,7 +116,7 @@ class Plan:
             raise UnsupportedScheme("the checkpoint is quantised by fp8, and none of its experts is MXFP4")
         if self.scheme.method:
             warnings.warn(
-                f"the config says {self.scheme.method}, but no tensor is MXFP4, as after a merge; "
+                f"the config says {self.scheme.method}, but no tensor is packed, as after a merge; "
                 "the weights are quantised as they load",
                 stacklevel=2,
             )
@@ -121,16 +131,16 @@ class Plan:
                 continue
             if isinstance(weight, Tensor):
                 self.weights[key] = Later(weight.to) if self.is_ours and weight.itemsize == 1 else weight
-            elif owner in self.recipes and stored.is_mxfp4(weight):
+            elif owner in self.recipes and stored.packed_format(weight):
                 self.weights[key] = Later(weight.rows)  # type: ignore[union-attr]
             else:
                 by_rows = not isinstance(weight, stored.Fp8) and not key.endswith("bias")
                 transposed = by_rows and getattr(model.get_submodule(owner), "is_transposed", False)
                 self.weights[key] = Later(partial(_widened, weight, transposed))
-                widened += [owner] * (bool(owner) and stored.is_mxfp4(weight))
+                widened += [owner] * bool(owner and stored.packed_format(weight))
         if widened:
             warnings.warn(
-                f"{len(set(widened))} MXFP4 layers, such as {widened[0]}, are of a kind that we do not run packed, "
+                f"{len(set(widened))} 4-bit layers, such as {widened[0]}, are of a kind that we do not run packed, "
                 "and are widened",
                 stacklevel=2,
             )

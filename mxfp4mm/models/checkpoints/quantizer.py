@@ -57,7 +57,7 @@ class Mxfp4mmQuantizer(HfQuantizer):
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
         places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
         if "disk" in places or ("cpu" in places and len(places) > 1):
-            raise ValueError("device_map offloads layers to the CPU or the disk, which MXFP4 layers do not support")
+            raise ValueError("device_map offloads layers to the CPU or the disk, which packed layers do not support")
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype if dtype in (torch.bfloat16, torch.float16) else torch.bfloat16

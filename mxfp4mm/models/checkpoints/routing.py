@@ -14,7 +14,9 @@ from ..conversion.dense_experts import holds_experts
 from .stored import Stack, Stored
 
 ONE_EXPERT = re.compile(r"(?P<owner>.*\bexperts)\.(?P<index>\d+)\.(?P<part>\w+\.(?:weight|bias))")
-_ACTIVATION_SCALE = re.compile(r"([._](input|output|activation)|\.(q|k|v|kv|prob|prob_output))_(scale|zero_point)$")
+_ACTIVATION_SCALE = re.compile(
+    r"([._](input|input_global|output|activation)|\.(q|k|v|kv|prob|prob_output))_(scale|zero_point)$"
+)
 _FUSED = {
     "gate_up_proj": (["gate_up_proj.weight"], ["gate_proj.weight", "up_proj.weight"]),
     "gate_up_proj_bias": (["gate_up_proj.bias"], ["gate_proj.bias", "up_proj.bias"]),
@@ -74,7 +76,7 @@ def gather_experts(model: Any, weights: dict[str, Stored], router: Router) -> No
         if type(module).__name__ == "Llama4TextExperts":  # They weight their inputs, so `Experts` cannot serve them.
             with torch.device("meta"):
                 model.set_submodule(name, SequentialLlama4TextExperts(model.config.get_text_config()))
-        elif holds_experts(module):
+        elif holds_experts(module) and hasattr(module, "gate_up_proj"):
             for fused, spellings in _FUSED.items():
                 if names := next((names for names in spellings if parts.keys() >= set(names)), None):
                     experts = range(parts[names[0]])

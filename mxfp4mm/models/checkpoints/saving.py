@@ -27,7 +27,7 @@ def checked_export(model: Any) -> Export:
     if not isinstance(model, transformers.PreTrainedModel):
         raise TypeError(f"model must be a transformers model, got {type(model).__name__}; save its state_dict")
     if not modes_in(model):
-        raise ValueError("model holds no MXFP4 layer; see mxfp4mm.convert")
+        raise ValueError("model holds no MXFP4 or NVFP4 layer; see mxfp4mm.convert")
     return export_of(model)
 
 

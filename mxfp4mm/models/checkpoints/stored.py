@@ -10,34 +10,48 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
-from ...formats import SCALE_TYPES, dequantize, matching_bytes
+from ...formats import SCALE_TYPES, Quantized, dequantize, format_of_rows, matching_bytes
 from ...kernels.common.base import cdiv
+from ...kernels.common.scales import VALUES_PER_SCALE
 from ..conversion.replace import errors_named
 
 # What follows a weight's dense name, in the keys of its values and of its scales.
 _SUFFIXES = (("_packed", "_scale"), ("_blocks", "_scales"), ("", "_scale"), ("", "_scale_inv"))
 
 
-def join(codes: Tensor, scales: Tensor) -> Tensor:
-    """Each row's codes, then its scales. transformers can stack and split such rows as it does dense ones."""
-    return torch.cat((codes, scales), -1)
+def join(codes: Tensor, scales: Tensor, *row_scales: Tensor) -> Tensor:
+    """Each row's bytes in turn. transformers can stack and split such rows as it does dense ones."""
+    last = (each[..., None].clone(memory_format=torch.contiguous_format) for each in row_scales)
+    return torch.cat([part.view(torch.uint8) for part in (codes, scales, *last)], -1)
 
 
-def split(rows: Tensor) -> tuple[Tensor, Tensor]:
-    groups = rows.shape[-1] // 17
-    return rows[..., :-groups].contiguous(), rows[..., -groups:].contiguous()
+def depth_of(rows: Tensor, weight_format: str) -> int:
+    """The K of joined `rows`."""
+    return rows.shape[-1] // 17 * 32 if weight_format == "mxfp4" else (rows.shape[-1] - 4) // 9 * 16
+
+
+def split(rows: Tensor, weight_format: str) -> Quantized:
+    k = depth_of(rows, weight_format)
+    parts = rows.tensor_split([k // 2, k // 2 + k // VALUES_PER_SCALE[weight_format]], -1)
+    codes, scales, rest = (part.clone(memory_format=torch.contiguous_format) for part in parts)
+    if weight_format == "mxfp4":
+        return codes, scales
+    return codes, scales.view(torch.float8_e4m3fn), rest.view(torch.float32).squeeze(-1)
 
 
 @dataclass
-class Mxfp4:
-    codes: Tensor
-    scales: Tensor
+class Packed:
+    parts: Quantized
+
+    @property
+    def codes(self) -> Tensor:
+        return self.parts[0]
 
     def rows(self, device: Any) -> Tensor:
-        return join(self.codes.to(device), self.scales.to(device))
+        return join(*(part.to(device) for part in self.parts))
 
     def values(self, device: Any) -> Tensor:
-        return dequantize(self.codes.to(device), self.scales.to(device))
+        return dequantize(*(part.to(device) for part in self.parts))
 
 
 @dataclass
@@ -68,7 +82,7 @@ class Stack:
         return torch.stack([torch.cat([values(part, device) for part in parts]) for parts in self.experts])
 
 
-Stored = Tensor | Mxfp4 | Fp8 | Stack
+Stored = Tensor | Packed | Fp8 | Stack
 
 
 def values(stored: Stored, device: Any) -> Tensor:
@@ -79,13 +93,15 @@ def count(stored: Stored) -> int:
     """How many values it stands for."""
     if isinstance(stored, Stack):
         return sum(count(part) for parts in stored.experts for part in parts)
-    return stored.numel() if isinstance(stored, Tensor) else stored.codes.numel() * (1 + isinstance(stored, Mxfp4))
+    return stored.numel() if isinstance(stored, Tensor) else stored.codes.numel() * (1 + isinstance(stored, Packed))
 
 
-def is_mxfp4(stored: Stored) -> bool:
+def packed_format(stored: Stored) -> str:
+    """ "mxfp4" or "nvfp4", if all of it has that; or else ""."""
     if isinstance(stored, Stack):
-        return all(is_mxfp4(part) for parts in stored.experts for part in parts)
-    return isinstance(stored, Mxfp4)
+        found = {packed_format(part) for parts in stored.experts for part in parts}
+        return found.pop() if len(found) == 1 else ""
+    return format_of_rows(stored.parts) if isinstance(stored, Packed) else ""
 
 
 def _fp8(codes: Tensor, scales: Tensor, blocks: list[Sequence[int]]) -> Fp8:
@@ -104,11 +120,17 @@ def _fp8(codes: Tensor, scales: Tensor, blocks: list[Sequence[int]]) -> Fp8:
     raise ValueError(f"scales {list(scales.shape)} fit no tensor, channel or block of FP8 weights {list(codes.shape)}")
 
 
-def _pair(codes: Tensor, scales: Tensor, blocks: list[Sequence[int]]) -> Mxfp4 | Fp8:
+def _pair(codes: Tensor, scales: Tensor, tensor_scale: Tensor | None, blocks: list[Sequence[int]]) -> Packed | Fp8:
     two_to_a_byte = scales.dtype in SCALE_TYPES and scales.dim() > 1 and codes.shape[-1] == 16 * scales.shape[-1]
-    if str(codes.dtype).startswith("torch.float8") and not two_to_a_byte:
+    if str(codes.dtype).startswith("torch.float8") and not two_to_a_byte and tensor_scale is None:
         return _fp8(codes, scales, blocks)
-    return Mxfp4(*matching_bytes(codes, scales))
+    return Packed(matching_bytes(codes, scales, tensor_scale))
+
+
+def _take_tensor_scale(name: str, tensors: dict[str, Any]) -> Tensor | None:
+    """NVFP4's. ModelOpt stores the number itself, and compressed-tensors its reciprocal."""
+    reciprocal = tensors.pop(f"{name}_global_scale", None)
+    return tensors.pop(f"{name}_scale_2", None) if reciprocal is None else 1 / reciprocal.float()
 
 
 def paired(tensors: dict[str, Tensor], blocks: list[Sequence[int]], quantised: bool) -> dict[str, Stored]:
@@ -123,7 +145,7 @@ def paired(tensors: dict[str, Tensor], blocks: list[Sequence[int]], quantised: b
         if name:
             del found[key], found[scale]
             with errors_named(name.removesuffix(".weight"), TypeError, ValueError):
-                found[name] = _pair(codes, tensors[scale], blocks)
+                found[name] = _pair(codes, tensors[scale], _take_tensor_scale(name, found), blocks)
         elif re.search(r"(\bweight|_packed|_blocks|_proj)$", key) and (quantised or not codes.is_floating_point()):
             raise ValueError(f"the checkpoint lacks tensors: {candidates[0][1]}, the scales of {key}")
     return found

@@ -12,10 +12,15 @@ from ...experts import Experts
 from ...kernels.moe.gate import ACTIVATIONS, Gate
 
 
+def projections(module: nn.Module) -> tuple[str, str]:
+    """The names of its two weights."""
+    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
+
+
 def holds_experts(module: nn.Module) -> bool:
     """Whether `module` follows transformers' interface for experts."""
     return hasattr(module, "is_transposed") and all(
-        getattr(getattr(module, name, None), "ndim", 0) == 3 for name in ("gate_up_proj", "down_proj")
+        getattr(getattr(module, name, None), "ndim", 0) == 3 for name in projections(module)
     )
 
 
@@ -43,9 +48,13 @@ def gate_options(module: Any) -> dict[str, Any]:
         raise ValueError("these experts apply a norm, which Experts does not; leave them out with skip")
     probe = torch.randn((20, 256), generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float32)
     probe *= torch.logspace(-3, 16, 20, 2, device="cpu", dtype=torch.float32)[:, None]
+    is_gated = getattr(module, "has_gate", True)
     with torch.no_grad():
-        gated = module._apply_gate(probe.clone())
-    for gate, interleaved in itertools.product(_candidates(module), (False, True)):
+        gated = (module._apply_gate if is_gated else module.act_fn)(probe.clone())
+    for gate in () if is_gated else map(Gate, ACTIVATIONS):
+        if torch.allclose(gated, gate(probe), 1e-5, 8e-6):
+            return {"gate": gate, "gated": False}
+    for gate, interleaved in itertools.product(_candidates(module) if is_gated else (), (False, True)):
         g, u = (probe[:, 0::2], probe[:, 1::2]) if interleaved else probe.chunk(2, 1)
         ours, noise = gate(g, u), 1e-6 * g.abs().clamp(max=8) * (u.abs() + 1)  # of fp32, in an activation's tail
         if gated.shape == ours.shape and ((gated - ours).abs() <= 1e-5 * ours.abs() + noise).all():
@@ -55,8 +64,10 @@ def gate_options(module: Any) -> dict[str, Any]:
     raise ValueError("no Gate describes what these experts compute between their multiplies; leave them out with skip")
 
 
-def quantize(module: Any, activation_bits: int) -> Experts:
-    weights = (weight.mT if module.is_transposed else weight for weight in (module.gate_up_proj, module.down_proj))
-    gate_up, down = weights
-    biases = getattr(module, "gate_up_proj_bias", None), getattr(module, "down_proj_bias", None)
-    return Experts.from_dense(gate_up, down, *biases, **gate_options(module), activation_bits=activation_bits)
+def quantize(module: Any, activation_bits: int, weight_format: str = "mxfp4") -> Experts:
+    gate_up, down = (
+        getattr(module, name).mT if module.is_transposed else getattr(module, name) for name in projections(module)
+    )
+    biases = (getattr(module, f"{name}_bias", None) for name in projections(module))
+    options = gate_options(module) | {"activation_bits": activation_bits, "weight_format": weight_format}
+    return Experts.from_dense(gate_up, down, *biases, **options)

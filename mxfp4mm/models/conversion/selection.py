@@ -3,13 +3,14 @@
 import collections
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable
 from fnmatch import fnmatchcase
 from typing import Any, cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from ...experts import Experts
+from ...formats import largest_of
 from ...linear import Linear
 from . import dense_experts
 from .weight_readers import weights_read_by
@@ -30,6 +31,13 @@ def fused_with(name: str) -> list[str]:
     """The names that `name`'s group of siblings would have, its own among them."""
     parent, dot, last = name.rpartition(".")
     return [parent + dot + sibling for sibling in next((group for group in FUSED_SIBLINGS if last in group), (last,))]
+
+
+def shared_largest(name: str, packed: Container[str], weights_of: Callable[[str], Iterable[Tensor]]) -> float:
+    """The largest weight of `name`'s fused siblings. vLLM's own kernels need them to share NVFP4's tensor scale."""
+    siblings = [sibling for sibling in fused_with(name) if sibling in packed]
+    weights = (weight for sibling in siblings if siblings[1:] for weight in weights_of(sibling) if not weight.is_meta)
+    return max((float(largest_of(weight)) for weight in weights), default=0)
 
 
 def _kind_of(module: nn.Module, parent: nn.Module) -> str:

@@ -1,36 +1,41 @@
-"""vLLM's quantisation configs, which hand us their MXFP4 layers. All else stays vLLM's."""
+"""vLLM's quantisation configs, which hand us their MXFP4 and NVFP4 layers. All else stays vLLM's."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from vllm.model_executor.custom_op import PluggableLayer, op_registry_oot
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization import get_quantization_config, register_quantization_config
+from vllm.model_executor.layers.quantization.modelopt import ModelOptLinearMethod, ModelOptNvFp4FusedMoE
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4MoEMethod, Mxfp4MoEMethod
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 from vllm.model_executor.layers.quantization.quark.quark import QuarkLinearMethod
 from vllm.model_executor.layers.quantization.quark.quark_moe import QuarkOCP_MX_MoEMethod
+from vllm.model_executor.layers.quantization.utils.quant_utils import kNvfp4Static
 
 from ... import schemes
 from . import displaced, policy
 from .dense import GateLinear, offer_dense
-from .experts import Mxfp4mmMoEMethod
+from .experts import method_for_experts
 from .linear import Mxfp4mmLinearMethod
 from .report import Ledger, name_of, warn_of_other_models
 from .routers import ROUTERS, offer_router
 
 
+class Declared(NamedTuple):
+    bits: int  # of the activations
+    naming: schemes.Naming = schemes.PLAIN_MXFP4
+
+
 class _Taking:
     """Comes before one of vLLM's configs among a class's bases."""
-
-    codes_name = "weight"
 
     def vllms_method(self, layer: nn.Module, prefix: str) -> Any:
         return super().get_quant_method(layer, prefix)  # type: ignore[misc]
 
-    def declared_bits(self, layer: nn.Module, prefix: str) -> int | None:
-        """Those of an MXFP4 layer's activations; None for any other layer. It may raise `UnsupportedScheme`."""
+    def declared(self, layer: nn.Module, prefix: str) -> Declared | None:
+        """None for a layer that has no 4-bit weights. It may raise `UnsupportedScheme`."""
         if not isinstance(layer, RoutedExperts):
             return None
         with skip_checkpoint_backend_selection():
@@ -39,24 +44,27 @@ class _Taking:
             return None
         if not type(theirs).__module__.startswith("vllm."):
             raise schemes.UnsupportedScheme(f"another plug-in serves them with {type(theirs).__name__}")
-        return 16
+        return Declared(16)
 
-    def _displaced(self, layer: nn.Module, prefix: str, declared: int) -> displaced.Displaced:
+    def _displaced(self, layer: nn.Module, prefix: str, declared: Declared) -> displaced.Displaced:
         try:
             method = self.vllms_method(layer, prefix)
         except (NotImplementedError, ValueError):  # vLLM has no kernel for them here.
             method = None
+        scheme = vars(layer).pop("scheme", None)
+        if declared.naming.weight_format == "nvfp4":
+            return displaced.of_nvfp4(method, isinstance(layer, RoutedExperts))
         if isinstance(layer, RoutedExperts):
-            return displaced.of_experts(method, declared)
-        return displaced.of_linear(vars(layer).pop("scheme", None), declared)
+            return displaced.of_experts(method, declared.bits)
+        return displaced.of_linear(scheme, declared.bits)
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
         if not isinstance(layer, LinearBase | RoutedExperts):
             return self.vllms_method(layer, prefix)
         report = (ledger := Ledger.of(self, layer)).report
         try:
-            declared = self.declared_bits(layer, prefix)
-            objection = declared and policy.objection(layer)
+            declared = self.declared(layer, prefix)
+            objection = declared and policy.objection(layer, declared.naming.weight_format)
         except schemes.UnsupportedScheme as error:
             declared, objection = None, str(error)
         if objection:
@@ -66,12 +74,14 @@ class _Taking:
         if objection or not declared:
             return self.vllms_method(layer, prefix)
         theirs = self._displaced(layer, prefix, declared)
-        bits = report.switch.bits or theirs.bits
-        report.taken[f"with {bits}-bit activations, in place of {theirs.name}"][name_of(layer)] += 1
+        is_nvfp4 = declared.naming.weight_format == "nvfp4"
+        bits = 16 if is_nvfp4 else report.switch.bits or theirs.bits
+        unused = " and NVFP4's activation scales unused" * is_nvfp4
+        report.taken[f"with {bits}-bit activations{unused}, in place of {theirs.name}"][name_of(layer)] += 1
         if isinstance(layer, RoutedExperts):
             offer_router(ledger, prefix)
-            return Mxfp4mmMoEMethod(layer.moe_config, self.codes_name, bits)
-        return Mxfp4mmLinearMethod(self.codes_name, bits)
+            return method_for_experts(layer.moe_config, declared.naming, bits)
+        return Mxfp4mmLinearMethod(declared.naming, bits)
 
 
 class Mxfp4(_Taking, get_quantization_config("mxfp4")):  # type: ignore[misc]
@@ -87,37 +97,60 @@ class DeepseekV4(_Taking, get_quantization_config("deepseek_v4_fp8")):  # type: 
 
 
 class Fp8(_Taking, get_quantization_config("fp8")):  # type: ignore[misc]
-    def declared_bits(self, layer: nn.Module, prefix: str) -> int | None:
-        return super().declared_bits(layer, prefix) if self.store_dtype == "mxfp4" else None
+    def declared(self, layer: nn.Module, prefix: str) -> Declared | None:
+        return super().declared(layer, prefix) if self.store_dtype == "mxfp4" else None
 
 
 class CompressedTensors(_Taking, get_quantization_config("compressed-tensors")):  # type: ignore[misc]
-    codes_name = schemes.CODES_NAMES["compressed-tensors"]
-
-    def declared_bits(self, layer: Any, prefix: str) -> int | None:
+    def declared(self, layer: Any, prefix: str) -> Declared | None:
         names = [prefix]
         if isinstance(layer, RoutedExperts):
             self._add_fused_moe_to_target_scheme_map()
             projections = layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name
             names = [f"{prefix}.0.{projection}" for projection in projections if projection]
         scheme, *others = (self.get_scheme_dict(layer, name) for name in names)
-        if not scheme or scheme["format"] != schemes.COMPRESSED_FORMAT or any(other != scheme for other in others):
+        if not scheme or scheme["format"] not in schemes.COMPRESSED or any(other != scheme for other in others):
             return None
         parts = ("weights", "input_activations", "output_activations")
         group = {part: scheme[part].model_dump(mode="json") for part in parts if scheme.get(part)}
         schemes.require_no_rotation(self.config or {})
-        return schemes.compressed_tensors_bits(group)
+        naming = schemes.COMPRESSED[scheme["format"]]
+        return Declared(schemes.compressed_tensors_bits(group, 16 if naming.weight_format == "nvfp4" else None), naming)
 
 
 class Quark(_Taking, get_quantization_config("quark")):  # type: ignore[misc]
-    def declared_bits(self, layer: nn.Module, prefix: str) -> int | None:
+    def declared(self, layer: nn.Module, prefix: str) -> Declared | None:
         if self.get_quant_method_target(prefix, type(layer))[2] not in (QuarkLinearMethod, QuarkOCP_MX_MoEMethod):
             return None
         spec = self._find_matched_config(prefix, type(layer))
         if not schemes.quark_holds_mxfp4(spec):
             return None
         schemes.require_no_rotation(self.quant_config)
-        return schemes.quark_bits(spec)
+        return Declared(schemes.quark_bits(spec))
+
+
+class _TakingModelOpt(_Taking):
+    def declared(self: Any, layer: nn.Module, prefix: str) -> Declared | None:
+        with skip_checkpoint_backend_selection():
+            theirs = self.vllms_method(layer, prefix)
+        if type(theirs) is ModelOptNvFp4FusedMoE:
+            group_size = theirs.quant_config.group_size
+        elif type(theirs) is ModelOptLinearMethod and theirs.spec.weight == kNvfp4Static:
+            group_size = theirs.ctx.group_size
+        else:
+            return None
+        layers = vars(self), *getattr(self, "quantized_layers", {}).values()
+        if group_size != 16 or any(each.get("weight_scale_encoding") for each in layers):
+            raise schemes.UnsupportedScheme("their scales are not one e4m3 for each 16 values")
+        return Declared(16, schemes.MODELOPT)
+
+
+class ModelOpt(_TakingModelOpt, get_quantization_config("modelopt_fp4")):  # type: ignore[misc]
+    pass
+
+
+class ModelOptMixed(_TakingModelOpt, get_quantization_config("modelopt_mixed")):  # type: ignore[misc]
+    pass
 
 
 _CONFIGS = {
@@ -127,6 +160,8 @@ _CONFIGS = {
     "fp8": Fp8,
     "compressed-tensors": CompressedTensors,
     "quark": Quark,
+    "modelopt_fp4": ModelOpt,
+    "modelopt_mixed": ModelOptMixed,
 }
 
 

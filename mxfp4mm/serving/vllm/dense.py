@@ -1,4 +1,4 @@
-"""The 16-bit linear layers of a model whose MXFP4 layers we took. Their weights stay as vLLM holds them."""
+"""The 16-bit linear layers of a model whose 4-bit layers we took. Their weights stay as vLLM holds them."""
 
 import functools
 from typing import Any

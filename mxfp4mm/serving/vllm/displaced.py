@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from vllm.model_executor.kernels.linear import init_mxfp4_linear_kernel
+from vllm.model_executor.kernels.linear import init_mxfp4_linear_kernel, init_nvfp4_linear_kernel
 
 from .policy import architecture
 
@@ -42,3 +42,12 @@ def of_linear(scheme: Any, declared: int) -> Displaced:
         return _as_declared("no kernel", declared)
     executed = kernel.executed_activation_key(kernel.config.activation_quant_key)
     return Displaced(type(kernel).__name__, 16 if executed is None else 8 if _is_fp8(executed) else declared)
+
+
+def of_nvfp4(method: Any, is_experts: bool) -> Displaced:
+    if is_experts or method is None:
+        return Displaced(getattr(getattr(method, "nvfp4_backend", None), "name", "no kernel"), 16)
+    try:
+        return Displaced(type(init_nvfp4_linear_kernel(use_a16=True)).__name__, 16)
+    except ValueError:
+        return Displaced("no kernel", 16)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
@@ -19,7 +19,9 @@ from ...experts import pack_experts
 from ...kernels.common.base import cdiv
 from ...kernels.common.rows import FP8_BLOCK
 from ...kernels.moe.problem import Mixture
+from ...schemes import MODELOPT, Naming
 from ..trials import experts_trials
+from . import nvfp4
 from .gates import gate_of
 from .kernel import BatchedExperts, StandardExperts
 from .report import Warmer
@@ -44,11 +46,11 @@ class Mxfp4mmMoEMethod(Mxfp4MoEMethod):
 
     supports_pre_processed_weights = False
 
-    def __init__(self, moe: Any, codes_name: str, activation_bits: int) -> None:
+    def __init__(self, moe: Any, naming: Naming, activation_bits: int) -> None:
         with skip_checkpoint_backend_selection():
             super().__init__(moe)
         self.experts_cls = BatchedExperts if moe.use_batched_activation_format else StandardExperts
-        self.codes_name, self.activation_bits, self.warm = codes_name, activation_bits, Warmer()
+        self.naming, self.activation_bits, self.warm = naming, activation_bits, Warmer()
         batch = get_current_vllm_config().scheduler_config.max_num_batched_tokens
         self.most_tokens = (batch + moe.sp_size - 1) * moe.dp_size * moe.pcp_size
 
@@ -61,7 +63,7 @@ class Mxfp4mmMoEMethod(Mxfp4MoEMethod):
     def create_weights(self, layer: Any, **options: Any) -> None:
         super().create_weights(layer, **options)
         for name in _PROJECTIONS:
-            layer.register_parameter(f"{name}_{self.codes_name}", layer._parameters.pop(f"{name}_weight"))
+            layer.register_parameter(f"{name}_{self.naming.codes}", layer._parameters.pop(f"{name}_weight"))
             if self.moe.has_bias:
                 bias = getattr(layer, f"{name}_bias")
                 bias.data = bias.data.to(options["params_dtype"])
@@ -82,13 +84,16 @@ class Mxfp4mmMoEMethod(Mxfp4MoEMethod):
             return FusedMoEQuantConfig.make(torch.float8_e4m3fn, block_shape=[FP8_BLOCK.value] * 2)
         return FusedMoEQuantConfig.make(weight_dtype="mxfp4")
 
+    def _row_major(self, layer: Any, name: str) -> tuple[Tensor, ...]:
+        return getattr(layer, f"{name}_weight").data, getattr(layer, f"{name}_weight_scale").data
+
     def process_weights_after_loading(self, layer: Any) -> None:
         for name in _PROJECTIONS:
-            keys = f"{name}_weight", f"{name}_weight_scale"
-            if self.codes_name != "weight":  # LoRA looks for that name.
-                move_parameter(layer, f"{name}_{self.codes_name}", keys[0])
-            for key, tensor in zip(keys, pack_experts(*(getattr(layer, key).data for key in keys)), strict=True):
-                replace_parameter(layer, key, tensor)
+            if self.naming.codes != "weight":  # LoRA looks for that name.
+                move_parameter(layer, f"{name}_{self.naming.codes}", f"{name}_weight")
+            codes, scales = pack_experts(*self._row_major(layer, name))
+            replace_parameter(layer, f"{name}_weight", codes)
+            replace_parameter(layer, f"{name}_weight_scale", scales)
         self.moe_quant_config = self.get_fused_moe_quant_config(layer)
         routing_tables = layer._expert_routing_tables()
         self.moe_kernel = make_moe_kernel(self.moe_quant_config, self.moe, self.experts_cls, routing_tables)
@@ -118,8 +123,45 @@ class Mxfp4mmMoEMethod(Mxfp4MoEMethod):
             capacity=capacity,
             is_fp8=self._sends_fp8,
             is_adapted=moe.is_lora_enabled,
+            is_gated=moe.is_act_and_mul,
+            format=self.naming.weight_format,
         )
 
     @property
     def topk_indices_dtype(self) -> torch.dtype:
         return super().topk_indices_dtype or torch.int32
+
+
+class Nvfp4MoEMethod(Mxfp4mmMoEMethod):
+    def maybe_roundup_sizes(self, *sizes: Any) -> tuple[int, int]:
+        return FusedMoEMethodBase.maybe_roundup_sizes(self, *sizes)
+
+    def create_weights(self, layer: Any, **options: Any) -> None:
+        def parameter(kind: str, data: Tensor) -> nn.Parameter:
+            made = nn.Parameter(data, requires_grad=False)
+            vars(made).update(weight_loader=options["weight_loader"], quant_method=kind)
+            return made
+
+        super().create_weights(layer, **options)
+        for name, parts in zip(_PROJECTIONS, ((self.moe.w13_num_shards,), ()), strict=True):
+            *rows, half_k = getattr(layer, f"{name}_{self.naming.codes}").shape
+            scales = torch.zeros((*rows, half_k // 8), dtype=torch.uint8).view(torch.float8_e4m3fn)
+            setattr(layer, f"{name}_weight_scale", parameter("group", scales))
+            nvfp4.add_scales(layer, f"{name}_", self.naming, (rows[0], *parts), functools.partial(parameter, "tensor"))
+
+    def _row_major(self, layer: Any, name: str) -> tuple[Tensor, ...]:
+        codes, scales = super()._row_major(layer, name)
+        parts = self.moe.w13_num_shards if name == "w13" else 1
+        return codes, scales, nvfp4.take_row_scales(layer, f"{name}_", self.naming, [codes.shape[1] // parts] * parts)
+
+
+class ModelOptMoEMethod(Nvfp4MoEMethod):
+    """vLLM's loader tells ModelOpt's checkpoints by the name of this class."""
+
+    def uses_weight_scale_2_pattern(self) -> bool:
+        return True
+
+
+def method_for_experts(moe: Any, naming: Naming, activation_bits: int) -> Mxfp4mmMoEMethod:
+    kind = ModelOptMoEMethod if naming == MODELOPT else Nvfp4MoEMethod if naming.tensor_scale else Mxfp4mmMoEMethod
+    return kind(moe, naming, activation_bits)

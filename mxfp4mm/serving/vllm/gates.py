@@ -1,4 +1,4 @@
-"""vLLM's gated activations, as `Gate`s."""
+"""vLLM's activations for experts, as `Gate`s."""
 
 from typing import Any
 
@@ -13,6 +13,8 @@ def gate_of(moe: Any) -> tuple[Gate, bool] | None:
             return Gate(gate_limit=limit, up_limit=limit), False
         case "gelu" | "gelu_tanh" | "relu2":
             return Gate(name), False
+        case "silu_no_mul" | "gelu_no_mul" | "gelu_tanh_no_mul" | "relu2_no_mul" if limit is None:
+            return Gate(name.removesuffix("_no_mul")), False
         case "swigluoai":
             return Gate(alpha=1.702, gate_limit=7, up_limit=7, up_offset=1), True
         case "swigluoai_uninterleave":

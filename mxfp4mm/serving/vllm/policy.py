@@ -1,4 +1,4 @@
-"""Which MXFP4 layers we leave to vLLM. We take a layer only under settings that we know."""
+"""Which 4-bit layers we leave to vLLM. We take a layer only under settings that we know."""
 
 import dataclasses
 from typing import Any
@@ -63,10 +63,11 @@ def _is_known_model(model_config: Any) -> bool:
     return module.startswith("vllm.model_executor.models.") or package in _MODEL_PACKAGES.split()
 
 
-def _of_experts(layer: Any, config: Any) -> dict[str, bool]:
+def _of_experts(layer: Any, config: Any, weight_format: str) -> dict[str, bool]:
     moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
     exchanges = parallel.use_all2all_kernels or parallel.use_passthrough_all2all
     cuts_group = moe.intermediate_size_per_partition % 32 and moe.activation.value != "swigluoai"
+    is_uneven = moe.hidden_dim % 64 or moe.intermediate_size_per_partition % 16
     return {
         f"--moe-backend {config.kernel_config.moe_backend} is set; drop that flag": moe.moe_backend != "auto",
         "--enable-elastic-ep is set; drop that flag": config.parallel_config.enable_elastic_ep,
@@ -74,6 +75,9 @@ def _of_experts(layer: Any, config: Any) -> dict[str, bool]:
             exchanges and parallel.all2all_backend not in _EXCHANGES.split()
         ),
         "LoRA needs each rank's share to be a multiple of 32": moe.is_lora_enabled and cuts_group,
+        "NVFP4 needs a hidden size that 64 divides, a share that 16 does, and no biases or interleaved gate": (
+            weight_format == "nvfp4" and bool(is_uneven or moe.has_bias or moe.activation.value == "swigluoai")
+        ),
         "shared experts are fused among them": layer.expert_map_manager.num_fused_shared_experts > 0,
         f"we have no gate for {moe.activation.value}": gate_of(moe) is None,
         f"a rank holds over {MOST_EXPERTS} experts": moe.num_local_experts > MOST_EXPERTS,
@@ -86,7 +90,7 @@ def _of_experts(layer: Any, config: Any) -> dict[str, bool]:
     }
 
 
-def objection(layer: Any) -> str:
+def objection(layer: Any, weight_format: str) -> str:
     """The first reason to leave `layer` to vLLM, or "". What the user chose comes first."""
     config, is_experts = get_current_vllm_config(), isinstance(layer, RoutedExperts)
     kernels: KernelConfig = config.kernel_config
@@ -98,9 +102,10 @@ def objection(layer: Any) -> str:
     reasons["--quantization-config sets the activations' type; drop that flag"] = is_overridden
     reasons["they are to be quantised anew"] = is_requantization_source()
     if is_experts:
-        reasons |= _of_experts(layer, config)
+        reasons |= _of_experts(layer, config, weight_format)
     else:
-        backend = (kernels.linear_backend_per_quant or {}).get("mxfp4", kernels.linear_backend)
+        chosen = (name for kind, name in (kernels.linear_backend_per_quant or {}).items() if weight_format in kind)
+        backend = next(chosen, kernels.linear_backend)
         reasons[f"--linear-backend {backend} is set; drop that flag"] = backend != "auto"
     load_format = config.load_config.load_format
     reasons[f"we do not know --load-format {load_format}"] = load_format not in _LOAD_FORMATS.split()
