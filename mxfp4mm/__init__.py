@@ -1,4 +1,4 @@
-"""Fast MXFP4 linear layers and experts. The names below are the public interface."""
+"""Fast MXFP4 and NVFP4 linear layers and experts. The names below are the public interface."""
 
 from . import _checkout  # noqa: F401
 from .experts import Experts
@@ -17,6 +17,7 @@ from .linear import Linear
 from .models.checkpoints import from_pretrained, save
 from .models.conversion import convert, widen
 from .ops import matmul
+from .routing import route
 
 __version__ = "0.3.0"
 
@@ -31,6 +32,7 @@ __all__ = [
     "matmul",
     "pack",
     "quantize",
+    "route",
     "save",
     "shuffle_codes",
     "shuffle_scales",

@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 
+import mxfp4mm
 from mxfp4mm.kernels.moe.router import Routing, route
 
 from ..support.modes import ANY_LAYER
@@ -59,3 +60,19 @@ def test_padding_chooses_nothing_and_nan_chooses_distinct_experts(run):
     logits, is_padding = torch.full((2, 32), torch.nan), torch.tensor([True, False])
     ids, weights = run(functools.partial(_both, Routing(4)), logits, None, is_padding)
     assert (ids.tolist(), weights.count_nonzero()) == ([[-1] * 4, [0, 1, 2, 3]], 0)
+
+
+def test_the_public_function_compiles_gives_gradients_and_names_mistakes(device):
+    logits = torch.randn((2, 3, 8), generator=torch.Generator().manual_seed(0)).to(device)
+    best = logits.topk(2)
+    for function in (mxfp4mm.route, torch.compile(mxfp4mm.route, fullgraph=True, backend="aot_eager")):
+        ids, weights = function(logits, 2)
+        assert torch.equal(ids, best.indices)
+        assert torch.allclose(weights, best.values.softmax(2))
+    logits.requires_grad_()
+    results = mxfp4mm.route(logits, 2)[1], logits.topk(2).values.softmax(2)
+    assert torch.allclose(*(torch.autograd.grad(each[..., 0].sum(), logits)[0] for each in results), atol=1e-6)
+    with pytest.raises(ValueError, match="top_k=9 is more than"):
+        mxfp4mm.route(logits, 9)
+    with pytest.raises(ValueError, match=r"bias must be \[8\]"):
+        mxfp4mm.route(logits, 2, bias=logits[0])
