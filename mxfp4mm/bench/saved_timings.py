@@ -2,20 +2,21 @@
 
 import csv
 import dataclasses
-import functools
 import io
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from ..kernels.common.problem import ACTIVATION_BITS, Problem
 from ..kernels.hopper import HopperConfig, HopperDirect, HopperPersistent, HopperStaged
-from ..kernels.hopper.heuristics.candidates import candidates
 from .cases import InputError, parse_shape
 
-_COLUMNS = ["m", "n", "k", "bits", "kernel", "fields", "microseconds"]
 _KERNELS: dict[str, type] = {"direct": HopperDirect, "staged": HopperStaged, "persistent": HopperPersistent}
+_BITS = {"direct": (4, 16), "staged": ACTIVATION_BITS, "persistent": (16,)}
+_FIELDS = {name: [field.name for field in dataclasses.fields(kind)] for name, kind in _KERNELS.items()}
+_MAY_BE_ZERO = ("prefetch_kib", "pdl", "last_wave")
+_NEEDED = ["m", "n", "k", "bits", "kernel", "microseconds"]
 
 
 class Timed(NamedTuple):
@@ -24,55 +25,50 @@ class Timed(NamedTuple):
     microseconds: float
 
 
-def as_csv(timings: Iterable[Timed]) -> str:
+def as_csv(timings: Iterable[Timed], setting: Mapping[str, str]) -> str:
+    """A comment line for each part of the `setting`, and a column for each field of any config."""
     text, names = io.StringIO(), {kind: name for name, kind in _KERNELS.items()}
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(_COLUMNS)
+    text.writelines(f"# {name}: {value}\n" for name, value in setting.items())
+    columns = _NEEDED + list(dict.fromkeys(field for fields in _FIELDS.values() for field in fields))
+    writer = csv.DictWriter(text, columns, lineterminator="\n")
+    writer.writeheader()
     for problem, config, microseconds in timings:
-        fields = " ".join(str(int(value)) for value in dataclasses.astuple(config))
-        writer.writerow([*problem.shape, problem.activation_bits, names[type(config)], fields, f"{microseconds:.2f}"])
+        row = *problem.shape, problem.activation_bits, names[type(config)], f"{microseconds:.2f}"
+        writer.writerow(dict(zip(_NEEDED, row, strict=True)) | {name: int(x) for name, x in vars(config).items()})
     return text.getvalue()
 
 
-@functools.lru_cache(maxsize=1)
-def _candidates(problem: Problem) -> set[HopperConfig]:
-    return set(candidates(problem))
-
-
-def _parse(row: list[str]) -> Timed:
-    if len(row) != len(_COLUMNS):
-        raise ValueError(f"a line has {len(_COLUMNS)} values, not {len(row)}")
-    m, n, k, bits, kernel, fields, microseconds = row
-    case = parse_shape(f"{m},{n},{k}")
-    if kernel not in _KERNELS or int(bits) not in ACTIVATION_BITS or case.m == 0:
-        raise ValueError(f"there is no {kernel} kernel for {bits} bits and M = {m}")
-    if not 0 < float(microseconds) < math.inf:
+def _parse(row: dict[str, str]) -> Timed:
+    case, kernel, bits = parse_shape("{m},{n},{k}".format(**row)), row["kernel"], int(row["bits"])
+    if bits not in _BITS.get(kernel, ()) or case.m == 0:
+        raise ValueError(f"there is no {kernel} kernel for {bits} bits and M = {case.m}")
+    if not 0 < (microseconds := float(row["microseconds"])) < math.inf:
         raise ValueError(f"{microseconds} is not a time")
-    kinds, texts = [field.type for field in dataclasses.fields(_KERNELS[kernel])], fields.split()
-    if kernel == "staged" and len(texts) == len(kinds) + 1:  # Version 0.2 saved an idle field before the last.
-        del texts[-2]
-    if len(texts) != len(kinds):
-        raise ValueError(f"a {kernel} config has {len(kinds)} fields, not {len(texts)}")
-    config = _KERNELS[kernel](
-        *(bool(int(text)) if kind is bool else int(text) for kind, text in zip(kinds, texts, strict=True))
-    )
-    problem = Problem(*case.shape, case.n, activation_bits=int(bits))
-    if config not in _candidates(problem):
-        raise ValueError(f"{config} is not a candidate for {case} with {bits} bits")
-    return Timed(problem, config, float(microseconds))
+    if texts := row.get("fields", "").split():  # Version 0.2 saved them in order, with an idle one before last_wave.
+        row |= zip(_FIELDS[kernel], [*texts[:-2], texts[-1]] if kernel == "staged" else texts, strict=False)
+    for name in _FIELDS[kernel]:
+        if not row.get(name, "").isdecimal() or not (name not in _MAY_BE_ZERO) <= int(row[name]) <= 512:
+            raise ValueError(f"a {kernel} config cannot have {name}={row.get(name, '')!r}")
+    kinds = (bool if field.type is bool else int for field in dataclasses.fields(_KERNELS[kernel]))
+    config = _KERNELS[kernel](*(kind(int(row[name])) for kind, name in zip(kinds, _FIELDS[kernel], strict=True)))
+    return Timed(Problem(*case.shape, case.n, activation_bits=bits), config, microseconds)
 
 
 def read(path: Path) -> list[Timed]:
+    """Files may be joined end to end."""
     try:
         rows = list(csv.reader(path.read_text("utf-8-sig").splitlines()))
     except (OSError, UnicodeError, csv.Error) as error:
         raise InputError(f"cannot read {path}: {error}") from error
-    if rows[:1] != [_COLUMNS]:
-        raise InputError(f"{path} does not start with the line {','.join(_COLUMNS)}")
-    timings = []
+    timings, columns = [], []
     for number, row in enumerate(rows, start=1):
         try:
-            timings += [_parse(row)] if any(row) and row != _COLUMNS else []
+            if set(_NEEDED) <= set(row):
+                columns = row
+            elif any(row) and not row[0].startswith("#"):
+                if len(row) != len(columns):
+                    raise ValueError(f"it has {len(row)} values, but follows no such header with {','.join(_NEEDED)}")
+                timings.append(_parse(dict(zip(columns, row, strict=True))))
         except (ValueError, InputError) as error:
             raise InputError(f"{path}, line {number}: {error}") from None
     if not timings:

@@ -13,6 +13,7 @@ from ..bench import saved_timings
 from ..bench.cases import InputError
 from ..bench.saved_timings import Timed
 from ..kernels.common.problem import Problem
+from ..kernels.hopper.heuristics.candidates import candidates
 from ..kernels.hopper.heuristics.estimate import COSTS, Costs, Counts, counts, microseconds, price
 
 _RESTRAINT = 0.05  # on a variant's own costs, so that the shared ones explain what they can
@@ -26,6 +27,9 @@ def _by_problem(timings: Sequence[Timed]) -> dict[Problem, list[Timed]]:
 
 
 def _pick(race: Sequence[Timed], costs: Mapping[str, Costs]) -> Timed:
+    """Among the present candidates, if any was timed."""
+    present = set(candidates(race[0].problem))
+    race = [timed for timed in race if timed.config in present] or race
     return min(race, key=lambda timed: price(timed.config, timed.problem, costs))
 
 

@@ -12,6 +12,7 @@ import torch
 import triton
 from tqdm import tqdm
 
+from .. import __version__
 from ..bench import dense_layer, machine, offline, saved_timings
 from ..bench.cases import Case, InputError
 from ..bench.saved_timings import Timed
@@ -57,6 +58,6 @@ def run(cases: Sequence[Case], bits: int, most: int, file: Path) -> int:
         times = _time(case, problems[case], entrants[case])
         timings += map(partial(Timed, problems[case]), entrants[case], times)
         torch.cuda.empty_cache()  # Each graph had memory of its own.
-    write_new_file(file, saved_timings.as_csv(timings).encode())
+    write_new_file(file, saved_timings.as_csv(timings, machine.describe() | {"mxfp4mm": __version__}).encode())
     print(f"wrote {len(timings)} timings to {file}, from: {machine.headline()}", file=sys.stderr)
     return 0

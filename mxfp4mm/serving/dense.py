@@ -30,7 +30,9 @@ def _plan_for(device: torch.device, problem: Problem) -> Plan | None:
     return config.plan(problem, is_packed=False) if config else None
 
 
-def _dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+# One operator, so that torch.compile leaves the choice to each call.
+@torch.library.custom_op("mxfp4mm::dense_linear", mutates_args=())
+def dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     m = x.shape[:-1].numel()
     is_ours = m <= hopper.MOST_DENSE_ROWS and (x.dtype, x.shape[-1]) == (weight.dtype, weight.shape[1])
     if is_ours and has_hopper_kernels(architecture_of(x.device)):
@@ -41,13 +43,6 @@ def _dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return linear(x, weight, bias)
 
 
+@dense_linear.register_fake
 def _fake_dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
-
-
-# One operator, so that torch.compile leaves the choice to each call. `custom_op` would cost the host more.
-_library = torch.library.Library("mxfp4mm", "FRAGMENT")
-_library.define("dense_linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
-_library.impl("dense_linear", _dense_linear, "CompositeExplicitAutograd")
-torch.library.register_fake("mxfp4mm::dense_linear", _fake_dense_linear, lib=_library)
-dense_linear = torch.ops.mxfp4mm.dense_linear.default

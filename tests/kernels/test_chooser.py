@@ -17,7 +17,7 @@ from mxfp4mm.kernels.hopper.heuristics.estimate import COSTS, estimate
 from ..support.paths import needs_hopper
 
 TIMINGS = Path(__file__).parents[2] / "tuning"
-HEAD = "m,n,k,bits,kernel,fields,microseconds\n"
+HEAD = "m,n,k,bits,kernel,microseconds,block_m,block_n,warps,prefetch_kib,ctas,pdl\n"
 
 
 @pytest.fixture
@@ -51,12 +51,16 @@ def test_fitting_follows_the_timings():
 
 def test_timings_survive_a_spreadsheet_and_being_joined(tmp_path):
     timings = saved_timings.read(TIMINGS / "h100.csv")[::100]
-    (tmp_path / "saved.csv").write_text(saved_timings.as_csv(timings) * 2 + ",,,,,,\n", "utf-8-sig", newline="\r\n")
+    (tmp_path / "saved.csv").write_text(
+        saved_timings.as_csv(timings, {"device": "a, card"}) * 2 + ",,,,,,\n", "utf-8-sig", newline="\r\n"
+    )
     assert saved_timings.read(tmp_path / "saved.csv") == timings * 2
 
 
 def test_timings_that_version_0_2_saved_still_open(tmp_path):
-    (tmp_path / "old.csv").write_text(HEAD + "16,34816,5120,16,staged,16 64 1 8 3 0 1,40")
+    (tmp_path / "old.csv").write_text(
+        "m,n,k,bits,kernel,fields,microseconds\n16,34816,5120,16,staged,16 64 1 8 3 0 1,40"
+    )
     assert saved_timings.read(tmp_path / "old.csv")[0].config == hopper.HopperStaged(16, 64, 1, 8, 3, last_wave=True)
 
 
@@ -64,13 +68,13 @@ def test_timings_that_version_0_2_saved_still_open(tmp_path):
     ("text", "cause"),
     [
         (HEAD, "holds no timings"),
-        (HEAD.replace(",", ";"), "does not start with"),
-        (HEAD + "8,64,64,16,direct,8 16 8 0 2 1,nan", "line 2: nan is not a time"),
-        (HEAD + "8,64,64,16,direct,8 16 8 0 2 1", "line 2: .* 7 values"),
-        (HEAD + "8,64,64,16,direct,8 16,1.5", "line 2: .* 6 fields"),
-        (HEAD + "8,64,64,16,direct,8 0 8 0 2 1,1.5", "line 2: .* not a candidate"),
-        (HEAD + "8,64,64,8,direct,8 16 8 0 2 1,1.5", "line 2: .* not a candidate"),
-        (HEAD + "8,64,65,16,direct,8 16 8 0 2 1,1.5", "line 2: K must be"),
+        (HEAD.replace(",", ";"), "line 1: .* no such header"),
+        (HEAD + "8,64,64,16,direct,nan,8,16,8,0,2,1", "line 2: nan is not a time"),
+        (HEAD + "8,64,64,16,direct,1.5,8,16", "line 2: it has 8 values"),
+        (HEAD + "8,64,64,16,direct,1.5,8,16,,0,2,1", "line 2: .* warps=''"),
+        (HEAD + "8,64,64,16,direct,1.5,8,0,8,0,2,1", "line 2: .* block_n='0'"),
+        (HEAD + "8,64,64,8,direct,1.5,8,16,8,0,2,1", "line 2: there is no direct kernel for 8 bits"),
+        (HEAD + "8,64,65,16,direct,1.5,8,16,8,0,2,1", "line 2: K must be"),
     ],
 )
 def test_bad_timings_are_refused(tmp_path, text, cause):

@@ -22,7 +22,7 @@ def _kimi(tokens, bits=16, dtype=BF16):
 
 
 def _name(mixture):
-    return f"{mixture.experts}-{mixture.tokens}-{mixture.activation_bits}-{str(mixture.dtype)[6:]}"
+    return f"{mixture.experts}-{mixture.tokens}-{mixture.activation_bits}-{str(mixture.dtype)[6:]}-{mixture.format}"
 
 
 @pytest.mark.parametrize(
@@ -35,6 +35,8 @@ def _name(mixture):
         _kimi(8, 4),
         _kimi(1024, 8),
         _kimi(8192),
+        _gpt_oss(512)._replace(format="nvfp4"),
+        _kimi(1)._replace(format="nvfp4", gate=Gate("relu2"), is_gated=False),
     ],
     ids=_name,
 )

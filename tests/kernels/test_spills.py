@@ -20,8 +20,9 @@ def _forms(config, bits):
     for is_plain, dtype, k in itertools.product((False, True), TYPES, depths):
         n = 32768 + 64 * (not is_plain and isinstance(config, HopperDirect))
         problem = Problem(config.block_m, n, k, n - 9 * (not is_plain), dtype, bits, None if is_plain else dtype)
-        if fits_registers(config, problem):
-            yield problem
+        for weight_format in ("mxfp4", "nvfp4") if bits == 16 else ("mxfp4",):
+            if fits_registers(config, problem := problem._replace(format=weight_format)):
+                yield problem
 
 
 def _variants():

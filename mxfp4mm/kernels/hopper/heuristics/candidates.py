@@ -52,7 +52,7 @@ _STAGED = {
     128: [(64, 1, 3), (64, 1, 4), (64, 2, 3), (64, 2, 4), (128, 1, 4)],
     256: [(128, 1, 3), (128, 1, 4)],
 }
-_SPLITS = range(1, 9)
+_SPLITS = (1, 2, 3, 4, 6, 8)
 _MOST_STAGED_OUTPUTS = 3e6  # With more, the persistent kernel has enough tall tiles to be faster.
 
 
@@ -100,7 +100,7 @@ def _staged(problem: Problem) -> Iterator[HopperStaged]:
 
 def _persistent(problem: Problem) -> Iterator[HopperPersistent]:
     if problem.activation_bits == 16 and problem.m > 128:
-        for block_m, splits in itertools.product(range(128, TALLEST.value + 1, 16), _SPLITS):
+        for block_m, splits in itertools.product(range(128, TALLEST.value + 1, 32), _SPLITS):
             work = HopperPersistent(block_m, splits).work(problem)
             if splits == 1 or (work.split_tiles and cdiv(work.steps, work.split_steps) == splits):
                 yield HopperPersistent(block_m, splits)

@@ -49,31 +49,22 @@ def _direct(config: HopperDirect, problem: Problem) -> Counts:
     resident = (room > in_turn) * k / 64  # Where there is room, CTAs that start early crowd.
     variant = f"{config.block_m} x {config.block_n}, {warps} warps, {config.prefetch_kib} KiB"
     return Counts(
-        {
+        serial={
             "launch": 1,
             f"{variant}: wave": waves,
-            "added value": in_turn * warps * config.block_m * config.block_n,
-            "step of an empty wave": steps * _emptiness(ctas, room),
-            "column of an empty wave": steps * config.block_n * _emptiness(ctas, room),
-            "resident column": resident * config.block_n,
-            "column of a resident lone CTA": resident * config.block_n * (in_turn == 1) * ctas / sm_count(),
-            f"{variant}: resident step": resident,
-            f"{variant}: late step": waves * max(steps - 16, 0),
-            "resident row": resident * config.block_m,
+            "step of a partial wave": steps * _emptiness(ctas, room),
+            f"{variant}: step beside an early CTA": resident,
+            "column of a lone CTA beside an early one": resident * config.block_n * (in_turn == 1) * ctas / sm_count(),
         },
-        {"weight": n * k, f"{variant}: weight": n * k},
-        {"value of A": ctas * config.block_m * k, "weight read again": (row_tiles - 1) * n * k},
-        {
-            f"{variant}: warp's step": warp_steps,
-            "decoded column": warp_steps * config.block_n,
-            "loaded row": warp_steps * config.block_m,
-        },
-        {"wave": waves, f"{variant}: step": waves * steps, "step of a column": waves * steps * config.block_n},
+        memory={"weight": n * k},
+        cache={"activation": ctas * config.block_m * k},
+        arithmetic={f"{variant}: warp's step": warp_steps, "decoded column": warp_steps * config.block_n},
+        latency={"wave": waves, "step of a column": waves * steps * config.block_n},
     )
 
 
 def _staged(config: HopperStaged, problem: Problem) -> Counts:
-    (m, n, k), work, tiling = problem.shape, config.work(problem), config.tiling(problem)
+    (_, n, k), work, tiling = problem.shape, config.work(problem), config.tiling(problem)
     whole, split = (cdiv(count, sm_count()) for count in (work.whole_tiles, work.work_tiles - work.whole_tiles))
     most, tile = config.together(tiling), config.block_m * config.block_n
     together, steps = min(most, whole + split), whole * work.steps + split * work.split_steps
@@ -81,37 +72,26 @@ def _staged(config: HopperStaged, problem: Problem) -> Counts:
     last_steps = work.steps if waves == whole_waves else work.split_steps
     in_series = whole_waves * work.steps + (waves - whole_waves) * work.split_steps
     last_ctas = work.whole_tiles if waves == whole_waves else work.work_tiles
-    clustered, partials = (
-        can_cluster(work),
-        config.has_partials(work) * (work.work_tiles - work.whole_tiles) * config.slices,
-    )
+    partials = config.has_partials(work) * (work.work_tiles - work.whole_tiles) * config.slices
     variant = f"{config.block_m} x {config.block_n}, {config.slices} slices, {config.stages} stages"
     return Counts(
-        {
+        serial={
             "launch": 1,
-            "value of A": m * k,
-            "clustered launch": clustered,
-            "clustered value": clustered * config.slices * tile,
-            "split launch": partials > 0,
-            "added value": (partials > 0) * config.splits * tile,
+            "rounded activation": problem.m * k,
+            "launch of clusters": can_cluster(work),
+            "value added in a cluster": can_cluster(work) * config.slices * tile,
+            "launch to add partials": partials > 0,
             "partial": partials * tile,
             f"{variant}: CTA": (whole + split) / together,
-            "CTA": (whole + split) / together,
-            "stored value": (whole + split) * config.slices * tile / together,
             "shared SM": together > 1,
-            f"{variant}: split": (split > 0) * work.split_steps,
-            "step of an empty wave": last_steps * _emptiness(last_ctas, most) * (most > 1),
-            "step of a short, empty wave": last_steps * _emptiness(last_ctas, most) * (most > 3),
-            "resident step": (most > whole + split > 1) * (work.steps if whole else work.split_steps),
+            "step of a partial wave": last_steps * _emptiness(last_ctas, most) * (most > 1),
+            "step of a partial wave of small CTAs": last_steps * _emptiness(last_ctas, most) * (most > 3),
+            "step beside an early CTA": (most > whole + split > 1) * (work.steps if whole else work.split_steps),
         },
-        {"weight": n * k, f"{variant}: weight": n * k, "product": m * n * k},
-        {"byte": work.row_tiles * work.column_tiles * work.steps * (tiling.a_stage_bytes + tiling.b_stage_bytes)},
-        {
-            "warp's step": steps * config.warps,
-            f"{variant}: CTA's step": steps,
-            "multiplied row": steps * config.warps * config.block_m,
-        },
-        {"step": in_series, f"{variant}: step": in_series},
+        memory={"weight": n * k},
+        cache={"byte": work.row_tiles * work.column_tiles * work.steps * (tiling.a_stage_bytes + tiling.b_stage_bytes)},
+        arithmetic={"warp's step": steps * config.warps, "multiplied row": steps * config.warps * config.block_m},
+        latency={"step": in_series, f"{variant}: step": in_series},
     )
 
 
@@ -121,17 +101,17 @@ def _persistent(config: HopperPersistent, problem: Problem) -> Counts:
     steps = whole * work.steps + split * work.split_steps
     partials = config.has_partials(work) * (work.work_tiles - work.whole_tiles)
     return Counts(
-        {
+        serial={
             "launch": 1,
-            "clustered row": config.in_cluster(work) * config.block_m,
-            "split launch": partials > 0,
+            "row added in a cluster": config.in_cluster(work) * config.block_m,
+            "launch to add partials": partials > 0,
             "partial": partials * config.block_m,
             "stored row": (whole + split) * config.block_m,
         },
-        {"product": problem.m * problem.n * problem.k},  # A busy card lowers its clock.
-        {},
-        {"multiplied row": steps * config.height},
-        {"step": steps, "step of a row": steps * config.height},
+        memory={"product": problem.m * problem.n * problem.k},  # A busy card lowers its clock.
+        cache={},
+        arithmetic={"multiplied row": steps * config.height},
+        latency={"step": steps, "step of a row": steps * config.height},
     )
 
 
