@@ -1,4 +1,4 @@
-"""Every gated class of experts in transformers."""
+"""Every class of experts in transformers."""
 
 import importlib
 import inspect
@@ -19,8 +19,7 @@ MODELS = Path(transformers.__file__).parent / "models"
 CLASSES = [
     (file.parent.name, name)
     for file in sorted(MODELS.glob("*/modeling_*.py"))
-    for options, name in re.findall(r"^@use_experts_implementation(.*)\nclass (\w+)", file.read_text(), re.MULTILINE)
-    if "has_gate=False" not in options
+    for name in re.findall(r"^@use_experts_implementation.*\nclass (\w+)", file.read_text(), re.MULTILINE)
 ]
 
 
@@ -43,6 +42,8 @@ def _small_experts(family, name):
         if hasattr(experts, key):
             weight = weight.mT if experts.is_transposed and weight.dim() == 3 else weight
             setattr(experts, key, nn.Parameter(weight.float().contiguous(), requires_grad=False))
+    if not experts.has_gate:
+        experts.up_proj = nn.Parameter(dense_weights(3, 64, 32)[0][:, :32].float(), requires_grad=False)
     return experts
 
 

@@ -68,6 +68,9 @@ def quantize(module: Any, activation_bits: int, weight_format: str = "mxfp4") ->
     gate_up, down = (
         getattr(module, name).mT if module.is_transposed else getattr(module, name) for name in projections(module)
     )
-    biases = (getattr(module, f"{name}_bias", None) for name in projections(module))
-    options = gate_options(module) | {"activation_bits": activation_bits, "weight_format": weight_format}
-    return Experts.from_dense(gate_up, down, *biases, **options)
+    up_bias, down_bias = (getattr(module, f"{name}_bias", None) for name in projections(module))
+    options: dict[str, Any] = gate_options(module) | {
+        "activation_bits": activation_bits,
+        "weight_format": weight_format,
+    }
+    return Experts.from_dense(gate_up, down, up_bias, down_bias, **options)

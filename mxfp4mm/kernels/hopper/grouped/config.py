@@ -30,7 +30,7 @@ class HopperGrouped:
             self, block_m=(block_m in range(8, budget.tallest + 1, 8), f"a multiple of 8 to {budget.tallest}")
         )
         wide = p.bits == 16
-        gating = {"gate": p.gate, "is_gated": p.is_gated, "interleaved": p.interleaved}
+        gating: dict = {"gate": p.gate, "is_gated": p.is_gated, "interleaved": p.interleaved}
         mode = Mode(**vars(budget), **gating, e4m3=e4m3, fp16=p.fp16 and wide, format=p.format, reorders=wide)
         tiles, slabs, span = mixture.most_tiles(block_m), p.columns // 64, self.rounds * WARPGROUPS.value
         stage_bytes = ROWS_AT.value + block_m * (128 if e4m3 else 256)

@@ -43,6 +43,7 @@ _DIRECT: dict[int, dict[tuple[int, int], list[tuple[int, int, int]]]] = {
 # The rows, columns and warps of those that leave no register to spare.
 _FULL = {(8, 64, 16), (16, 40, 16), (16, 48, 2)}
 _FULL_IF_LONG_UNROLLED = {(8, 40, 16), (8, 48, 4), (8, 48, 8), (8, 48, 16), (8, 64, 4), (16, 32, 4)}
+_FULL_WITH_BOTH = (8, 16, 8, 3)  # and its CTAs; only with a bias in fp16, and all steps unrolled
 # By rows: columns, slices and stages.
 _STAGED = {
     8: [(64, 1, 4), (64, 2, 4)],
@@ -57,11 +58,16 @@ _MOST_STAGED_OUTPUTS = 3e6  # With more, the persistent kernel has enough tall t
 
 
 def fits_registers(config: HopperConfig, problem: Problem) -> bool:
-    """A bias and fp16's decoder take a few more."""
-    if not isinstance(config, HopperDirect) or (problem.dtype, problem.bias_type) == (torch.bfloat16, None):
+    """A bias, fp16's decoder and NVFP4's row scales take a few more."""
+    if not isinstance(config, HopperDirect):
         return True
     tile, steps = (config.block_m, config.block_n, config.warps), cdiv(problem.k, 64 * config.warps)
-    return tile not in _FULL and not (tile in _FULL_IF_LONG_UNROLLED and 4 < steps <= Sizes.unrolled)
+    extras = (problem.dtype == torch.float16) + (problem.bias_type is not None)
+    if tile in _FULL:
+        return not extras and problem.format == "mxfp4"
+    if (*tile, config.ctas) == _FULL_WITH_BOTH:
+        return extras < 2 or steps != Sizes.unrolled
+    return not (extras and tile in _FULL_IF_LONG_UNROLLED and 4 < steps <= Sizes.unrolled)
 
 
 def _direct(problem: Problem) -> Iterator[HopperDirect]:
