@@ -14,6 +14,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 from tqdm import tqdm
 
+from mxfp4mm.schemes import compressed_tensors_config
+
+NVFP4 = compressed_tensors_config({16: set()}, {"lm_head", "re:.*mlp.gate$"}, "nvfp4")
 _MXFP4 = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
 _FP8_BY_TOKEN = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
 
@@ -29,10 +32,14 @@ def _gpt_oss(layers: int, experts: int) -> tuple[Any, dict]:
     return transformers.GptOssConfig(num_hidden_layers=layers, num_local_experts=experts), {"quant_method": "mxfp4"}
 
 
-def _qwen3() -> tuple[Any, dict]:
+def _qwen3(quantization: dict) -> tuple[Any, dict]:
     sizes: dict = {"hidden_size": 5120, "intermediate_size": 17408, "num_hidden_layers": 40}
     config = transformers.Qwen3Config(**sizes, num_attention_heads=40, num_key_value_heads=8)
-    return config, _compressed({"targets": ["Linear"]})
+    return config, quantization
+
+
+def _qwen3_moe_nvfp4() -> tuple[Any, dict]:
+    return transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128, norm_topk_prob=True), NVFP4
 
 
 def _small_qwen3_moe() -> tuple[Any, dict]:
@@ -46,7 +53,9 @@ MODELS: dict[str, Callable[[], tuple[Any, dict]]] = {
     "gpt-oss-20b": functools.partial(_gpt_oss, 24, 32),
     "gpt-oss-120b": functools.partial(_gpt_oss, 36, 128),
     "small-gpt-oss": functools.partial(_gpt_oss, 2, 32),
-    "qwen3-14b": _qwen3,
+    "qwen3-14b": functools.partial(_qwen3, _compressed({"targets": ["Linear"]})),
+    "qwen3-14b-nvfp4": functools.partial(_qwen3, NVFP4),
+    "qwen3-30b-a3b-nvfp4": _qwen3_moe_nvfp4,
     "small-qwen3-moe": _small_qwen3_moe,
 }
 
@@ -58,10 +67,21 @@ def random_mxfp4(*shape: int, device: str) -> tuple[Tensor, Tensor]:
     return torch.randint(256, (*rows, k // 2), **draw), torch.randint(119, 121, (*rows, k // 32), **draw)
 
 
-def _tensors(name: str, shape: torch.Size, is_gpt_oss: bool, device: str) -> dict[str, Tensor]:
+def random_nvfp4(*shape: int, device: str) -> tuple[Tensor, Tensor, Tensor]:
+    """As `random_mxfp4`, with the reciprocal of the tensor scale."""
+    *rows, k = shape
+    scales = torch.randint(112, 127, (*rows, k // 16), dtype=torch.uint8, device=device).view(torch.float8_e4m3fn)
+    return random_mxfp4(*shape, device=device)[0], scales, torch.tensor([48000.0], device=device)
+
+
+def _tensors(name: str, shape: torch.Size, is_gpt_oss: bool, is_nvfp4: bool, device: str) -> dict[str, Tensor]:
     """What the checkpoint holds for a dense parameter. Attention adds little, or all tokens would choose alike."""
 
     def compressed(stem: str, n: int, k: int) -> dict[str, Tensor]:
+        if is_nvfp4:
+            codes, scales, reciprocal = random_nvfp4(n, k, device=device)
+            parts = {"packed": codes, "scale": scales, "global_scale": reciprocal * 8 ** stem.endswith("o_proj")}
+            return {f"{stem}.weight_{name}": part for name, part in parts.items()}
         codes, scales = random_mxfp4(n, k, device=device)
         return {f"{stem}.weight_packed": codes, f"{stem}.weight_scale": scales - 3 * stem.endswith("o_proj")}
 
@@ -87,9 +107,10 @@ def write_checkpoint(config: Any, quantization: dict, folder: Path, device: str)
     for name, parameter in model.named_parameters():
         shards.setdefault(".".join(name.split(".")[:3]) + ".safetensors", []).append((name, parameter.shape))
     files: dict[str, str] = {}
+    kind = config.model_type == "gpt_oss", quantization == NVFP4
     torch.manual_seed(0)
     for file, members in tqdm(shards.items(), "Writing", disable=None, leave=False):
-        groups = (_tensors(name, shape, config.model_type == "gpt_oss", device) for name, shape in members)
+        groups = (_tensors(name, shape, *kind, device) for name, shape in members)
         tensors = {key: x for group in groups for key, x in group.items()}
         save_file(tensors, folder / file, {"format": "pt"})
         files |= dict.fromkeys(tensors, file)

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import copy
 import functools
 import statistics
 import tempfile
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 import contest
 import torch
-from random_models import random_mxfp4
+from random_models import NVFP4, random_mxfp4, random_nvfp4
 from tabulate import tabulate
 from torch import Tensor
 
@@ -27,6 +28,7 @@ class Layer(NamedTuple):
     activation: str = "silu"
     limit: float | None = None
     scoring: str = "softmax"  # The others have fp32 logits and a correction bias.
+    is_nvfp4: bool = False
 
 
 LAYERS = {
@@ -35,26 +37,41 @@ LAYERS = {
     "DeepSeek-V4-Flash/4": Layer(256, 6, 4096, 512, limit=10.0, scoring="sqrtsoftplus"),
     "Kimi-K3/8": Layer(896, 16, 3584, 384, "situ", scoring="sigmoid"),
 }
+NVFP4_LAYERS = {
+    "Qwen3-30B-A3B": Layer(128, 8, 2048, 768),
+    "Qwen3.5-397B/8": Layer(512, 10, 4096, 128),
+    "GLM-5/8": Layer(256, 8, 6144, 256, scoring="sigmoid"),
+    "Nemotron-3-Nano": Layer(128, 6, 2688, 1856, "relu2_no_mul", scoring="sigmoid"),
+}
 PEERS = {"mxfp4mm": ("triton", "humming", "marlin"), "mxfp4mm-8": ("humming-8",)}
 _COMPARED_TOKENS = 128
 
 
 def _layer(text: str) -> Layer:
-    if text in LAYERS:
-        return LAYERS[text]
+    if known := (LAYERS | NVFP4_LAYERS).get(text):
+        return known
     fields = text.split(",")
     if len(fields) not in (4, 5) or not all(field.isdecimal() and int(field) for field in fields[:4]):
-        raise argparse.ArgumentTypeError(f"{text!r} is neither one of {list(LAYERS)} nor E,K,H,I[,ACTIVATION]")
-    return Layer._make([*map(int, fields[:4]), *(fields[4:] or ["silu"]), None, "softmax"])
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is neither one of {list(LAYERS | NVFP4_LAYERS)} nor E,K,H,I[,ACTIVATION]"
+        )
+    return Layer._make([*map(int, fields[:4]), *(fields[4:] or ["silu"]), None, "softmax", False])
 
 
 def _fill(experts: Any, shape: Layer, device: str) -> None:
     """The same random weights for every back end, each of which may have padded its own."""
     torch.manual_seed(0)
-    for name, n, k in (("w13", 2 * shape.inner, shape.hidden), ("w2", shape.hidden, shape.inner)):
-        tensors = (*random_mxfp4(shape.experts, n, k, device=device), torch.randn((shape.experts, n), device=device))
-        halves = 2 if name == "w13" and shape.activation != "swigluoai" else 1
-        for kind, tensor in zip(("weight", "weight_scale", "bias"), tensors, strict=True):
+    parts = 1 if shape.activation.endswith("_no_mul") else 2
+    for name, n, k in (("w13", parts * shape.inner, shape.hidden), ("w2", shape.hidden, shape.inner)):
+        codes, scales, *reciprocal = (random_nvfp4 if shape.is_nvfp4 else random_mxfp4)(
+            shape.experts, n, k, device=device
+        )
+        if reciprocal:
+            getattr(experts, f"{name}_weight_global_scale").data[:] = reciprocal[0]
+            getattr(experts, f"{name}_input_global_scale").data[:] = 1
+        tensors = {"weight_packed" if reciprocal else "weight": codes, "weight_scale": scales}
+        halves = parts if name == "w13" and shape.activation != "swigluoai" else 1
+        for kind, tensor in (tensors | {"bias": torch.randn((shape.experts, n), device=device)}).items():
             if (parameter := getattr(experts, f"{name}_{kind}", None)) is not None:
                 source = tensor.unflatten(1, (halves, -1))
                 parameter.data.unflatten(1, (halves, -1))[tuple(map(slice, source.shape))] = source
@@ -75,11 +92,16 @@ def build(shape: Layer, backend: str, most_tokens: int, device: str = "cuda") ->
         distributed.init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/meeting", 0, "gloo")
         distributed.initialize_model_parallel()
         init_workspace_manager(torch.device(device, 0))
+        if shape.is_nvfp4:
+            quantization = get_quantization_config("compressed-tensors").from_config(copy.deepcopy(NVFP4))
+        else:
+            quantization = get_quantization_config("gpt_oss_mxfp4" if is_gpt_oss else "mxfp4")()
         with torch.device(device):
             layer = FusedMoEFactory(
                 *shape[:4],
                 params_dtype=torch.bfloat16,
-                quant_config=get_quantization_config("gpt_oss_mxfp4" if is_gpt_oss else "mxfp4")(),
+                quant_config=quantization,
+                ckpt_names=("gate_proj", "down_proj", None if shape.activation.endswith("_no_mul") else "up_proj"),
                 prefix="layers.0.experts",
                 activation=shape.activation,
                 has_bias=is_gpt_oss,
@@ -159,10 +181,12 @@ def main() -> None:
     everyone = [name for ours, peers in PEERS.items() for name in (ours, *peers)]
     parser.add_argument("--contenders", nargs="+", choices=contest.CONTENDERS, default=everyone)
     parser.add_argument("--skew", action="store_true", help="again, with half the choices on a tenth of the experts")
+    parser.add_argument("--nvfp4", action="store_true", help=f"by default on {' '.join(NVFP4_LAYERS)}")
     parser.add_argument("--together", type=int, default=1, help="layers that start at once, if memory allows")
     options = parser.parse_args()
     try:
-        shapes = [(text, _layer(text)) for text in options.layers or LAYERS]
+        texts = options.layers or (NVFP4_LAYERS if options.nvfp4 else LAYERS)
+        shapes = [(text, _layer(text)._replace(is_nvfp4=options.nvfp4)) for text in texts]
     except argparse.ArgumentTypeError as error:
         parser.error(str(error))
     if min(*options.tokens, options.together) < 1:
@@ -172,6 +196,7 @@ def main() -> None:
     for first in range(0, len(shapes), options.together):
         heat = [(*named, who) for named in shapes[first : first + options.together] for who in options.contenders]
         heat = [run for run in heat if (run[1].activation, run[2]) != ("situ", "triton")]  # It lacks that gate.
+        heat = [run for run in heat if not options.nvfp4 or run[2] in ("mxfp4mm", "humming", "marlin")]
         entries = [(who, functools.partial(_entry, shape, options.tokens, skews)) for _, shape, who in heat]
         for (name, _, who), result in zip(heat, contest.run(entries), strict=True):
             results.setdefault(name, {})[who] = result

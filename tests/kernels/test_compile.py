@@ -66,8 +66,9 @@ def test_the_tuner_drops_what_spills_or_fails(target, config, fault):
         Problem(16, 2880, 2880, 2871, torch.float16, 16, torch.float32),
         Problem(64, 4096, 14336, 4096, torch.float16, 4, torch.float16),
         Problem(2048, 4096, 4096, 4096, torch.float16, 8),
+        Problem(16, 2880, 2880, 2871, torch.float16, 16, torch.float16, "nvfp4"),
     ],
-    ids=lambda problem: f"{problem.shape}-{problem.activation_bits}",
+    ids=lambda problem: f"{problem.format}-{problem.shape}-{problem.activation_bits}",
 )
 @pytest.mark.parametrize("target", [offline.HOPPER, offline.GFX950, AMPERE, MI300], ids=lambda target: str(target.arch))
 def test_the_library_compiles_and_a_bias_fp16_or_padding_adds_no_launch(target, problem):
@@ -77,7 +78,7 @@ def test_the_library_compiles_and_a_bias_fp16_or_padding_adds_no_launch(target, 
         )
         return offline.compile_problem(target, config, problem)
 
-    plain = Problem(*problem.shape, problem.n, activation_bits=problem.activation_bits)
+    plain = Problem(*problem.shape, problem.n, activation_bits=problem.activation_bits, format=problem.format)
     assert [launch.name for launch in launches(problem)] == [launch.name for launch in launches(plain)]
     assert target in (offline.HOPPER, offline.GFX950) or launches(problem)[-1].metadata.shared <= 64 * 1024
 
