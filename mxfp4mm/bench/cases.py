@@ -12,6 +12,7 @@ EXAMPLE = "m: 4; n: 2880; k: 512; seed: 1"
 MOST_ROWS = 1 << 20
 _INTEGER = r"[+-]?\d{1,100}"
 _SEPARATOR = re.compile(r"\s*[,;x]\s*|\s+", re.IGNORECASE)
+_SPREADSHEET_ERROR = re.compile(r"""^[^#]*(#N/A|#[A-Z/0]+[!?]|#{3,}(?="?\s*[,;\t]"?\d))""")
 _USUAL_COLUMNS = ("m", "n", "k")
 
 
@@ -113,6 +114,8 @@ def read_cases(path: Path) -> list[Case]:
     cases: list[Case] = []
     columns: Sequence[str] = _USUAL_COLUMNS
     for number, line in enumerate(text.splitlines(), start=1):
+        if error := _SPREADSHEET_ERROR.search(line):  # It would pass for a comment.
+            raise InputError(f"{path}, line {number}: {error[1]} is a spreadsheet's error, not a number")
         cells = _cells(content := line.partition("#")[0].strip())
         if sorted(cells) in (sorted(_USUAL_COLUMNS), sorted(Case._fields)):
             columns = cells

@@ -65,7 +65,7 @@ def read(path: Path) -> list[Timed]:
         try:
             if set(_NEEDED) <= set(row):
                 columns = row
-            elif any(row) and not row[0].startswith("#"):
+            elif any(row) and not row[0].startswith("# "):
                 if len(row) != len(columns):
                     raise ValueError(f"it has {len(row)} values, but follows no such header with {','.join(_NEEDED)}")
                 timings.append(_parse(dict(zip(columns, row, strict=True))))

@@ -74,3 +74,10 @@ def test_an_empty_or_missing_file_is_refused(tmp_path):
 @pytest.mark.parametrize("text", ["4,2880,512", "4, 2880, 512", "4x2880x512"])
 def test_shapes(text):
     assert parse_shape(text) == Case(4, 2880, 512)
+
+
+@pytest.mark.parametrize("cell", ["#DIV/0!", "#N/A", "#NAME?", "#####"])
+def test_a_spreadsheets_error_is_not_taken_for_a_comment(tmp_path, cell):
+    (tmp_path / "shapes.csv").write_text(f"### no #REF! here\n4,64,64\n{cell},64,64\n")
+    with pytest.raises(InputError, match=r"line 3: .* a spreadsheet's error"):
+        read_cases(tmp_path / "shapes.csv")

@@ -46,6 +46,13 @@ def test_each_value_goes_to_the_nearest_that_its_scales_allow():
     assert torch.equal(mxfp4mm.dequantize(codes, scales, tensor_scale), values.float())
 
 
+@pytest.mark.parametrize("size", [1e-36, 1e37])
+def test_the_tensor_scale_reaches_the_ends_of_fp32(size):
+    weight = _weight(1, 64).float() / _weight(1, 64).abs().max()
+    values = mxfp4mm.dequantize(*mxfp4mm.quantize(weight * size, **NVFP4)) / size
+    assert (values - weight).norm() < 0.2 * weight.norm()
+
+
 @pytest.mark.parametrize("run", ANY_LAYER[:3])
 def test_unpacking_gives_the_values(run):
     quantized = nvfp4.drawn(128, 320)

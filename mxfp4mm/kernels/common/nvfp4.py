@@ -12,7 +12,7 @@ _MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 def tensor_scale_for(largest: Tensor) -> Tensor:
     """It brings the `largest` magnitude to the top of the range. Its reciprocal, which some files hold, restores it."""
-    return 1 / (_LARGEST_CODE * _LARGEST_SCALE / largest.float()).nan_to_num(posinf=1).clamp(max=2.0**126)
+    return 1 / (_LARGEST_CODE * _LARGEST_SCALE / largest.float()).clamp(max=2.0**126).where(largest > 0, 1)
 
 
 def quantize(x: Tensor, row_scales: Tensor) -> tuple[Tensor, Tensor]:
