@@ -1,0 +1,1 @@
+"""The SGLang plug-in. Only `plugin.py` may be imported without SGLang."""
