@@ -114,8 +114,8 @@ def read_cases(path: Path) -> list[Case]:
     cases: list[Case] = []
     columns: Sequence[str] = _USUAL_COLUMNS
     for number, line in enumerate(text.splitlines(), start=1):
-        if error := _SPREADSHEET_ERROR.search(line):  # It would pass for a comment.
-            raise InputError(f"{path}, line {number}: {error[1]} is a spreadsheet's error, not a number")
+        if cell := _SPREADSHEET_ERROR.search(line):  # It would pass for a comment.
+            raise InputError(f"{path}, line {number}: {cell[1]} is a spreadsheet's error, not a number")
         cells = _cells(content := line.partition("#")[0].strip())
         if sorted(cells) in (sorted(_USUAL_COLUMNS), sorted(Case._fields)):
             columns = cells

@@ -97,6 +97,16 @@ def test_a_layer_gives_back_its_bytes_and_survives_a_state_and_a_pickle():
         assert all(torch.equal(got.view(torch.uint8), wanted.view(torch.uint8)) for got, wanted in pairs)
 
 
+def test_a_state_of_format_2_loads():
+    """The file also holds the row-major tensors that the layers were made of."""
+    state = safetensors.torch.load_file(makers.DATA / "nvfp4_format2.safetensors")
+    wanted = [nvfp4.values(*(state.pop(f"rows.{name}.{i}") for i in range(3))) for name in ("linear", "up", "down")]
+    linear, experts = Linear(144, 70, False, **NVFP4), Experts(2, 32, 48, gate=Gate("relu2"), gated=False, **NVFP4)
+    torch.nn.ModuleDict({"linear": linear, "experts": experts}).load_state_dict(state)
+    for got, values in zip((linear.to_dense(torch.float32), *experts.to_dense(torch.float32)), wanted, strict=True):
+        assert torch.equal(got, values.float())
+
+
 def test_mistakes_are_named():
     codes, scales, tensor_scale = nvfp4.drawn(64, 64)
     layer, x = Linear.from_quantized(codes, scales, tensor_scale=tensor_scale), _weight(1, 64)
