@@ -1,6 +1,7 @@
 """One rank of `test_nvfp4.py`."""
 
 import torch
+import vllm
 from safetensors.torch import load_file
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 
@@ -32,4 +33,4 @@ def report(root):
     with _serving(root / "compressed_qwen3_moe", load_format="dummy") as settings:
         dummy = _load(settings)[0].model.layers[0].mlp(layer_inputs(64, 4)[0])
     outputs = {(name, split): _outputs(root / name, split) for name, split in CHECKPOINTS}
-    return outputs | {"dummy": dummy, "ungated": _without_a_gate(root)}
+    return outputs | {"dummy": dummy, "ungated": None if vllm.__version__.startswith("0.35") else _without_a_gate(root)}

@@ -74,6 +74,8 @@ def test_a_checkpoint_gives_what_it_does_in_transformers(served, name, split):
 
 
 def test_experts_without_a_gate(served):
+    if served[1][0]["ungated"] is None:
+        pytest.skip("vLLM 0.35 builds such experts only on a GPU")
     x, logits = layer_inputs(64, 4)
     up, down = (nvfp4.values(codes, scales, row_scales[:, 0]) for codes, scales, row_scales in (UP, DOWN))
     best = logits.double().topk(2)
