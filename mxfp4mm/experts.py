@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from . import ops, state
-from .formats import Quantized, dequantize, format_of_rows, matching_bytes, pack, padded, row_major
+from .formats import Quantized, dequantize, format_of_rows, matching_bytes, pack, padded, padding, row_major
 from .kernels.common.base import cdiv, require_tensor
 from .kernels.common.problem import FLOAT_TYPES, require_activation_bits
 from .kernels.common.scales import VALUES_PER_SCALE, require_format, scale_shape
 from .kernels.moe.gate import NUMBERS, Gate
-from .linear import as_activations, padding, quantize_weight, require_features
+from .linear import as_activations, quantize_weight, require_features
 from .ops import moe
 from .ops.packed_weight import refuse_copy_for_training
 
@@ -237,7 +237,7 @@ class Experts(nn.Module):
 
     def set_extra_state(self, settings: Tensor) -> None:
         """Weights are only right with their own gate. A layer that is loaded keeps its bits."""
-        ours, stored = self._described_gate(), {"gated": True} | state.decode_settings(settings)
+        ours, stored = self._described_gate(), state.decode_settings(settings)
         if (theirs := {key: stored.get(key) for key in ours}) != ours:
             text = "{}, interleaved={interleaved}, gated={gated}"
             found, wanted = (text.format(Gate(**each["gate"]), **each) for each in (theirs, ours))  # type: ignore[arg-type]

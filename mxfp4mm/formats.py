@@ -124,10 +124,11 @@ def quantize(x: Tensor, *, weight_format: str = "mxfp4") -> Quantized:
 
 def dequantize(codes: Tensor, scales: Tensor, tensor_scale: Tensor | None = None) -> Tensor:
     """The float32 values [..., K] of what `quantize` returns."""
-    codes, scales, *row_scales = matching_bytes(codes, scales, tensor_scale)
+    codes, scales, *row_scales = quantized = matching_bytes(codes, scales, tensor_scale)
     values = codes.new_empty((*codes.shape[:-1], 2 * codes.shape[-1]), dtype=torch.float32)
-    rows = (t.reshape(codes.shape[:-1].numel(), t.shape[-1]) for t in (values, codes, scales))
-    for some_values, *piece in _pieces(*rows, *(t.flatten() for t in row_scales)):
+    size = VALUES_PER_SCALE[format_of_rows(quantized)]
+    groups = values.view(-1, size), codes.reshape(-1, size // 2), scales.reshape(-1, 1)  # One row may be too long.
+    for some_values, *piece in _pieces(*groups, *(t[..., None].expand_as(scales).flatten() for t in row_scales)):
         some_values[:] = (nvfp4 if row_scales else base).dequantize(*piece)
     return values
 
@@ -165,10 +166,15 @@ def pack(codes: Tensor, scales: Tensor, tensor_scale: Tensor | None = None) -> W
     return Weight(base.shuffle_codes(codes), (nvfp4 if row_scales else base).shuffle_scales(scales, *row_scales))
 
 
+def padding(size: int) -> int:
+    return -size % 64
+
+
 def padded(quantized: Quantized) -> Quantized:
     """The result of `matching_bytes`, with zeros up to multiples of 64 for N and K."""
     codes, scales, *row_scales = quantized
-    rows, columns, size = -codes.shape[-2] % 64, -2 * codes.shape[-1] % 64, VALUES_PER_SCALE[format_of_rows(quantized)]
+    rows, columns = padding(codes.shape[-2]), padding(2 * codes.shape[-1])
+    size = VALUES_PER_SCALE[format_of_rows(quantized)]
     if not rows and not columns:
         return quantized
     matrices = pad(codes, (0, columns // 2, 0, rows)), pad(scales, (0, columns // size, 0, rows))

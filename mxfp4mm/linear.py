@@ -17,6 +17,7 @@ from .formats import (
     matching_bytes,
     pack,
     padded,
+    padding,
     quantize,
     quantize_nvfp4,
     row_major,
@@ -25,10 +26,6 @@ from .kernels.common.base import DIMENSION_LIMIT, require_tensor
 from .kernels.common.problem import FLOAT_TYPES, require_activation_bits
 from .kernels.common.scales import VALUES_PER_SCALE, require_format, scale_shape
 from .ops.packed_weight import PackedWeight, refuse_change, refuse_copy_for_training
-
-
-def padding(size: int) -> int:
-    return -size % 64
 
 
 def require_features(**sizes: int) -> None:

@@ -18,6 +18,10 @@ class Report:
             raise RuntimeError(f"mxfp4mm {message}. It starts all the same without `strict` in {self.switch.name}")
         self.logger.warning("mxfp4mm %s", message)
 
+    def warn_of_idle_bits(self) -> None:
+        if self.switch.bits and not self.switch.is_on:
+            self.logger.warning("mxfp4mm is off, so %s does nothing; set %s=1", self.switch.bits_name, self.switch.name)
+
     def took_nothing(self, reason: str) -> None:
         self.warn(f"took nothing, since {reason}")
 

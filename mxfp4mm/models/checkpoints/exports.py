@@ -9,8 +9,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import PrefixChange, revert_weight_conversion
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 from transformers.quantizers.quantizer_compressed_tensors import CompressedTensorsHfQuantizer
 
@@ -19,7 +18,7 @@ from ...experts import Experts
 from ...kernels.common.scales import VALUES_PER_SCALE
 from ...linear import Linear
 from ..conversion.dense_experts import holds_experts, projections
-from ..conversion.marker import modes_in
+from ..conversion.marker import modes_in, usual_conversions
 from ..conversion.selection import fused_with
 from .routing import ONE_EXPERT, Router
 from .stored import join, split
@@ -38,10 +37,8 @@ class Export:
             raise ValueError("the model has layers in both MXFP4 and NVFP4; use save_pretrained")
         self.weight_format = formats.pop()
         self.unused: dict[str, Tensor] = {}  # of the source, which are written as they are
-        # The family's usual names, whatever the model was loaded from. Finding them walks the whole model.
-        steps = get_model_conversion_mapping(model, add_legacy=False)
         self._namer = copy.copy(self.twin)
-        self._namer._weight_conversions = [step for step in steps if not isinstance(step, PrefixChange)]
+        self._namer._weight_conversions = usual_conversions(model)  # once, since it walks the whole model
 
     def _of_layer(self, name: str, layer: Linear | Experts) -> dict[str, Tensor]:
         """Its weights, under the keys of the model's dense twin."""

@@ -84,14 +84,14 @@ class Plan:
             )
         elif not self.is_ours:
             layers = {name: kind for name, kind in kinds_in(model).items() if stored_format(name)}
+        largest = shared_largest(layers, dense_weights) if self.weight_format == "nvfp4" else {}
         for name, kind in layers.items():
             with errors_named(name, ValueError):
                 names = [name, *(key.rpartition(".")[0] for key in sources[name][:1])]
                 noted = state.decode_settings(settings[name]) if name in settings else {}
                 weight_format = self.weight_format or noted.get("weight_format") or stored_format(name) or "mxfp4"
                 bits = self.scheme.bits_of(names, self.is_ours, noted.get("activation_bits"), weight_format)
-                largest = shared_largest(name, layers, dense_weights) if self.weight_format == "nvfp4" else 0
-                self.recipes[name] = Recipe(model.get_submodule(name), kind, bits, weight_format, largest)
+                self.recipes[name] = Recipe(model.get_submodule(name), kind, bits, weight_format, largest.get(name, 0))
                 if name in settings:
                     self.recipes[name].blank().set_extra_state(settings[name])
         _require_enough_values(model, weights, targets)

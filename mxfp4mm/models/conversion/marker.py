@@ -28,15 +28,22 @@ def _own_config(model: Any) -> Any:
     return model.config
 
 
+def usual_conversions(model: Any) -> list[Any]:
+    """How transformers renames and joins the family's tensors, whatever this model was loaded from."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import PrefixChange
+
+    steps = get_model_conversion_mapping(model, add_legacy=False)
+    return [step for step in steps if not isinstance(step, PrefixChange)]
+
+
 def _save_layers_apart(model: Any) -> None:
     """`save_pretrained` joins some families' q, k and v into one tensor, which packed layers do not survive."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import PrefixChange, WeightConverter
+    from transformers.core_model_loading import WeightConverter
 
     steps = getattr(model, "_weight_conversions", None)
     if steps is None:
-        steps = get_model_conversion_mapping(model, add_legacy=False)
-        steps = [step for step in steps if not isinstance(step, PrefixChange)]
+        steps = usual_conversions(model)
     keys = [f"{name}.weight" for name, module in model.named_modules() if isinstance(module, Linear)]
     joins = [(step, step.reverse_transform()) for step in steps if isinstance(step, WeightConverter)]
     harmful = {id(step) for step, join in joins if any(join.rename_source_key(key)[1] for key in keys)}

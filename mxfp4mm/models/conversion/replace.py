@@ -77,12 +77,14 @@ def convert(
     def weights_of(name: str) -> list[Tensor]:
         return [weight for key, weight in places[name].named_parameters() if key == "weight"]
 
+    largest = shared_largest(kinds, weights_of) if weight_format == "nvfp4" else {}
     replacements: dict[nn.Module, Linear | Experts] = {}  # A layer that is used twice stays one layer.
     for name, module in places.items():
         if module not in replacements:
             with errors_named(name, TypeError, ValueError):
-                largest = shared_largest(name, kinds, weights_of) if weight_format == "nvfp4" else 0
-                replacements[module] = _converted(name, module, kinds[name], activation_bits, weight_format, largest)
+                replacements[module] = _converted(
+                    name, module, kinds[name], activation_bits, weight_format, largest.get(name, 0)
+                )
     for name, module in places.items():
         model.set_submodule(name, replacements[module])
     record_modes(model)

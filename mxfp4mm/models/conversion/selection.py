@@ -3,7 +3,7 @@
 import collections
 import re
 import warnings
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Collection, Iterable
 from fnmatch import fnmatchcase
 from typing import Any, cast
 
@@ -33,11 +33,14 @@ def fused_with(name: str) -> list[str]:
     return [parent + dot + sibling for sibling in next((group for group in FUSED_SIBLINGS if last in group), (last,))]
 
 
-def shared_largest(name: str, packed: Container[str], weights_of: Callable[[str], Iterable[Tensor]]) -> float:
-    """The largest weight of `name`'s fused siblings. vLLM's own kernels need them to share NVFP4's tensor scale."""
-    siblings = [sibling for sibling in fused_with(name) if sibling in packed]
-    weights = (weight for sibling in siblings if siblings[1:] for weight in weights_of(sibling) if not weight.is_meta)
-    return max((float(largest_of(weight)) for weight in weights), default=0)
+def shared_largest(packed: Collection[str], weights_of: Callable[[str], Iterable[Tensor]]) -> dict[str, float]:
+    """The largest weight of each fused layer and its siblings, which must share NVFP4's tensor scale in vLLM."""
+    largest: dict[str, float] = {}
+    for siblings in {tuple(sibling for sibling in fused_with(name) if sibling in packed) for name in packed}:
+        if len(siblings) > 1:
+            weights = (weight for name in siblings for weight in weights_of(name) if not weight.is_meta)
+            largest |= dict.fromkeys(siblings, max((float(largest_of(weight)) for weight in weights), default=0))
+    return largest
 
 
 def _kind_of(module: nn.Module, parent: nn.Module) -> str:

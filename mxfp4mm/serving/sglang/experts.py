@@ -97,9 +97,7 @@ class Mxfp4mmMoEMethod(FusedMoEMethodBase):
 
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
         x, routed = dispatch_output.hidden_states[:, : self.longest.hidden], dispatch_output.topk_output
-        experts, out = (
-            ExpertLayer(self.longest, *(_weights(layer, name) for name in _PROJECTIONS)),
-            x.new_empty(x.shape),
-        )
+        experts = ExpertLayer(self.longest, *(_weights(layer, name) for name in _PROJECTIONS))
+        out = x.new_empty(x.shape)
         run_experts(experts, x, routed.topk_ids, routed.topk_weights, out)
         return StandardCombineInput(hidden_states=out)

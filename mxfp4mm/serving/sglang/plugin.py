@@ -16,14 +16,13 @@ def new_report() -> Report:
 
 
 def _register() -> None:
-    switch = read_switch(SWITCH)
-    if switch.bits and not switch.is_on:
-        logger.warning("mxfp4mm is off, so %s does nothing; set %s=1", switch.bits_name, SWITCH)
-    if not switch.is_on:
+    report = new_report()
+    report.warn_of_idle_bits()
+    if not report.switch.is_on:
         return
     version = importlib.metadata.version("sglang")
     if not version.startswith(f"{KNOWN_VERSION}."):
-        new_report().took_nothing(f"it knows SGLang {KNOWN_VERSION}, and this is {version}")
+        report.took_nothing(f"it knows SGLang {KNOWN_VERSION}, and this is {version}")
         return
     from .configs import register_configs
 

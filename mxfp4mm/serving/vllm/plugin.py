@@ -24,27 +24,26 @@ def announce() -> None:
 
 
 def register() -> None:
-    switch = read_switch(SWITCH)
-    if switch.bits and not switch.is_on:
-        logger.warning("mxfp4mm is off, so %s does nothing; set %s=1", switch.bits_name, SWITCH)
+    report = new_report()
+    report.warn_of_idle_bits()
     if "vllm" not in sys.modules:
         return
     version = importlib.metadata.version("vllm")
     if ".".join(version.split(".")[:2]) not in KNOWN_VERSIONS:
-        if switch.is_on:
-            new_report().took_nothing(f"it knows vLLM {' and '.join(KNOWN_VERSIONS)}, and this is {version}")
+        if report.switch.is_on:
+            report.took_nothing(f"it knows vLLM {' and '.join(KNOWN_VERSIONS)}, and this is {version}")
         return
     from .own_format import register_own_format
 
     register_own_format()
-    if switch.is_on:
+    if report.switch.is_on:
         from vllm.envs import environment_variables
 
         from .configs import register_configs
 
         # vLLM keeps compiled graphs apart by these, and passes them on to its workers.
         environment_variables[SWITCH] = lambda: f"{__version__} {read_switch(SWITCH).is_forced}"
-        environment_variables[switch.bits_name] = lambda: read_switch(SWITCH).bits
+        environment_variables[report.switch.bits_name] = lambda: read_switch(SWITCH).bits
         register_configs()
         if logger.isEnabledFor(logging.INFO):  # `vllm serve` sets its log up later, and the first model then says it.
             announce()
