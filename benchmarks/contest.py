@@ -1,4 +1,4 @@
-"""vLLM on several back ends, each in a process of its own. They start side by side, and are timed one at a time."""
+"""An engine on several back ends, each in its own process. They start side by side, and are timed one at a time."""
 
 import contextlib
 import multiprocessing
@@ -12,25 +12,31 @@ from typing import Any
 
 import torch
 
-from mxfp4mm.bench import cases, machine
+from mxfp4mm.bench import cases, machine, servers
 from mxfp4mm.serving.settings import bits_variable
-from mxfp4mm.serving.vllm.plugin import SWITCH
 
-BITS = bits_variable(SWITCH)
-# vLLM's name for each back end, and its switches.
+
+def _switches(switch: str, bits: str = "") -> dict[str, str]:
+    names = [engine.switch for engine in servers.ENGINES.values()]
+    return dict.fromkeys(names, switch) | dict.fromkeys(map(bits_variable, names), bits)
+
+
+# The engine's name for each back end, and its switches.
 CONTENDERS: dict[str, tuple[str, dict[str, str]]] = {
-    "mxfp4mm": ("auto", {SWITCH: "1"}),
-    "mxfp4mm-16": ("auto", {SWITCH: "1", BITS: "16"}),
-    "mxfp4mm-8": ("auto", {SWITCH: "1", BITS: "8"}),
+    "mxfp4mm": ("auto", _switches("1")),
+    "mxfp4mm-16": ("auto", _switches("1", "16")),
+    "mxfp4mm-8": ("auto", _switches("1", "8")),
     "default": ("auto", {}),
     "triton": ("triton", {}),
     "marlin": ("marlin", {}),
     "humming": ("humming", {}),
     "humming-8": ("humming", {"VLLM_HUMMING_INPUT_QUANT_CONFIG": '{"dtype": "float8e4m3"}'}),
+    "flashinfer": ("flashinfer", {}),
+    "flashinfer-8": ("flashinfer-8", {}),
 }
-_FOR_ALL = {SWITCH: "0", BITS: "", "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
+_FOR_ALL = _switches("0") | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
 
-Entry = Callable[[str], Iterator[Any]]  # Given vLLM's back end, it yields once when ready, and then its results.
+Entry = Callable[[str], Iterator[Any]]  # Given the back end, it yields once when ready, and then its results.
 
 
 def require_gpu() -> None:
@@ -43,7 +49,7 @@ def require_gpu() -> None:
 def _compete(contender: str, entry: Entry, folder: str, pipe: Connection) -> None:
     backend, switches = CONTENDERS[contender]
     os.environ.update(_FOR_ALL | switches | {"VLLM_CACHE_ROOT": folder, "TRITON_CACHE_DIR": folder})
-    os.dup2(2, 1)  # vLLM logs to stdout.
+    os.dup2(2, 1)  # Engines log to stdout.
     try:
         with torch.no_grad():
             for result in entry(backend):

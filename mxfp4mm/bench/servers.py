@@ -1,4 +1,4 @@
-"""vLLM's HTTP servers on this machine, and vLLM's own benchmark against them."""
+"""An engine's HTTP servers on this machine, and its own benchmark against them."""
 
 import contextlib
 import importlib
@@ -14,12 +14,38 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..serving.vllm.plugin import SWITCH
+from ..serving.sglang import plugin as sglang
+from ..serving.vllm import plugin as vllm
 
 OURS, DEFAULT = "mxfp4mm", "default"
-_COMMAND = "vllm.entrypoints.cli.main"
 _HOST = "127.0.0.1"
 _STOP_SECONDS = 15
+
+
+class Engine(NamedTuple):
+    name: str
+    switch: str
+    backend_flag: str
+    server: str  # a module, and the arguments that come before the model
+    client: str  # a module, its main function, and its arguments
+
+
+VLLM = Engine(
+    "vLLM",
+    vllm.SWITCH,
+    "--moe-backend",
+    "vllm.entrypoints.cli.main serve",
+    "vllm.entrypoints.cli.main main bench serve --dataset-name=random --ignore-eos --save-result --result-filename",
+)
+SGLANG = Engine(
+    "SGLang",
+    sglang.SWITCH,
+    "--moe-runner-backend",
+    "sglang.launch_server --model-path",
+    "sglang.benchmark.server_traffic cli_main --backend=sglang-oai --dataset-name=random-ids --random-range-ratio=1 "
+    "--output-file",
+)
+ENGINES = {"vllm": VLLM, "sglang": SGLANG}
 
 
 class ServerFault(Exception):
@@ -44,9 +70,12 @@ class Server(NamedTuple):
     url: str
     log: Path
 
-    def fault(self, what: str) -> ServerFault:
-        ending = self.log.read_text(errors="replace").splitlines()[-15:]
-        return ServerFault("\n".join([f"{what}; its log ends:", *ending]))
+    def fault(self, what: str, *other_logs: Path) -> ServerFault:
+        def ending(log: Path) -> str:
+            return "\n".join(log.read_text(errors="replace").splitlines()[-15:])
+
+        others = (f"\n{log.name} ends:\n{ending(log)}" for log in other_logs if log.exists())
+        return ServerFault(f"{what}; its log ends:\n{ending(self.log)}{''.join(others)}")
 
     def ask(self, path: str, body: object = None) -> bytes:
         data = None if body is None else json.dumps(body).encode()
@@ -74,13 +103,13 @@ def _stop(process: subprocess.Popen) -> None:
 
 
 @contextlib.contextmanager
-def serving(contender: str, model: str, flags: Sequence[str], folder: Path) -> Iterator[Server]:
-    """`vllm serve` on a free loopback port, with OURS, the DEFAULT or a named back end. It may not be ready yet."""
-    flags = flags if contender in (OURS, DEFAULT) else [*flags, "--moe-backend", contender]
-    environment, log = os.environ | {SWITCH: str(int(contender == OURS))}, folder / f"{contender}.log"
+def serving(engine: Engine, contender: str, model: str, flags: Sequence[str], folder: Path) -> Iterator[Server]:
+    """A server on a free loopback port, with OURS, the DEFAULT or a named back end. It may not be ready yet."""
+    flags = flags if contender in (OURS, DEFAULT) else [*flags, engine.backend_flag, contender]
+    environment, log = os.environ | {engine.switch: str(int(contender == OURS))}, folder / f"{contender}.log"
     with socket.create_server((_HOST, 0)) as free:
         port = free.getsockname()[1]
-    command = [sys.executable, "-m", _COMMAND, "serve", model, *flags, "--host", _HOST, "--port", str(port)]
+    command = [sys.executable, "-m", *engine.server.split(), model, *flags, "--host", _HOST, "--port", str(port)]
     with log.open("w") as file:
         process = subprocess.Popen(command, stdout=file, stderr=file, env=environment, start_new_session=True)
     try:
@@ -89,31 +118,30 @@ def serving(contender: str, model: str, flags: Sequence[str], folder: Path) -> I
         _stop(process)
 
 
-def prepare_client(log: Path) -> None:
-    """For a process that then runs `bench_serve`, and so imports vLLM only once."""
+def prepare_client(engine: Engine, log: Path) -> None:
+    """For a process that then runs `bench_serve`, and so imports the engine only once."""
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(descriptor, stream)
-    os.environ.update({SWITCH: "0", "no_proxy": _HOST})
-    importlib.import_module("vllm.benchmarks.serve")
+    os.environ.update({engine.switch: "0", "no_proxy": _HOST})
+    importlib.import_module("vllm.benchmarks.serve" if engine.name == "vLLM" else engine.client.split()[0])
 
 
-def bench_serve(url: str, flags: Sequence[str], load: Load, result: Path) -> Measured:
-    """`vllm bench serve` with random prompts. Each load has its own, so that none is found in the prefix cache."""
+def bench_serve(engine: Engine, url: str, flags: Sequence[str], load: Load, result: Path) -> Measured:
+    """With random prompts. Each load has its own, so that none is found in the prefix cache."""
     options = {
         "base-url": url,
-        "dataset-name": "random",
         "random-input-len": load.input_tokens,
         "random-output-len": load.output_tokens,
         "max-concurrency": load.concurrency,
         "num-prompts": load.requests,
         "seed": load.concurrency + load.requests + load.output_tokens,
-        "result-dir": result.parent,
-        "result-filename": result.name,
     }
     given = (f"--{name}={value}" for name, value in options.items())
-    sys.argv = ["vllm", "bench", "serve", "--ignore-eos", "--save-result", "--disable-tqdm", *given, *flags]
-    importlib.import_module(_COMMAND).main()
+    module, main, *arguments = engine.client.split()
+    sys.argv = [module, *arguments, str(result), "--disable-tqdm", *given, *flags]
+    result.unlink(missing_ok=True)  # SGLang's appends.
+    getattr(importlib.import_module(module), main)()
     found = json.loads(result.read_text())
     if found["completed"] != load.requests:
         raise ServerFault(f"only {found['completed']} of {load.requests} requests were answered")

@@ -1,4 +1,4 @@
-"""`mxfp4mm compare`: a model behind vLLM's HTTP server, with the switch off and on."""
+"""`mxfp4mm compare`: a model behind an engine's HTTP server, with the switch off and on."""
 
 import argparse
 import contextlib
@@ -18,24 +18,33 @@ from tabulate import tabulate
 
 from ..bench import machine, servers
 from ..bench.cases import InputError
-from ..bench.servers import DEFAULT, OURS, Load, Measured, Server
+from ..bench.servers import DEFAULT, ENGINES, OURS, Engine, Load, Measured, Server
 from . import plot
 
 _FEWEST_REQUESTS = 3
 _FIGURES = ("output tokens a second", "time to first token, ms", "time per output token, ms")
+_CLIENT_LOG = "client.log"
 _OWN_FLAGS = ("--host", "--port", "--uds", "--api-key")
 Results = dict[str, list[Measured]]
 
 
 def add_arguments(command: argparse.ArgumentParser, positive: Callable[[str], int]) -> None:
-    command.epilog = "What follows -- goes to vllm serve, as in: mxfp4mm compare MODEL -- --tensor-parallel-size 2"
+    command.epilog = "What follows -- goes to the server, as in: mxfp4mm compare MODEL -- --tensor-parallel-size 2"
     command.add_argument("model", help="a name on the hub, or a folder")
+    installed = [name for name in ENGINES if importlib.util.find_spec(name)]
+    command.add_argument(
+        "--engine", choices=ENGINES, default=[*installed, "vllm"][0], help="default: the first that is installed"
+    )
     command.add_argument("--concurrency", type=positive, nargs="+", default=[1, 32, 512], help="default: 1 32 512")
     command.add_argument("--input-len", type=positive, default=1000, help="tokens of a prompt (default: 1000)")
     command.add_argument("--output-len", type=positive, default=1000, help="tokens of an answer (default: 1000)")
     command.add_argument("--waves", type=positive, default=3, help="requests for each client (default: 3)")
     command.add_argument(
-        "--against", nargs="+", default=[DEFAULT], metavar="BACKEND", help="values of --moe-backend; default: default"
+        "--against",
+        nargs="+",
+        default=[DEFAULT],
+        metavar="BACKEND",
+        help="the engine's back ends for experts; default: default",
     )
     command.add_argument("--together", action="store_true", help="start the servers side by side, if memory allows")
     command.add_argument("--logs", type=Path, metavar="FOLDER", help="keep the servers' logs in a new folder")
@@ -47,8 +56,8 @@ def _require_sound(options: argparse.Namespace, flags: Sequence[str]) -> None:
     names = {flag.partition("=")[0].replace("_", "-") for flag in flags}
     if taken := [flag for flag in _OWN_FLAGS if flag in names]:
         raise InputError(f"the servers listen only for this command, so it takes no {taken[0]}")
-    if "--moe-backend" in names:
-        raise InputError("--moe-backend would turn the switch off; name back ends with --against")
+    if (flag := ENGINES[options.engine].backend_flag) in names:
+        raise InputError(f"{flag} would turn the switch off; name back ends with --against")
     if options.output_len < 2:
         raise InputError("--output-len must be at least 2, for a time per token")
     if options.model.startswith("-") or not all(name.isidentifier() and name != OURS for name in options.against):
@@ -57,16 +66,21 @@ def _require_sound(options: argparse.Namespace, flags: Sequence[str]) -> None:
         raise InputError(f"{options.logs} exists")
     if options.plot:
         plot.require_drawable(options.plot)
-    if not importlib.util.find_spec("vllm"):
-        raise InputError("it needs vLLM in this environment: pip install vllm")
+    if not importlib.util.find_spec(options.engine):
+        raise InputError(f"it needs {ENGINES[options.engine].name} in this environment: pip install {options.engine}")
 
 
-def _measure(name: str, server: Server, client: Executor, loads: Sequence[Load], flags: list[str]) -> list[Measured]:
+def _measure(
+    engine: Engine, name: str, server: Server, client: Executor, loads: Sequence[Load], flags: list[str]
+) -> list[Measured]:
     def run(load: Load) -> Measured:
         try:
-            return client.submit(servers.bench_serve, server.url, flags, load, server.log.with_suffix(".json")).result()
+            return client.submit(
+                servers.bench_serve, engine, server.url, flags, load, server.log.with_suffix(".json")
+            ).result()
         except (Exception, SystemExit) as error:
-            raise server.fault(f"vllm bench serve failed on {name}'s server: {error!r}") from None
+            what = f"{engine.name}'s benchmark failed on {name}'s server: {error!r}"
+            raise server.fault(what, server.log.with_name(_CLIENT_LOG)) from None
 
     lines = [line[line.index("mxfp4mm") :] for line in server.log.read_text().splitlines() if "] mxfp4mm " in line]
     print(*dict.fromkeys(lines), f"Timing {name}", sep="\n", file=sys.stderr)
@@ -76,8 +90,10 @@ def _measure(name: str, server: Server, client: Executor, loads: Sequence[Load],
     return [run(load) for load in loads]
 
 
-def _client_flags(flags: Sequence[str]) -> list[str]:
+def _client_flags(engine: Engine, flags: Sequence[str]) -> list[str]:
     """Those of the server that the client needs too, to load the same tokenizer."""
+    if engine.name != "vLLM":  # SGLang's asks the server.
+        return []
     parser = argparse.ArgumentParser(allow_abbrev=False, add_help=False)
     parser.add_argument("--tokenizer")
     parser.add_argument("--tokenizer-mode")
@@ -87,20 +103,20 @@ def _client_flags(flags: Sequence[str]) -> list[str]:
 
 
 def _results(options: argparse.Namespace, flags: Sequence[str], loads: Sequence[Load], folder: Path) -> Results:
-    names, results = [OURS, *dict.fromkeys(options.against)], {}
+    engine, names, results = ENGINES[options.engine], [OURS, *dict.fromkeys(options.against)], {}
     spawn = multiprocessing.get_context("spawn")
-    client = ProcessPoolExecutor(1, spawn, servers.prepare_client, (folder / "client.log",))
-    client.submit(int)  # It imports vLLM while the servers start.
+    client = ProcessPoolExecutor(1, spawn, servers.prepare_client, (engine, folder / _CLIENT_LOG))
+    client.submit(int)  # It imports the engine while the servers start.
     try:
         for heat in [names] if options.together else [[name] for name in names]:
             with contextlib.ExitStack() as stack:
                 print(f"Starting {', '.join(heat)}", file=sys.stderr)
-                start = functools.partial(servers.serving, model=options.model, flags=flags, folder=folder)
+                start = functools.partial(servers.serving, engine, model=options.model, flags=flags, folder=folder)
                 started = {name: stack.enter_context(start(name)) for name in heat}
                 for server in started.values():
                     server.await_health()
                 for name, server in started.items():
-                    results[name] = _measure(name, server, client, loads, _client_flags(flags))
+                    results[name] = _measure(engine, name, server, client, loads, _client_flags(engine, flags))
     finally:
         for process in multiprocessing.active_children():
             process.kill()
@@ -131,8 +147,11 @@ def run(options: argparse.Namespace, flags: Sequence[str]) -> int:
         if options.logs:
             options.logs.mkdir(parents=True)
         results = _results(options, flags, loads, options.logs or Path(temporary))
-    setting = {**machine.describe(), "vllm": importlib.metadata.version("vllm"), "model": options.model}
-    title = "{model}; {device}, vLLM {vllm}, torch {torch}, Triton {triton}".format(**setting)
+    version = importlib.metadata.version(options.engine)
+    setting = {**machine.describe(), options.engine: version, "model": options.model}
+    title = "{model}; {device}, {} {}, torch {torch}, Triton {triton}".format(
+        ENGINES[options.engine].name, version, **setting
+    )
     if options.json:
         cells = {
             name: [load._asdict() | measured._asdict() for load, measured in zip(loads, of_loads, strict=True)]

@@ -33,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    summary = "serve a model in vLLM with our switch off and on, and compare speed and latency"
+    summary = "serve a model in vLLM or SGLang with our switch off and on, and compare speed and latency"
     compare.add_arguments(commands.add_parser("compare", help=summary, description=summary), _positive)
 
     def add(name: str, summary: str, default: Sequence[Case]) -> argparse.ArgumentParser:

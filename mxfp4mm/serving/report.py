@@ -1,17 +1,25 @@
-"""What an engine's log says of the layers that we took and left."""
+"""What an engine's log says of the layers that we took and left, and of their warming up."""
 
 import collections
 import logging
+from collections.abc import Hashable
+
+import torch
 
 from .settings import Switch
-from .warmup import Warming
+from .warmup import Trials, warm_up
+
+
+def short_name(prefix: str) -> str:
+    return prefix.rpartition(".")[2]
 
 
 class Report:
-    def __init__(self, switch: Switch, engine: str, logger: logging.Logger) -> None:
-        self.switch, self.engine, self.logger = switch, engine, logger
+    def __init__(self, switch: Switch, engine: str, logger: logging.Logger, local_ranks: int = 1) -> None:
+        self.switch, self.engine, self.logger, self.local_ranks = switch, engine, logger, local_ranks
         self.taken: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
         self.left: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+        self.why_idle = f"the model has no layer in MXFP4 or NVFP4; unset {switch.name}"
 
     def warn(self, message: str) -> None:
         if self.switch.is_strict:
@@ -25,6 +33,13 @@ class Report:
     def took_nothing(self, reason: str) -> None:
         self.warn(f"took nothing, since {reason}")
 
+    def take(self, name: str, weight_format: str, displaced: str, displaced_bits: int) -> int:
+        """Count a layer as ours, and give the bits of its activations."""
+        bits = 16 if weight_format == "nvfp4" else self.switch.bits or displaced_bits
+        unused = " and NVFP4's activation scales unused" * (weight_format == "nvfp4")
+        self.taken[f"with {bits}-bit activations{unused}, in place of {displaced}"][name] += 1
+        return bits
+
     def write(self) -> None:
         """Once the model is whole."""
 
@@ -36,16 +51,13 @@ class Report:
         if self.left:
             clauses = (f"{named(names)} to {self.engine}, since {why}" for why, names in self.left.items())
             self.warn(f"{'' if self.taken else 'took nothing, and '}left {'; '.join(clauses)}")
-        elif not self.taken:
-            self.took_nothing(f"the model has no layer in MXFP4 or NVFP4; unset {self.switch.name}")
+        elif not self.taken and self.why_idle:
+            self.took_nothing(self.why_idle)
 
-    def warmed(self, name: str, warming: Warming | None) -> None:
+    def warm_up(self, name: str, device: torch.device, trials: Trials, longest: Hashable) -> None:
+        warming = warm_up(device, trials, longest, self.local_ranks)
         if warming and warming.fault:
             self.warn(f"falls back to its slower portable kernels, since {warming.fault}; please report this")
         elif warming:
-            self.logger.info(
-                "mxfp4mm compiled %d plans for %s in %.1f s, and checked them in %.2f s",
-                warming.plans,
-                name,
-                *warming[1:3],
-            )
+            message = "mxfp4mm compiled %d plans for %s in %.1f s, and checked them in %.2f s"
+            self.logger.info(message, warming.plans, name, warming.compile_seconds, warming.check_seconds)

@@ -65,19 +65,23 @@ def test_after_a_wrong_result_no_plan_uses_hoppers_kernels_and_the_log_says_so(c
     def two_trials(*_):
         return [trials.Trial(name, int, lambda name=name: name == "sound") for name in ("sound", "split")]
 
+    def warm(is_strict):
+        report = Report(Switch("S", True, is_strict, False, None), "vLLM", logging.getLogger())
+        report.warm_up("experts", torch.device("cpu"), two_trials, is_strict)
+
     with (
         mock.patch.object(warmup, "architecture_of", return_value="cuda:90"),
         mock.patch.multiple(dispatch, _distrust="", hopper_fault=str),
     ):
         assert dispatch.has_hopper_kernels("cuda:90")
-        warming = warmup.warm_up(torch.device("cpu"), two_trials, "a layer")
+        warm(is_strict=False)
         assert not dispatch.has_hopper_kernels("cuda:90")
-    Report(Switch("S", True, False, False, None), "vLLM", logging.getLogger()).warmed("experts", warming)
+        dispatch._distrust = ""
+        with pytest.raises(RuntimeError, match="split gave wrong results"):
+            warm(is_strict=True)
     assert [
         (record.levelname, "portable kernels, since split gave wrong" in record.message) for record in caplog.records
     ] == [("WARNING", True)]
-    with pytest.raises(RuntimeError, match="split gave wrong results"):
-        Report(Switch("S", True, True, False, None), "vLLM", logging.getLogger()).warmed("experts", warming)
 
 
 @pytest.mark.gpu

@@ -25,3 +25,23 @@ def drawn(*shape, seed=0):
     codes = torch.randint(0, 256, (*rows, k // 2), dtype=torch.uint8, **options)
     scales = torch.randint(96, 127, (*rows, k // 16), dtype=torch.uint8, **options).view(torch.float8_e4m3fn)
     return codes, scales, (0.5 + torch.rand(rows, **options)) / (400 * k**0.5)
+
+
+def _ungated():
+    return {"up_proj": drawn(4, 96, 64), "down_proj": drawn(4, 64, 96, seed=1)}
+
+
+def ungated_experts():
+    """Four experts with a squared ReLU, under ModelOpt's names."""
+    return {
+        f"{expert}.{name}.weight{suffix}": part[expert].clone()
+        for name, (codes, scales, row_scales) in _ungated().items()
+        for suffix, part in (("", codes), ("_scale", scales), ("_scale_2", row_scales[:, 0]))
+        for expert in range(4)
+    }
+
+
+def of_ungated_experts(x, ids, weights):
+    up, down = (values(codes, scales, row_scales[:, 0]) for codes, scales, row_scales in _ungated().values())
+    activated = torch.einsum("th,tcih->tci", x.double(), up[ids]).relu() ** 2
+    return torch.einsum("tci,tchi,tc->th", activated, down[ids], weights.double())

@@ -7,46 +7,17 @@ import os
 from unittest import mock
 
 import torch
+import vllm
 from safetensors.torch import load_file
 from vllm import envs
-from vllm.config import set_current_vllm_config
-from vllm.engine.arg_utils import EngineArgs
-from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
-from vllm.model_executor.model_loader import get_model, get_model_loader
-from vllm.model_executor.model_loader.reload import lifecycle
 from vllm.model_executor.model_loader.utils import initialize_model
 
 from mxfp4mm.serving.vllm import plugin
 
+from ..engines.in_vllm import load, serving, update
+from ..engines.ranks import logged
 from .test_experts import CHOICES, LAYERS, MODELS, OTHER_MODELS, SPLITS, layer_inputs
-
-
-@contextlib.contextmanager
-def _serving(folder, split="tensor", **options):
-    """vLLM's settings, as a user's arguments give them."""
-    parallel = {"tensor_parallel_size": 2, "enable_expert_parallel": split == "expert"}
-    arguments = EngineArgs(
-        str(folder), skip_tokenizer_init=True, enforce_eager=True, max_model_len=64, **parallel | options
-    )
-    settings = arguments.create_engine_config()
-    with set_current_vllm_config(settings), set_forward_context(None, settings):
-        yield settings
-
-
-@contextlib.contextmanager
-def _logged():
-    """Our lines of the log, once the block has ended."""
-    lines = []
-    with mock.patch.object(plugin, "logger") as logger:
-        yield lines
-    lines += [f"{level.upper()} {arguments[0] % arguments[1:]}" for level, arguments, _ in logger.method_calls]
-
-
-def _load(settings):
-    with _logged() as lines:
-        model = get_model(vllm_config=settings)
-    return model, lines
 
 
 def _run(experts, hidden):
@@ -54,26 +25,23 @@ def _run(experts, hidden):
 
 
 def _whole_model(folder, split):
-    with _serving(folder, split) as settings:
-        model, lines = _load(settings)
+    with serving(folder, split) as settings:
+        model, lines = load()
         output = _run(model.model.layers[0].mlp.experts, settings.model_config.get_hidden_size())
         return {"output": output, "log": lines, "name": settings.model_config.quantization}
 
 
 def _reloaded(folder, mode):
     """A model that started with other weights, and whether its tensors stayed where a graph would have them."""
-    with mock.patch.dict(os.environ, VLLM_RELOAD_MODE=mode), _serving(folder.with_suffix(".other")) as settings:
-        model = _load(settings)[0]
+    with mock.patch.dict(os.environ, VLLM_RELOAD_MODE=mode), serving(folder.with_suffix(".other")) as settings:
+        model = load()[0]
         before = [tensor.data_ptr() for tensor in model.parameters()]
-        settings.model_config.model = str(folder)
-        lifecycle.start_reload(model)
-        model.load_weights(get_model_loader(settings.load_config).get_all_weights(settings.model_config, model))
-        lifecycle.finish_reload(model, settings.model_config, torch.device("cpu"))
+        update(model, folder)
         layer, hidden = model.model.layers[0], settings.model_config.get_hidden_size()
         output, stayed = _run(layer.mlp.experts, hidden), before == [tensor.data_ptr() for tensor in model.parameters()]
         linear = layer.self_attn.qkv_proj(layer_inputs(hidden, 4)[0])[0]
-    with _serving(folder) as settings:
-        fresh = _load(settings)[0].model.layers[0].self_attn.qkv_proj(layer_inputs(hidden, 4)[0])[0]
+    with serving(folder) as settings:
+        fresh = load()[0].model.layers[0].self_attn.qkv_proj(layer_inputs(hidden, 4)[0])[0]
     return {"output": output, "stayed": stayed, "linear is right": torch.equal(linear, fresh)}
 
 
@@ -86,7 +54,7 @@ class _Shared(torch.nn.Module):
 
 def _layer(root, name, split):
     options, codes = LAYERS[name][1], "weight_packed" if name == "compressed-tensors" else "weight"
-    with _serving(root / name, split) as settings:
+    with serving(root / name, split) as settings:
         layer = FusedMoEFactory(
             4, 2, 64, 96, params_dtype=torch.bfloat16, quant_config=settings.quant_config,
             prefix="model.layers.0.mlp.experts", shared_experts=_Shared(), **options,
@@ -100,7 +68,7 @@ def _layer(root, name, split):
 
 def _biased(root):
     """Half of 96 is padded to 64, so the ranks' shares of the weights start at 0 and 64."""
-    with _serving(root / "compressed-tensors") as settings:
+    with serving(root / "compressed-tensors") as settings:
         build = {"params_dtype": torch.bfloat16, "quant_config": settings.quant_config, "has_bias": True}
         layer = FusedMoEFactory(4, 2, 64, 96, prefix="model.layers.0.mlp.experts", **build)
         tensors = load_file(root / "experts.safetensors") | load_file(root / "biases.safetensors")
@@ -109,33 +77,37 @@ def _biased(root):
         return _run(layer, 64)
 
 
+def _without_a_gate(root):
+    with serving(root / "modelopt") as settings:
+        build = {"params_dtype": torch.bfloat16, "quant_config": settings.quant_config, "activation": "relu2_no_mul"}
+        layer = FusedMoEFactory(
+            4, 2, 64, 96, prefix="model.layers.0.mlp.experts", ckpt_names=("up_proj", "down_proj", None), **build
+        )
+        list(layer.load_weights(load_file(root / "ungated.safetensors").items()))
+        layer.routed_experts.quant_method.process_weights_after_loading(layer.routed_experts)
+        return _run(layer, 64)
+
+
 def _choice(folder, environment, options):
     """Our lines of the log. vLLM has no MXFP4 kernel on this CPU, so building stops where it is asked."""
     from vllm.model_executor.layers.linear import QKVParallelLinear
 
-    with mock.patch.dict(os.environ, environment), _serving(folder, **options) as settings, _logged() as lines:
+    with mock.patch.dict(os.environ, environment), serving(folder, **options) as settings, logged(plugin) as lines:
         build = {"params_dtype": settings.model_config.dtype, "quant_config": settings.quant_config}
         with mock.patch.object(type(settings.quant_config), "vllms_method", side_effect=NotImplementedError):
             with contextlib.suppress(NotImplementedError):
                 QKVParallelLinear(64, 32, 2, prefix="model.layers.0.self_attn.qkv_proj", **build)
             with contextlib.suppress(NotImplementedError):
                 FusedMoEFactory(4, 2, 64, 96, prefix="model.layers.0.mlp.experts", **build)
-        try:
-            settings.quant_config.mxfp4mm_ledger.finish()
-        except RuntimeError as error:
-            lines.append(f"ERROR {error}")
+        settings.quant_config.mxfp4mm_ledger.finish()
     return lines
 
 
 def _other_model(folder):
-    from mxfp4mm.serving.vllm import configs
-
-    configs.register_configs()  # Only a process's first model is looked at.
     try:
-        with _serving(folder, load_format="dummy") as settings, _logged() as lines:
+        with serving(folder, load_format="dummy") as settings, logged(plugin) as lines:
             initialize_model(settings)
-            if ledger := getattr(settings.quant_config, "mxfp4mm_ledger", None):
-                ledger.finish()
+            settings.quant_config.mxfp4mm_ledger.finish()
     except ValueError as error:
         return [str(error)]
     return lines
@@ -155,6 +127,7 @@ def report(root):
         **{name: functools.partial(_choice, mixture, *choice[:2]) for name, choice in CHOICES.items()},
         **{name: functools.partial(_other_model, root / name) for name in OTHER_MODELS},
         "biased": functools.partial(_biased, root),
+        "ungated": lambda: None if vllm.__version__.startswith("0.35") else _without_a_gate(root),
         "cache keys": lambda: [_cache_key(MXFP4MM_VLLM_ACTIVATION_BITS=bits) for bits in ("", "8")],
     }
     return {key: job() for key, job in jobs.items()}

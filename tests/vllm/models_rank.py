@@ -21,7 +21,10 @@ from vllm.models.kimi_k3.nvidia import model as kimi
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from .experts_rank import _logged, _serving
+from mxfp4mm.serving.vllm import plugin
+
+from ..engines.in_vllm import serving
+from ..engines.ranks import logged
 from .test_models import EXPERTS, HIDDEN, INNER, ROUTERS, adapters, block_inputs
 
 DEVICE = "cpu" if current_platform.is_cpu() else "cuda"
@@ -38,10 +41,8 @@ BLOCKS = {
 @contextlib.contextmanager
 def _built(root, name, build, **options):
     """A module with random weights, but for its experts, and the log."""
-    with _serving(
-        root / name, tensor_parallel_size=1, max_num_batched_tokens=64, max_num_seqs=8, **options
-    ) as settings:
-        with _logged() as lines, set_default_torch_dtype(torch.bfloat16), torch.device(DEVICE):
+    with serving(root / name, tensor_parallel_size=1, max_num_batched_tokens=64, max_num_seqs=8, **options) as settings:
+        with logged(plugin) as lines, set_default_torch_dtype(torch.bfloat16), torch.device(DEVICE):
             vars(settings.model_config.hf_config)["n_shared_experts"] = None
             module = build(settings, "model.layers.0.mlp")
             torch.manual_seed(0)

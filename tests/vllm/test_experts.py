@@ -1,6 +1,7 @@
 """Experts inside vLLM, split over two ranks, against one rank's result in float64."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -10,9 +11,10 @@ from torch.nn.functional import silu
 from benchmarks import random_models
 from mxfp4mm.bench import expected
 
+from ..engines.ranks import needs_vllm, reports
+from ..support import nvfp4
 from ..support.makers import DATA
 from ..support.models import transformers
-from .ranks import needs_vllm, reports
 
 pytestmark = needs_vllm
 
@@ -88,25 +90,11 @@ CHOICES = {
         {},
         [f"{_TOOK}qkv_proj (1), experts (1) with 4-bit activations, in place of no kernel"],
     ),
-    "not Hopper": (
-        {"MXFP4MM_VLLM": "1"},
-        {},
-        _both_left("our tuned kernels cannot run on this device; MXFP4MM_VLLM=force takes them all the same"),
-    ),
     "invariant": ({"VLLM_BATCH_INVARIANT": "1"}, {}, _both_left("VLLM_BATCH_INVARIANT is set; unset it")),
     "fp32": ({}, {"dtype": "float32"}, _both_left("we do not multiply torch.float32")),
     "monokernel": ({}, {"kernel_config": {"monokernel": True}}, _both_left("--monokernel is set; drop that flag")),
     "sharded": ({}, {"load_format": "sharded_state"}, _both_left("we do not know --load-format sharded_state")),
     "moe": ({}, {"moe_backend": "marlin"}, _experts_left("--moe-backend marlin is set; drop that flag")),
-    "strict": (
-        {"MXFP4MM_VLLM": "strict,force"},
-        {"moe_backend": "marlin"},
-        [
-            "ERROR mxfp4mm left experts (1) to vLLM, since --moe-backend marlin is set; drop that flag. "
-            "It starts all the same without `strict` in MXFP4MM_VLLM",
-            _TOOK + _LINEAR,
-        ],
-    ),
     "linear": (
         {},
         {"linear_backend": "humming"},
@@ -124,7 +112,6 @@ CHOICES = {
 }
 _NOTHING = "WARNING mxfp4mm took nothing, since "
 OTHER_MODELS = {
-    "bf16": (None, f"{_NOTHING}the checkpoint is not quantised; unset MXFP4MM_VLLM"),
     "all dense": (_WEIGHTS_ONLY | {"ignore": ["re:.*"]}, f"{_NOTHING}the model has no layer in MXFP4 or NVFP4; unset"),
     "save_pretrained": ({"quant_method": "mxfp4mm"}, "write it again with mxfp4mm.save("),
 }
@@ -146,7 +133,7 @@ def root(tmp_path_factory):
     other = root / "qwen3_moe.other" / "model.layers.0.safetensors"
     save_file({key: tensor.flip(0) for key, tensor in load_file(other).items()}, other.with_suffix(".new"))
     other.with_suffix(".new").replace(other)
-    others = {name: _AS_QWEN | ({"quantization_config": of} if of else {}) for name, (of, _) in OTHER_MODELS.items()}
+    others = {name: _AS_QWEN | {"quantization_config": of} for name, (of, _) in OTHER_MODELS.items()}
     for name, config in ({name: layer[0] for name, layer in LAYERS.items()} | others).items():
         (root / name).mkdir()
         (root / name / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}))
@@ -159,12 +146,14 @@ def root(tmp_path_factory):
         key.replace("codes", "bias"): torch.randn(len(x)).bfloat16() for key, x in tensors.items() if "codes" in key
     }
     save_file(biases, root / "biases.safetensors")
+    shutil.copytree(DATA / "modelopt_llama", root / "modelopt")
+    save_file(nvfp4.ungated_experts(), root / "ungated.safetensors")
     return root
 
 
 @pytest.fixture(scope="module")
 def ranks(root):
-    return reports("experts_rank", root)
+    return reports("vllm.experts_rank", root)
 
 
 def _stacked(tensors, codes, prefix=""):
@@ -224,6 +213,14 @@ def test_biases_are_cut_where_the_weights_are(root, ranks):
         )
     )
     assert [_fault(rank["biased"], up, down, expected.silu_gate) for rank in ranks] == ["", ""]
+
+
+def test_nvfp4_experts_without_a_gate(ranks):
+    if ranks[0]["ungated"] is None:
+        pytest.skip("vLLM 0.35 builds such experts only on a GPU")
+    x, logits = layer_inputs(64, 4)
+    wanted = nvfp4.of_ungated_experts(x, logits.topk(2).indices, logits.topk(2).values.softmax(1))
+    assert all((rank["ungated"] - wanted).norm() <= 0.02 * wanted.norm() for rank in ranks)
 
 
 def test_one_line_says_what_was_taken(ranks):

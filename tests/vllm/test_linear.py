@@ -7,8 +7,8 @@ import torch
 from mxfp4mm import reference
 from mxfp4mm.bench import expected
 
+from ..engines.ranks import needs_vllm, reports
 from ..support import makers
-from .ranks import needs_vllm, reports
 
 pytestmark = needs_vllm
 
@@ -32,7 +32,7 @@ def served(tmp_path_factory):
     root = tmp_path_factory.mktemp("vllm")
     for name, (write, _) in CHECKPOINTS.items():
         write(root / name)
-    return root, reports("linear_rank", root)
+    return root, reports("vllm.linear_rank", root)
 
 
 @pytest.mark.parametrize("layer", SOURCES)

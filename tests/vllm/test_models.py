@@ -11,8 +11,8 @@ from benchmarks import random_models
 from mxfp4mm import reference
 from mxfp4mm.bench import expected
 
+from ..engines.ranks import needs_vllm, reports
 from ..support.paths import needs_hopper
-from .ranks import needs_vllm, reports
 from .test_experts import LAYERS
 
 pytestmark = needs_vllm
@@ -89,7 +89,7 @@ def served(request, tmp_path_factory):
             for place, tensor in enumerate((*of_up[expert].chunk(2), of_down[expert])):
                 tensors[f"{expert}.{{{place}}}.{kind}"] = tensor.clone()
     save_file(tensors, root / "experts.safetensors")
-    return reports("models_rank", root, 1, request.param)[0], (*up, None), (*down, None), request.param
+    return reports("vllm.models_rank", root, 1, request.param)[0], (*up, None), (*down, None), request.param
 
 
 @pytest.mark.parametrize("name", BLOCKS)

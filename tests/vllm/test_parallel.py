@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from benchmarks import random_models
 from mxfp4mm.bench import expected
 
-from .ranks import needs_vllm, reports
+from ..engines.ranks import needs_vllm, reports
 from .test_experts import LAYERS
 
 pytestmark = needs_vllm
@@ -50,7 +50,7 @@ def served(tmp_path_factory):
         gate = lambda rows: _GATE(*rows.chunk(2, 1))  # noqa: E731
         return expected.experts_fault(output, x, *routes_of(tokens), (*up, None), (*down, None), gate, 16)
 
-    return reports("parallel_rank", root), fault
+    return reports("vllm.parallel_rank", root), fault
 
 
 @pytest.mark.parametrize("split", ["data", "data and expert"])

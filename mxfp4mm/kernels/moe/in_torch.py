@@ -40,5 +40,5 @@ def run_in_torch(mixture: Mixture, batch: Batch, up: Weights, down: Weights, out
         results *= weights[..., None].float()
     if adapter:
         adapter.after_down(results := results.to(mixture.dtype), gated.flatten(0, 1))
-    total = results.where(is_ours[..., None], 0).sum(1, dtype=torch.float32).view(out.shape)
+    total = results.where(is_ours[..., None], 0).sum(1, dtype=torch.float32).view(out.shape) * mixture.scale
     out.copy_(total.where(in_use[..., None], out) if mixture.capacity else total)

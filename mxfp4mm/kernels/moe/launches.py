@@ -111,7 +111,7 @@ def combining(mixture: Mixture, pdl: bool) -> Start:
     tokens, columns = (64, 512) if INTERPRETED else (1, 1024)
     programs = cdiv(mixture.tokens, tokens) * cdiv(mixture.hidden, columns)
     types = (mixture.dtype, mixture.id_type, mixture.dtype)
-    constants = (as_constants(mixture.down), tokens, columns)
+    constants = (as_constants(mixture.down), mixture.scale, tokens, columns)
     return launcher(steps.combine_kernel, programs, types, (mixture.tokens,), constants, pdl, 4)
 
 

@@ -80,6 +80,7 @@ class Mixture(NamedTuple):
     is_adapted: bool = False
     is_gated: bool = True  # or else the first multiply has only the gate's rows
     format: str = "mxfp4"
+    scale: float = 1.0  # of a token's sum
 
     @property
     def choices(self) -> int:

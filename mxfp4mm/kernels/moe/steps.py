@@ -83,6 +83,7 @@ def combine_kernel(
     out: tl.tensor,
     tokens: tl.tensor,
     P: tl.constexpr,
+    SCALE: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
@@ -97,4 +98,5 @@ def combine_kernel(
         choice = token * P.top_k + place
         present = (expert_of(ids, choice, token < tokens, P.experts) >= 0) & (column < P.out_width)
         total += widen(tl.load(rows + choice * P.out_width + column, present, 0))
+    total *= SCALE
     tl.store(out + token * P.width + column, narrow(total, out.dtype.element_ty), (token < tokens) & (column < P.width))

@@ -1,78 +1,141 @@
-"""SGLang's config for gpt-oss, which hands us its experts under the settings that we know."""
+"""SGLang's quantisation configs, which hand us their MXFP4 and NVFP4 layers. All else stays SGLang's."""
 
-import importlib.metadata
 from typing import Any
 
-import torch
+from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
-from sglang.srt.layers.quantization import QUANTIZATION_METHODS
-from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
-from sglang.srt.runtime_context import get_device, get_exec, get_parallel, get_server_args, process_model_config
+from sglang.srt.layers.quantization import QUANTIZATION_METHODS, fp8, modelopt_quant, mxfp4
+from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+from sglang.srt.layers.quantization.quark import quark
+from sglang.srt.runtime_context import get_exec, get_schedule, process_model_config
 
-from ... import __version__
-from ...kernels.common.base import architecture_of
-from ...kernels.common.problem import ACTIVATION_TYPES
-from ...kernels.dispatch import has_hopper_kernels
+from ... import schemes
+from ..declared import Declared, of_compressed_tensors, of_modelopt, of_quark
+from ..report import short_name
+from . import policy
 from .experts import Mxfp4mmMoEMethod
-from .plugin import SWITCH, logger, new_report
+from .linear import Mxfp4mmLinearMethod
+from .report import Models
 
-# Others hold weights in the layout of SGLang's kernels, or take them from another server.
-_LOAD_FORMATS = ("auto", "pt", "safetensors", "npcache", "dummy", "fastsafetensors", "runai_streamer")
-# Each of these reads the experts' weights, or their kernel, itself.
-_OWN_STEPS = """enable_lora lora_paths enable_eplb ep_num_redundant_experts enable_paged_experts kt_weight_path
-    enable_fused_moe_sum_all_reduce enable_torch_compile enable_deterministic_inference elastic_ep_backend"""
+_models: Models
 
 
-def _is_gpt_oss() -> bool:
-    model = process_model_config()
-    return model.hf_config.architectures == ["GptOssForCausalLM"] and model.quantization == "mxfp4"
+class _Taking:
+    """Comes before one of SGLang's configs among a class's bases."""
+
+    expert_scales = "weight_scale"
+
+    def declared(self, layer: Any, prefix: str) -> Declared | None:
+        raise NotImplementedError
+
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        if isinstance(layer, LinearBase | FusedMoE):
+            is_experts, report = isinstance(layer, FusedMoE), _models.ledger(layer).report
+            name = "experts" if is_experts else short_name(prefix)
+            try:
+                declared = self.declared(layer, prefix)
+                objection = declared and policy.objection(layer, prefix, declared.naming.weight_format)
+            except schemes.UnsupportedScheme as error:
+                declared, objection = None, str(error)
+            if objection:
+                report.left[objection][name] += 1
+            elif declared:
+                # On Hopper, SGLang's kernels round activations only if this flag says so.
+                rounds = is_experts and get_exec().moe.flashinfer_mxfp4_moe_precision == "fp8"
+                theirs = get_exec().moe.moe_runner_backend if is_experts else "auto"
+                displaced = "SGLang's choice" if theirs == "auto" else theirs
+                bits = report.take(name, declared.naming.weight_format, displaced, 8 if rounds else 16)
+                most_tokens = max(get_schedule().chunked_prefill_size or 0, get_schedule().max_prefill_tokens)
+                if is_experts:
+                    return Mxfp4mmMoEMethod(declared.naming, self.expert_scales, bits, report, most_tokens)
+                return Mxfp4mmLinearMethod(prefix, declared.naming, bits, report, most_tokens)
+        return super().get_quant_method(layer, prefix)  # type: ignore[misc]
 
 
-def _objection(layer: Any, is_forced: bool) -> str:
-    """The first reason to leave `layer` to SGLang, or "". The arguments are as the user gave them."""
-    given, exchange = get_server_args(), get_exec().moe.moe_a2a_backend
-    is_tuned = is_forced or has_hopper_kernels(architecture_of(torch.device(get_device().device)))
-    reasons = {
-        f"--moe-runner-backend {given.moe_runner_backend} is set; drop that flag": given.moe_runner_backend != "auto",
-        **{f"--{name.replace('_', '-')} is set; drop that flag": getattr(given, name) for name in _OWN_STEPS.split()},
-        f"we do not know --moe-a2a-backend {exchange}": exchange != "none",
-        f"we do not know --load-format {given.load_format}": given.load_format not in _LOAD_FORMATS,
-        "the ranks share out their weights": get_parallel().dwdp_size > 1,
-        f"we do not multiply {layer.params_dtype}": layer.params_dtype not in ACTIVATION_TYPES,
-        f"our tuned kernels cannot run on this device; {SWITCH}=force takes them all the same": not is_tuned,
-    }
-    return next((reason for reason, holds in reasons.items() if holds), "")
+class Mxfp4(_Taking, mxfp4.Mxfp4Config):
+    """gpt-oss."""
+
+    def declared(self, layer: Any, prefix: str) -> Declared | None:
+        return Declared(16) if isinstance(layer, FusedMoE) and self.is_checkpoint_mxfp4_serialized else None
 
 
-class Mxfp4(Mxfp4Config):
-    report: Any = None  # of the model that is being built
+class Fp8(_Taking, fp8.Fp8Config):
+    """DeepSeek-V4."""
 
-    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        if not (isinstance(layer, FusedMoE) and self.is_checkpoint_mxfp4_serialized and _is_gpt_oss()):
-            return super().get_quant_method(layer, prefix)
-        is_first, report = self.report is None, self.report or new_report()
-        self.report = report
-        if objection := _objection(layer, report.switch.is_forced):
-            if is_first:
-                report.took_nothing(objection)
-            return super().get_quant_method(layer, prefix)
-        bits, theirs = report.switch.bits or 16, get_exec().moe.moe_runner_backend
-        report.taken[f"with {bits}-bit activations, in place of {theirs}"]["experts"] += 1
-        return Mxfp4mmMoEMethod(bits, report, writes_report=is_first)
+    expert_scales = "weight_scale_inv"
+
+    def declared(self, layer: Any, prefix: str) -> Declared | None:
+        if not (isinstance(layer, FusedMoE) and self.is_fp4_experts):
+            return None
+        if self.dequant_fp4_to_fp8:
+            raise schemes.UnsupportedScheme("SGLANG_DSV4_FP4_DEQUANT is set; unset it")
+        is_skipped = fp8.is_layer_skipped(prefix, self.ignored_layers, fused_mapping=self.packed_modules_mapping)
+        return None if is_skipped else Declared(16)
+
+
+class CompressedTensors(_Taking, CompressedTensorsConfig):
+    is_kimi_k3 = False
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        """Where Kimi-K3 sees MXFP4's format, it makes a config of SGLang's own class for its experts."""
+        made, architectures = super().from_config(config), process_model_config().hf_config.architectures
+        is_kimi_k3 = architectures[0].startswith("KimiK3") and made.quant_format == "mxfp4-pack-quantized"
+        if is_kimi_k3 and not policy.objection_to_settings(is_experts=True):
+            for scheme in made.target_scheme_map.values():
+                scheme["format"] = scheme["format"] or made.quant_format
+            made.is_kimi_k3, made.quant_format = True, None
+        return made
+
+    def declared(self, layer: Any, prefix: str) -> Declared | None:
+        is_experts = isinstance(layer, FusedMoE)
+        if self.is_kimi_k3 and is_experts:
+            return Declared(16)  # Its loader takes "_packed" off the names.
+        if self.linear_fp8_config and not is_experts:
+            return None
+        scheme = self._get_moe_scheme_dict(layer, prefix) if is_experts else self.get_scheme_dict(layer, prefix)
+        return of_compressed_tensors([scheme], self.config or {})
+
+
+class Quark(_Taking, quark.QuarkConfig):
+    def declared(self, layer: Any, prefix: str) -> Declared | None:
+        is_excluded = quark.should_ignore_layer(prefix, self.exclude_layers, self.packed_modules_mapping)
+        if is_excluded or not self.is_prequantized:
+            return None
+        return of_quark(self._find_matched_config(prefix, layer), self.quant_config)
+
+
+def _is_excluded(config: Any, layer: Any, prefix: str) -> bool:
+    is_skipped = modelopt_quant.is_layer_skipped(prefix, config.exclude_modules, config.packed_modules_mapping)
+    return config.is_layer_excluded(prefix) or (is_skipped and isinstance(layer, LinearBase))
+
+
+class ModelOpt(_Taking, modelopt_quant.ModelOptFp4Config):
+    def declared(self, layer: Any, prefix: str) -> Declared | None:
+        is_nvfp4 = self.is_checkpoint_nvfp4_serialized and not _is_excluded(self, layer, prefix)
+        return of_modelopt(self, self.group_size) if is_nvfp4 else None
+
+
+class ModelOptMixed(_Taking, modelopt_quant.ModelOptMixedPrecisionConfig):
+    def declared(self, layer: Any, prefix: str) -> Declared | None:
+        is_nvfp4 = self._resolve_quant_algo(prefix) in schemes.MODELOPT_NVFP4 and not _is_excluded(self, layer, prefix)
+        return of_modelopt(self, self.nvfp4_config.group_size) if is_nvfp4 else None
+
+
+_CONFIGS = {
+    "mxfp4": Mxfp4,
+    "fp8": Fp8,
+    "compressed-tensors": CompressedTensors,
+    "quark": Quark,
+    "modelopt_fp4": ModelOpt,
+    "modelopt_mixed": ModelOptMixed,
+}
 
 
 def register_configs() -> None:
-    """Other models never call our config, so torch says when the first of SGLang's layers is being built."""
-
-    def look(parent: torch.nn.Module, *_: Any) -> None:
-        if type(parent).__module__.startswith("sglang.srt.models."):
-            hook.remove()
-            logger.info("mxfp4mm %s is on, in SGLang %s", __version__, importlib.metadata.version("sglang"))
-            if not _is_gpt_oss():
-                new_report().took_nothing(f"in SGLang it serves gpt-oss in MXFP4 alone; unset {SWITCH}")
-            elif QUANTIZATION_METHODS.get("mxfp4") is not Mxfp4:
-                new_report().took_nothing("another plug-in serves MXFP4")
-
-    if QUANTIZATION_METHODS.get("mxfp4", Mxfp4Config) is Mxfp4Config:
-        QUANTIZATION_METHODS["mxfp4"] = Mxfp4
-    hook = torch.nn.modules.module.register_module_module_registration_hook(look)
+    """A config that another plug-in has replaced stays that plug-in's."""
+    global _models
+    for name, config in _CONFIGS.items():
+        if QUANTIZATION_METHODS.get(name, config.__bases__[1]) is config.__bases__[1]:
+            QUANTIZATION_METHODS[name] = config
+    _models = Models({name for name, config in _CONFIGS.items() if QUANTIZATION_METHODS[name] is config})

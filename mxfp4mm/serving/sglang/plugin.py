@@ -11,8 +11,8 @@ SWITCH = "MXFP4MM_SGLANG"
 logger = logging.getLogger("mxfp4mm")
 
 
-def new_report() -> Report:
-    return Report(read_switch(SWITCH), "SGLang", logger)
+def new_report(local_ranks: int = 1) -> Report:
+    return Report(read_switch(SWITCH), "SGLang", logger, local_ranks)
 
 
 def _register() -> None:

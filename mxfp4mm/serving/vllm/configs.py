@@ -1,8 +1,9 @@
 """vLLM's quantisation configs, which hand us their MXFP4 and NVFP4 layers. All else stays vLLM's."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.custom_op import PluggableLayer, op_registry_oot
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
@@ -15,17 +16,14 @@ from vllm.model_executor.layers.quantization.quark.quark_moe import QuarkOCP_MX_
 from vllm.model_executor.layers.quantization.utils.quant_utils import kNvfp4Static
 
 from ... import schemes
+from ..declared import Declared, of_compressed_tensors, of_modelopt, of_quark
+from ..report import short_name
 from . import displaced, policy
 from .dense import GateLinear, offer_dense
 from .experts import method_for_experts
 from .linear import Mxfp4mmLinearMethod
-from .report import Ledger, name_of, warn_of_other_models
+from .report import ledger_of, warn_of_other_models
 from .routers import ROUTERS, offer_router
-
-
-class Declared(NamedTuple):
-    bits: int  # of the activations
-    naming: schemes.Naming = schemes.PLAIN_MXFP4
 
 
 class _Taking:
@@ -61,27 +59,25 @@ class _Taking:
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
         if not isinstance(layer, LinearBase | RoutedExperts):
             return self.vllms_method(layer, prefix)
-        report = (ledger := Ledger.of(self, layer)).report
+        report = (ledger := ledger_of(self, layer)).report
+        name = "experts" if isinstance(layer, RoutedExperts) else short_name(prefix)
         try:
             declared = self.declared(layer, prefix)
             objection = declared and policy.objection(layer, declared.naming.weight_format)
         except schemes.UnsupportedScheme as error:
             declared, objection = None, str(error)
         if objection:
-            report.left[objection][name_of(layer)] += 1
+            report.left[objection][name] += 1
         elif not declared and isinstance(layer, LinearBase):
             offer_dense(ledger, layer)
         if objection or not declared:
             return self.vllms_method(layer, prefix)
-        theirs = self._displaced(layer, prefix, declared)
-        is_nvfp4 = declared.naming.weight_format == "nvfp4"
-        bits = 16 if is_nvfp4 else report.switch.bits or theirs.bits
-        unused = " and NVFP4's activation scales unused" * is_nvfp4
-        report.taken[f"with {bits}-bit activations{unused}, in place of {theirs.name}"][name_of(layer)] += 1
+        bits = report.take(name, declared.naming.weight_format, *self._displaced(layer, prefix, declared))
         if isinstance(layer, RoutedExperts):
             offer_router(ledger, prefix)
-            return method_for_experts(layer.moe_config, declared.naming, bits)
-        return Mxfp4mmLinearMethod(declared.naming, bits)
+            return method_for_experts(layer.moe_config, declared.naming, bits, report)
+        most_tokens = get_current_vllm_config().scheduler_config.max_num_batched_tokens
+        return Mxfp4mmLinearMethod(prefix, declared.naming, bits, report, most_tokens)
 
 
 class Mxfp4(_Taking, get_quantization_config("mxfp4")):  # type: ignore[misc]
@@ -108,25 +104,14 @@ class CompressedTensors(_Taking, get_quantization_config("compressed-tensors")):
             self._add_fused_moe_to_target_scheme_map()
             projections = layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name
             names = [f"{prefix}.0.{projection}" for projection in projections if projection]
-        scheme, *others = (self.get_scheme_dict(layer, name) for name in names)
-        if not scheme or scheme["format"] not in schemes.COMPRESSED or any(other != scheme for other in others):
-            return None
-        parts = ("weights", "input_activations", "output_activations")
-        group = {part: scheme[part].model_dump(mode="json") for part in parts if scheme.get(part)}
-        schemes.require_no_rotation(self.config or {})
-        naming = schemes.COMPRESSED[scheme["format"]]
-        return Declared(schemes.compressed_tensors_bits(group, 16 if naming.weight_format == "nvfp4" else None), naming)
+        return of_compressed_tensors([self.get_scheme_dict(layer, name) for name in names], self.config or {})
 
 
 class Quark(_Taking, get_quantization_config("quark")):  # type: ignore[misc]
     def declared(self, layer: nn.Module, prefix: str) -> Declared | None:
         if self.get_quant_method_target(prefix, type(layer))[2] not in (QuarkLinearMethod, QuarkOCP_MX_MoEMethod):
             return None
-        spec = self._find_matched_config(prefix, type(layer))
-        if not schemes.quark_holds_mxfp4(spec):
-            return None
-        schemes.require_no_rotation(self.quant_config)
-        return Declared(schemes.quark_bits(spec))
+        return of_quark(self._find_matched_config(prefix, type(layer)), self.quant_config)
 
 
 class _TakingModelOpt(_Taking):
@@ -139,10 +124,7 @@ class _TakingModelOpt(_Taking):
             group_size = theirs.ctx.group_size
         else:
             return None
-        layers = vars(self), *getattr(self, "quantized_layers", {}).values()
-        if group_size != 16 or any(each.get("weight_scale_encoding") for each in layers):
-            raise schemes.UnsupportedScheme("their scales are not one e4m3 for each 16 values")
-        return Declared(16, schemes.MODELOPT)
+        return of_modelopt(self, group_size)
 
 
 class ModelOpt(_TakingModelOpt, get_quantization_config("modelopt_fp4")):  # type: ignore[misc]

@@ -20,11 +20,12 @@ from ...kernels.common.base import cdiv
 from ...kernels.common.rows import FP8_BLOCK
 from ...kernels.moe.problem import Mixture
 from ...schemes import MODELOPT, Naming
+from .. import nvfp4
+from ..report import Report
 from ..trials import experts_trials
-from . import nvfp4
 from .gates import gate_of
 from .kernel import BatchedExperts, StandardExperts
-from .report import Warmer
+from .linear import take_row_scales
 
 _PROJECTIONS = ("w13", "w2")
 
@@ -46,11 +47,11 @@ class Mxfp4mmMoEMethod(Mxfp4MoEMethod):
 
     supports_pre_processed_weights = False
 
-    def __init__(self, moe: Any, naming: Naming, activation_bits: int) -> None:
+    def __init__(self, moe: Any, naming: Naming, activation_bits: int, report: Report) -> None:
         with skip_checkpoint_backend_selection():
             super().__init__(moe)
         self.experts_cls = BatchedExperts if moe.use_batched_activation_format else StandardExperts
-        self.naming, self.activation_bits, self.warm = naming, activation_bits, Warmer()
+        self.naming, self.activation_bits, self.report = naming, activation_bits, report
         batch = get_current_vllm_config().scheduler_config.max_num_batched_tokens
         self.most_tokens = (batch + moe.sp_size - 1) * moe.dp_size * moe.pcp_size
 
@@ -84,21 +85,20 @@ class Mxfp4mmMoEMethod(Mxfp4MoEMethod):
             return FusedMoEQuantConfig.make(torch.float8_e4m3fn, block_shape=[FP8_BLOCK.value] * 2)
         return FusedMoEQuantConfig.make(weight_dtype="mxfp4")
 
-    def _row_major(self, layer: Any, name: str) -> tuple[Tensor, ...]:
-        return getattr(layer, f"{name}_weight").data, getattr(layer, f"{name}_weight_scale").data
-
     def process_weights_after_loading(self, layer: Any) -> None:
-        for name in _PROJECTIONS:
+        for name, parts in zip(_PROJECTIONS, (self.moe.w13_num_shards, 1), strict=True):
             if self.naming.codes != "weight":  # LoRA looks for that name.
                 move_parameter(layer, f"{name}_{self.naming.codes}", f"{name}_weight")
-            codes, scales = pack_experts(*self._row_major(layer, name))
+            codes, scales = getattr(layer, f"{name}_weight").data, getattr(layer, f"{name}_weight_scale").data
+            row_scales = take_row_scales(layer, f"{name}_", self.naming, [codes.shape[1] // parts] * parts)
+            codes, scales = pack_experts(codes, scales, *row_scales)
             replace_parameter(layer, f"{name}_weight", codes)
             replace_parameter(layer, f"{name}_weight_scale", scales)
         self.moe_quant_config = self.get_fused_moe_quant_config(layer)
         routing_tables = layer._expert_routing_tables()
         self.moe_kernel = make_moe_kernel(self.moe_quant_config, self.moe, self.experts_cls, routing_tables)
         self.moe_kernel.fused_experts.serve(layer, longest := self._longest(layer))
-        self.warm("experts", layer.w2_weight.device, experts_trials, longest)
+        self.report.warm_up("experts", layer.w2_weight.device, experts_trials, longest)
 
     def _longest(self, layer: Any) -> Mixture:
         moe, ours, dtype = self.moe, self.moe_kernel.fused_experts, layer.params_dtype
@@ -149,11 +149,6 @@ class Nvfp4MoEMethod(Mxfp4mmMoEMethod):
             setattr(layer, f"{name}_weight_scale", parameter("group", scales))
             nvfp4.add_scales(layer, f"{name}_", self.naming, (rows[0], *parts), functools.partial(parameter, "tensor"))
 
-    def _row_major(self, layer: Any, name: str) -> tuple[Tensor, ...]:
-        codes, scales = super()._row_major(layer, name)
-        parts = self.moe.w13_num_shards if name == "w13" else 1
-        return codes, scales, nvfp4.take_row_scales(layer, f"{name}_", self.naming, [codes.shape[1] // parts] * parts)
-
 
 class ModelOptMoEMethod(Nvfp4MoEMethod):
     """vLLM's loader tells ModelOpt's checkpoints by the name of this class."""
@@ -162,6 +157,6 @@ class ModelOptMoEMethod(Nvfp4MoEMethod):
         return True
 
 
-def method_for_experts(moe: Any, naming: Naming, activation_bits: int) -> Mxfp4mmMoEMethod:
+def method_for_experts(moe: Any, naming: Naming, activation_bits: int, report: Report) -> Mxfp4mmMoEMethod:
     kind = ModelOptMoEMethod if naming == MODELOPT else Nvfp4MoEMethod if naming.tensor_scale else Mxfp4mmMoEMethod
-    return kind(moe, naming, activation_bits)
+    return kind(moe, naming, activation_bits, report)

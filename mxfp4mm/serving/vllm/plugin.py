@@ -14,8 +14,8 @@ SWITCH = "MXFP4MM_VLLM"
 logger = logging.getLogger("vllm.plugins.mxfp4mm")  # vLLM shows only the loggers below its own.
 
 
-def new_report() -> Report:
-    return Report(read_switch(SWITCH), "vLLM", logger)
+def new_report(local_ranks: int = 1) -> Report:
+    return Report(read_switch(SWITCH), "vLLM", logger, local_ranks)
 
 
 @functools.cache

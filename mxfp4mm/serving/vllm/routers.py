@@ -12,7 +12,7 @@ from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padd
 from ...kernels.common.base import architecture_of
 from ...kernels.dispatch import has_hopper_kernels
 from ...kernels.moe.router import Routing, route
-from .report import Ledger
+from ..ledger import Ledger
 
 MOST_TOKENS = 256  # Our kernel spends more threads on a token, which only pays while the card has room.
 

@@ -1,13 +1,12 @@
-"""The parameters that NVFP4 has beside its codes, as vLLM's loaders fill them."""
+"""The parameters that NVFP4 has beside its codes, as an engine's loaders fill them."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.model_executor.utils import retire_parameter
 
-from ...schemes import Naming
+from ..schemes import Naming
 
 
 def add_scales(layer: nn.Module, stem: str, naming: Naming, shape: tuple, parameter: Callable[[Tensor], Any]) -> None:
@@ -15,16 +14,13 @@ def add_scales(layer: nn.Module, stem: str, naming: Naming, shape: tuple, parame
     for name in (naming.tensor_scale, naming.input_scale):
         layer.register_parameter(stem + name, parameter(torch.full(shape, torch.nan, dtype=torch.float32)))
     for name in (naming.tensor_scale, "weight_scale"):
-        getattr(layer, stem + name).dummy_weight_value = 2**-4  # Random scales could be negative.
+        getattr(layer, stem + name).dummy_weight_value = 2**-4  # vLLM's random scales could be negative.
 
 
-def take_row_scales(layer: Any, stem: str, naming: Naming, widths: list[int]) -> Tensor:
-    """Each part keeps its own scale, for its rows. No kernel reads the parameters afterwards."""
+def row_scales(layer: Any, prefix: str, stem: str, naming: Naming, widths: list[int]) -> Tensor:
+    """[matrices, rows]. Each fused part keeps its own scale."""
     scales = getattr(layer, stem + naming.tensor_scale).data
     if scales.isnan().any():
-        name = getattr(layer, "layer_name", None) or layer.prefix
-        raise ValueError(f"{name}: the checkpoint lacks some {stem}{naming.tensor_scale}, or it is NaN")
-    for name in (naming.tensor_scale, naming.input_scale):
-        retire_parameter(layer, stem + name)
+        raise ValueError(f"{prefix}: the checkpoint lacks some {stem}{naming.tensor_scale}, or it is NaN")
     parts = (1 / scales if naming.is_reciprocal else scales).view(-1, len(widths))
     return parts.repeat_interleave(torch.tensor(widths, device=parts.device), 1)

@@ -1,6 +1,6 @@
-"""How far a trained mixture's answers over HTTP lie apart, with the switch on and on vLLM's own back ends.
+"""How far a trained mixture's answers over HTTP lie apart, with the switch on and on the engine's own back ends.
 
-python benchmarks/vllm_answers.py FOLDER      The first run quantises Granite 3.1 1B into FOLDER, and needs no GPU.
+python benchmarks/answers.py FOLDER      The first run quantises Granite 3.1 1B into FOLDER, and needs no GPU.
 """
 
 import argparse
@@ -25,11 +25,16 @@ from tabulate import tabulate
 
 import mxfp4mm
 from mxfp4mm.bench import machine, servers
+from mxfp4mm.schemes import compressed_tensors_config
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TOKENS, WINDOW, PROMPT, ANSWER = 8192, 512, 64, 64
 _PARTS = {"input_linear": ("gate_proj", "up_proj"), "output_linear": ("down_proj",)}
-_FLAGS = "--max-model-len 1024 --max-num-seqs 8 --gpu-memory-utilization 0.01 --kv-cache-memory-bytes 1000000000"
+_FLAGS = {
+    "vllm": "--max-model-len 1024 --max-num-seqs 8 --gpu-memory-utilization 0.01 --kv-cache-memory-bytes 1000000000",
+    "sglang": "--context-length 1024 --max-running-requests 8 --max-total-tokens 16384",
+}
+_AGAINST = {"vllm": ["humming", "marlin"], "sglang": [servers.DEFAULT]}
 
 
 class Answers(NamedTuple):
@@ -37,8 +42,12 @@ class Answers(NamedTuple):
     greedy: list[list[int]]
 
 
-def write_checkpoint(folder: Path) -> None:
-    """In vLLM's own form for MXFP4 experts, since for compressed-tensors it has only one back end on Hopper."""
+def write_checkpoint(folder: Path, engine: str) -> None:
+    """vLLM gets its own form for MXFP4 experts, since for compressed-tensors it has only one back end on Hopper."""
+    codes, quantization = "weight", {"quant_method": "mxfp4"}
+    if engine == "sglang":
+        dense = {"lm_head", "re:.*self_attn.*", "re:.*gate$"}
+        codes, quantization = "weight_packed", compressed_tensors_config({16: set()}, dense)
     source, tensors = Path(snapshot_download(MODEL)), {}
     for key, tensor in load_file(source / "model.safetensors").items():
         if not (match := re.fullmatch(r"(.*)\.(input_linear|output_linear)\.weight", key)):
@@ -49,10 +58,10 @@ def write_checkpoint(folder: Path) -> None:
                 f"{match[1]}.experts.{expert}.{part}",
                 mxfp4mm.quantize(weight.chunk(len(_PARTS[match[2]]))[place]),
             )
-            tensors[f"{stem}.weight"], tensors[f"{stem}.weight_scale"] = (x.view(torch.uint8) for x in pair)
+            tensors[f"{stem}.{codes}"], tensors[f"{stem}.weight_scale"] = (x.view(torch.uint8) for x in pair)
     transformers.AutoTokenizer.from_pretrained(source).save_pretrained(folder)
     save_file(tensors, folder / "model.safetensors")
-    config = json.loads((source / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
+    config = json.loads((source / "config.json").read_text()) | {"quantization_config": quantization}
     (folder / "config.json").write_text(json.dumps(config))
 
 
@@ -62,8 +71,7 @@ def _answers(server: servers.Server, tokens: list[int]) -> Answers:
         return json.loads(server.ask("/v1/completions", body))["choices"][0]
 
     def scores(first: int) -> list[float]:
-        rows = complete(first, WINDOW, max_tokens=1, prompt_logprobs=0)["prompt_logprobs"][1:]
-        return [next(iter(row.values()))["logprob"] for row in rows]
+        return complete(first, WINDOW, max_tokens=1, echo=True, logprobs=1)["logprobs"]["token_logprobs"][1:WINDOW]
 
     def continuation(first: int) -> list[int]:
         return complete(first, PROMPT, max_tokens=ANSWER, ignore_eos=True, return_token_ids=True)["token_ids"]
@@ -86,17 +94,20 @@ def _distances(one: Answers, other: Answers) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--against", nargs="+", default=["humming", "marlin"], metavar="BACKEND")
+    parser.add_argument("--engine", choices=_FLAGS, default="vllm")
+    parser.add_argument("--against", nargs="+", metavar="BACKEND")
+    parser.add_argument("--flags", default="", help="more for the servers")
     options = parser.parse_args()
+    engine, flags = servers.ENGINES[options.engine], f"{_FLAGS[options.engine]} {options.flags}".split()
     if not options.folder.exists():
-        write_checkpoint(options.folder)
+        write_checkpoint(options.folder, options.engine)
     contest.require_gpu()
     text = "".join(topics[name] for name in ("execmodel", "objects", "try", "calls", "function", "import"))
     tokens = transformers.AutoTokenizer.from_pretrained(options.folder)(text).input_ids[:TOKENS]
     with tempfile.TemporaryDirectory() as logs, contextlib.ExitStack() as stack:
         started = {
-            name: stack.enter_context(servers.serving(name, str(options.folder), _FLAGS.split(), Path(logs)))
-            for name in (servers.OURS, *options.against)
+            name: stack.enter_context(servers.serving(engine, name, str(options.folder), flags, Path(logs)))
+            for name in (servers.OURS, *(options.against or _AGAINST[options.engine]))
         }
         answers = {}
         for name, server in started.items():

@@ -1,4 +1,4 @@
-"""`mxfp4mm compare`, with vLLM's own benchmark against stand-ins for its servers."""
+"""`mxfp4mm compare`, with each engine's own benchmark against stand-ins for its servers."""
 
 import json
 import signal
@@ -10,12 +10,19 @@ from benchmarks import random_models
 from mxfp4mm.bench import servers
 from mxfp4mm.cli.main import main
 
-from .ranks import ENVIRONMENT, needs_vllm
+from .ranks import ENGINES, ENVIRONMENT
+
+
+def _prepare_client(*arguments):
+    """The client's process imports our tests for this, which lets SGLang import torchvision."""
+    servers.prepare_client(*arguments)
 
 
 @pytest.fixture
 def model(tmp_path, monkeypatch):
-    monkeypatch.setattr(servers, "_COMMAND", "tests.vllm.fake_server")
+    for name, engine in servers.ENGINES.items():
+        monkeypatch.setitem(servers.ENGINES, name, engine._replace(server=f"tests.engines.fake_server {engine.switch}"))
+    monkeypatch.setattr(servers, "prepare_client", _prepare_client)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     for name, value in ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
@@ -28,10 +35,10 @@ def _is_running(pid):
     return stat.exists() and stat.read_text().split()[2] != "Z"
 
 
-@needs_vllm
-def test_each_server_gets_the_users_flags_is_timed_and_is_stopped_with_its_workers(model, capsys):
+@pytest.mark.parametrize("engine", ENGINES)
+def test_each_server_gets_the_users_flags_is_timed_and_is_stopped_with_its_workers(model, capsys, engine):
     sizes = ["--concurrency", "1", "2", "--waves", "1", "--input-len", "20", "--output-len", "10"]
-    own = ["--against", "default", "marlin", "--json", "--plot", str(model / "speed.png")]
+    own = ["--engine", engine, "--against", "default", "marlin", "--json", "--plot", str(model / "speed.png")]
     assert main(["compare", str(model), *sizes, *own, "--", "--max-model-len", "64"]) == 0
     results = json.loads(capsys.readouterr().out)["results"]
     assert {name: [cell["concurrency"] for cell in cells] for name, cells in results.items()} == {
@@ -40,13 +47,15 @@ def test_each_server_gets_the_users_flags_is_timed_and_is_stopped_with_its_worke
     assert results["default"][0]["per_token_ms"] >= 15  # The stand-in sleeps for 20.
     assert (model / "speed.png").read_bytes().startswith(b"\x89PNG")
     workers = {int(file.stem): file.read_text().partition(" --host")[0] for file in model.glob("*.worker")}
-    assert sorted(workers.values()) == ["--max-model-len 64"] * 2 + ["--max-model-len 64 --moe-backend marlin"]
+    assert sorted(workers.values()) == ["--max-model-len 64"] * 2 + [
+        f"--max-model-len 64 {servers.ENGINES[engine].backend_flag} marlin"
+    ]
     assert not any(map(_is_running, workers))
 
 
-@needs_vllm
-def test_a_server_that_ends_is_reported_with_its_log(model, capsys):
-    assert main(["compare", str(model), "--", "--broken"]) == 1
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_server_that_ends_is_reported_with_its_log(model, capsys, engine):
+    assert main(["compare", str(model), "--engine", engine, "--", "--broken"]) == 1
     assert "the server ended with status 1; its log ends:\nno such flag: --broken" in capsys.readouterr().err
 
 
@@ -54,7 +63,8 @@ def test_a_server_that_ends_is_reported_with_its_log(model, capsys):
     ("arguments", "message"),
     [
         (["--", "--port=8000"], "takes no --port"),
-        (["--", "--moe_backend", "marlin"], "name back ends with --against"),
+        (["--engine", "vllm", "--", "--moe_backend", "marlin"], "name back ends with --against"),
+        (["--engine", "sglang", "--", "--moe-runner-backend=marlin"], "name back ends with --against"),
         (["--against", "../log"], "no proper name"),
         (["--output-len", "1"], "at least 2"),
         (["--logs", "."], ". exists"),

@@ -1,4 +1,4 @@
-"""Stands in for `vllm serve`, which needs a GPU. With the switch on it answers twice as fast."""
+"""Stands in for an engine's server, which needs a GPU. With the switch on it answers twice as fast."""
 
 import json
 import os
@@ -23,9 +23,11 @@ class _Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self._reply(200 if self.path == "/v1/completions" else 404)
         for _ in range(tokens := request.get("max_tokens", 0)):
-            time.sleep(0.01 if os.environ["MXFP4MM_VLLM"] == "1" else 0.02)
+            time.sleep(0.01 if os.environ[sys.argv[1]] == "1" else 0.02)
             self.wfile.write(b'data: {"choices": [{"text": " w1"}]}\n\n')
-        usage = json.dumps({"choices": [], "usage": {"completion_tokens": tokens}})
+        usage = json.dumps(
+            {"choices": [] if "stream_options" in request else [{"text": ""}], "usage": {"completion_tokens": tokens}}
+        )
         self.wfile.write(f"data: {usage}\n\ndata: [DONE]\n\n".encode())
 
 
