@@ -45,9 +45,13 @@ def _work():
     many_tiles = Problem(800, 320, 1600, 320, BF16, 16)  # more than a wave
     for config in (HopperPersistent(16, 2), HopperStaged(16, 128, 1, 3, 3, last_wave=True)):
         config.plan(many_tiles).run(torch.randn(800, 1600, dtype=BF16).cuda(), *weight)
-    for gate, bits in (("silu", 16), ("gpt_oss", 8)):
+    nvfp4 = mxfp4mm.pack(*mxfp4mm.quantize(weights, weight_format="nvfp4"))
+    for config, dtype, _ in RAGGED[2:5] + RAGGED[7:]:
+        plan = config.plan(Problem(19, 320, 1600, 320, dtype, 16, None, "nvfp4"))
+        plan.run(torch.randn(19, 1600, dtype=dtype).cuda(), *(tensor.cuda() for tensor in nvfp4))
+    for gate, bits, kind in (("silu", 16, "mxfp4"), ("gpt_oss", 8, "mxfp4"), ("silu", 16, "nvfp4")):
         dense = torch.randn(5, 144, 320), torch.randn(5, 320, 72), torch.randn(5, 144)
-        experts = mxfp4mm.Experts.from_dense(*dense, gate=gate, activation_bits=bits).cuda()
+        experts = mxfp4mm.Experts.from_dense(*dense, gate=gate, activation_bits=bits, weight_format=kind).cuda()
         for tokens in (1, 9, 60, 1100):  # unsorted, direct, short, and tall with the long sort
             routing = torch.randn(tokens, 320, dtype=BF16), torch.randint(-1, 6, (tokens, 2)), torch.rand(tokens, 2)
             experts(*(tensor.cuda() for tensor in routing))

@@ -81,6 +81,16 @@ def plain_factor(byte: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @gluon_jit
+def plain_factors(first: tl.tensor, second: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """One pair, with the `plain_factor` of each of two bytes."""
+    if dtype == gl.float16:
+        factors = plain_factor(first, dtype) & 0xFFFF | plain_factor(second, dtype) & -65536
+    else:
+        factors = (second * 65536 + first) * 128 + 0x3F003F00
+    return factors
+
+
+@gluon_jit
 def nvfp4_factors(scales: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """As `plain_factor`, for the e4m3 in bytes 0 and 2. At a type's foot, subnormals and zero read right too."""
     if dtype == gl.float16:
@@ -187,18 +197,19 @@ _ROW_MAXIMUM = tl.constexpr("""{
     shfl.sync.bfly.b32 other, $0, 2, 31, -1;
     max.s32 $0, $0, other;
 }""")
-# The word $2 as eight bytes. Its magnitudes pick from the table $3, $4, and its signs are gathered beside them.
+# The word $2 as eight bytes. A sign bit makes prmt give zero, so the table $3, $4 answers only positive codes, and the
+# word's complement picks the others from $5, $6. Only five of these nine need the ALU, which bounds short tiles.
 _LOOK_UP = tl.constexpr("""{
-    .reg .b32 picks, moved, signs;
-    and.b32 picks, $2, 0x77777777;
-    shl.b32 moved, $2, 4;
-    prmt.b32 $0, $3, $4, picks;
-    prmt.b32 signs, moved, $2, 0x5140;
-    lop3.b32 $0, $0, signs, 0x80808080, 0xF8;
-    shr.u32 picks, picks, 16;
-    prmt.b32 $1, $3, $4, picks;
-    prmt.b32 signs, moved, $2, 0x7362;
-    lop3.b32 $1, $1, signs, 0x80808080, 0xF8;
+    .reg .b32 picks, others, positive, negative;
+    prmt.b32 positive, $3, $4, $2;
+    mad.lo.s32 others, $2, $7, -1;
+    prmt.b32 negative, $5, $6, others;
+    mad.lo.s32 $0, negative, 2, positive;
+    shr.u32 picks, $2, 16;
+    prmt.b32 positive, $3, $4, picks;
+    mad.lo.s32 others, picks, $7, -1;
+    prmt.b32 negative, $5, $6, others;
+    mad.lo.s32 $1, negative, 2, positive;
 }""")
 
 
@@ -209,14 +220,17 @@ def row_maximum(value: tl.tensor) -> tl.tensor:
 
 
 @gluon_jit
-def e4m3_table(shift: tl.tensor, CHECKED: tl.constexpr) -> tl.tuple:
-    """The eight magnitudes in two words, and whether there is such a shift. If not, a CHECKED table has zeros."""
+def e4m3_table(shift: tl.tensor) -> tl.tuple:
+    """The eight magnitudes in two words; then the bytes of the negative values, halved, from the largest down."""
     first, last = 0x14100800 + shift * 0x08080800, 0x24201C18 + shift * 0x08080808
-    fits = shift.to(gl.uint32) < E4M3_SHIFTS
-    return (gl.where(fits, first, 0), gl.where(fits, last, 0)) if CHECKED else (first, last), fits
+    return first, last, 0x4C4E5052 + shift * 0x04040404, 0x4044484A + shift * 0x00040404
 
 
 @gluon_jit
-def look_up(words: tl.tensor, table: tl.tuple) -> tl.tuple:
-    """Each word's values, as the two words h."""
-    return gl.inline_asm_elementwise(_LOOK_UP, "=&r,=&r,r,r,r", [words, table[0], table[1]], (gl.int32,) * 2, True, 1)
+def look_up(words: tl.tensor, table: tl.tuple, count: tl.tensor) -> tl.tuple:
+    """Each word's values, as the two words h. ptxas would move a multiply by a constant -1 to the ALU.
+
+    So that comes from any `count` whose sign the compilers cannot know.
+    """
+    operands = words, table[0], table[1], table[2], table[3], ~count >> 31
+    return gl.inline_asm_elementwise(_LOOK_UP, "=&r,=&r,r,r,r,r,r,r", operands, (gl.int32,) * 2, True, 1)

@@ -27,6 +27,7 @@ from .layout import (
     USED_THREADS,
     WARPGROUPS,
     Item,
+    Ring,
     Sizes,
     advance,
     await_item,
@@ -39,7 +40,7 @@ from .layout import (
     shared_bytes,
 )
 from .load import load_items
-from .mainloop import Step, Window, e4m3_step, own_codes, unit_of, wide_step
+from .mainloop import Step, Window, e4m3_step, own_codes, own_short_rows, unit_of, wide_step
 from .schedule import schedule_items
 from .write import write_results
 
@@ -91,6 +92,38 @@ def _join_stream(M: tl.constexpr) -> None:
 
 
 @gluon_jit
+def _multiply_round(
+    acc: tl.tuple,
+    ring: Ring,
+    item: Item,
+    slab: tl.tensor,
+    own: tl.tuple,
+    shared: tl.tensor,
+    sizes: Sizes,
+    M: tl.constexpr,
+) -> tl.tuple:
+    """`own` is what this lane reads."""
+    scales_at, codes_at, own_steps, short_rows, warpgroup = own
+    windows = (Window(gl.to_tensor(0), gl.to_tensor(0)),) * 2
+    for number in range((sizes.k + 127) >> 7):
+        stage = ring.at
+        await_phase(stage + LOADED_AT, ring.parity)
+        if 64 * slab < sizes.n:
+            if len(acc) > 4:
+                hopper.fence_async_shared()  # The MMAs read what plain copies wrote.
+            scales = _read_scales(stage, number, scales_at, M)
+            has_group = number < own_steps
+            step = Step(number, stage, stage + codes_at, short_rows, has_group, scales, item.rows, warpgroup)
+            if M.e4m3:
+                acc, windows = e4m3_step(acc, windows, step, M)
+            else:
+                acc = wide_step(acc, step, sizes, M)
+        signal(ring.used, USED_THREADS)
+        ring = advance(ring, shared, sizes)
+    return acc, windows, ring
+
+
+@gluon_jit
 def _multiply_items(
     out: tl.tensor,
     scales: tl.tensor,
@@ -103,6 +136,7 @@ def _multiply_items(
 ) -> None:
     warpgroup, own_row = warp >> 2, (thread_number() & 127) >> 2
     codes_at, own_steps = warpgroup * SLAB_BYTES + own_codes(M), (sizes.k + 127 - 32 * (thread_number() & 3)) >> 7
+    short_rows = own_short_rows()
     ring, turn, acc = first_stage(shared), 0, zero_accumulators(M.tallest)
     for stage in range(sizes.stages):
         signal(USED + stage, USED_THREADS)
@@ -118,20 +152,12 @@ def _multiply_items(
                     biases += (load_expert_bias(bias, item.expert, row, row < sizes.width, sizes.width),)
                 if M.format == "nvfp4":
                     row_scales += (_row_scale(scales, item, row, sizes),)
-            windows = (Window(gl.to_tensor(0), gl.to_tensor(0)),) * 2
-            for number in range((sizes.k + 127) >> 7):
-                stage = ring.at
-                await_phase(stage + LOADED_AT, ring.parity)
-                if 64 * slab < sizes.n:
-                    hopper.fence_async_shared()  # The MMAs read what plain copies wrote.
-                    own = _read_scales(stage, number, scales_at, M)
-                    step = Step(number, stage, stage + codes_at, number < own_steps, own, item.rows, warpgroup)
-                    if M.e4m3:
-                        acc, windows = e4m3_step(acc, windows, step, sizes, M)
-                    else:
-                        acc = wide_step(acc, step, sizes, M)
-                signal(ring.used, USED_THREADS)
-                ring = advance(ring, shared, sizes)
+            own = scales_at, codes_at, own_steps, short_rows, warpgroup
+            if not M.e4m3 and M.tallest <= 64 and item.rows <= 8:
+                short, windows, ring = _multiply_round(zero_accumulators(8), ring, item, slab, own, shared, sizes, M)
+                acc = short + acc[4:]
+            else:
+                acc, windows, ring = _multiply_round(acc, ring, item, slab, own, shared, sizes, M)
             if slab < sizes.slabs:
                 if M.e4m3:
                     units = unit_of(windows[0]), unit_of(windows[1])  # type: tuple

@@ -1,5 +1,7 @@
 """A multiplying warp's step, in 16 bits or in 8. It waits for its MMAs: the other warpgroups' fill the gap.
 
+A *short* tile, of up to eight rows, has only four accumulators. With 16 bits each warp then multiplies by itself.
+
 Warp w of a warpgroup holds top and low rows 8 w to 8 w + 7 of the slab. Lane 4 r + c reads the scales of group c,
 or in NVFP4 those of half c / 2 of groups c % 2 and c % 2 + 2.
 """
@@ -19,6 +21,7 @@ from ..common.decoder import (
     look_up,
     nvfp4_factors,
     plain_factor,
+    plain_factors,
     row_maximum,
     scaled_pairs,
     times_any_scale,
@@ -36,6 +39,7 @@ class Step(NamedTuple):
     number: tl.tensor
     stage: tl.tensor  # its address
     codes: tl.tensor  # the address that this lane reads from
+    short_rows: tl.tensor  # where in a short tile's A this lane reads
     has_group: tl.tensor  # whether K reaches this lane's group
     scales: tl.tuple  # the bytes of this lane's top and low row, for each group that it reads
     rows: tl.tensor
@@ -61,6 +65,17 @@ def own_codes(M: tl.constexpr) -> tl.tensor:
     return own
 
 
+@gluon_jit
+def own_short_rows() -> tl.tensor:
+    lane = thread_number() & 31
+    return (lane & 7) * 128 + (lane >> 3 ^ lane & 7) * 16
+
+
+@gluon_jit
+def _read_matrices(at: tl.tensor) -> tl.tuple:
+    return gl.inline_asm_elementwise(_READ_MATRICES, "=r,=r,=r,=r,r", [at], (gl.int32,) * 4, False, 1)
+
+
 @compile_time
 def _batch_text(acc: int, kind: str) -> str:
     """After the accumulators come sixteen words of weights, A's address over 16, the case, and whether to add."""
@@ -83,6 +98,25 @@ def _start_batch(
     return update(_batch_text(len(acc), KIND), acc, weights + (a >> 4, (step.rows - 1) >> 3, gl.cast(keep, gl.int32)))
 
 
+@compile_time
+def _short_text(kind: str) -> str:
+    """After the accumulators come four words of weights, and two of A."""
+    operands = "{$0, $1, $2, $3}, {$8, $9, $10, $11}, {$12, $13}, {$4, $5, $6, $7}"
+    return f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {operands};"
+
+
+@gluon_jit
+def _add_short(acc: tl.tuple, weights: tl.tuple, a: tl.tensor, step: Step, KIND: tl.constexpr) -> tl.tuple:
+    """As `_start_batch`, with fewer instructions and no waiting. From sixteen rows on, reading A would cost more."""
+    for group in gl.static_range(2):
+        rows = _read_matrices(a + (step.short_rows ^ 64 * group))
+        for u in gl.static_range(2):
+            acc = update(
+                _short_text(KIND), acc, weights[8 * group + 4 * u : 8 * group + 4 * u + 4] + rows[2 * u : 2 * u + 2]
+            )
+    return acc
+
+
 @gluon_jit
 def _from_group(value: tl.tensor, group: tl.tensor) -> tl.tensor:
     return ptx("shfl.sync.idx.b32 $0, $1, $2, 0x1C1F, -1;", (value, gl.to_tensor(group)))
@@ -100,8 +134,7 @@ def _start_half(
 ) -> tl.tuple:
     """Two groups. If a scale `is_large`, the `factors` of this lane's group leave out the scales, which then follow."""
     dtype: tl.constexpr = gl.float16 if M.fp16 else gl.bfloat16
-    at = step.codes + first_group * GROUP_BYTES
-    words = gl.inline_asm_elementwise(_READ_MATRICES, "=r,=r,=r,=r,r", [at], (gl.int32,) * 4, False, 1)
+    words = _read_matrices(step.codes + first_group * GROUP_BYTES)
     weights = ()  # type: tuple
     for group in gl.static_range(2):
         both = _from_group(factors, first_group + group) if M.format == "mxfp4" else _from_neighbour(factors, group)
@@ -116,32 +149,53 @@ def _start_half(
             for i in gl.static_range(8):
                 scaled += (times_any_scale(weights[8 * group + i], scales[i % 2], dtype),)
         weights = scaled
-    a, keep = step.stage + ROWS_AT + 512 * first_group, step.number + first_group > 0
-    return _start_batch(acc, weights, a, step, keep, "f16" if M.fp16 else "bf16")
+    KIND: tl.constexpr = "f16" if M.fp16 else "bf16"
+    a = step.stage + ROWS_AT + 512 * first_group
+    if len(acc) == 4:
+        acc = _add_short(acc, weights, a, step, KIND)
+    else:
+        acc = _start_batch(acc, weights, a, step, step.number + first_group > 0, KIND)
+    return acc
+
+
+@gluon_jit
+def _add_halves(
+    acc: tl.tuple, step: Step, factors: tl.tuple, is_large: tl.tensor, is_whole: tl.tensor, M: tl.constexpr
+) -> tl.tuple:
+    acc = _start_half(acc, step, factors[0], is_large, 0, M)
+    if len(acc) == 4:
+        if is_whole:
+            acc = _start_half(acc, step, factors[1], is_large, 2, M)
+    elif M.registers < 128:  # The second half's weights then take the registers of the first's.
+        acc = finish_mmas(acc)
+        if is_whole:
+            acc = finish_mmas(_start_half(acc, step, factors[1], is_large, 2, M))
+    else:
+        if is_whole:
+            acc = _start_half(acc, step, factors[1], is_large, 2, M)
+        acc = finish_mmas(acc)
+    return acc
 
 
 @gluon_jit
 def wide_step(acc: tl.tuple, step: Step, sizes: Sizes, M: tl.constexpr) -> tl.tuple:
     """Lane 4 r + c decodes word c of each group of its two rows."""
     dtype: tl.constexpr = gl.float16 if M.fp16 else gl.bfloat16
-    top, low = step.scales[0], step.scales[1]
+    top, low, is_whole = step.scales[0], step.scales[1], step.number < sizes.k >> 7
     if M.format == "nvfp4":
         first, is_large = nvfp4_factors(top + (low << 16), dtype), False
         second = nvfp4_factors(step.scales[2] + (step.scales[3] << 16), dtype)
     else:
         is_large = ptx(WARP_ANY, ((gl.maximum(top, low) > LARGEST_PLAIN_SCALE).to(gl.int32),)) != 0
-        first = plain_factor(top, dtype) & 0xFFFF | plain_factor(low, dtype) & -65536
-        first = gl.where(is_large, plain_factor(127, dtype), first)
+        first = plain_factors(top, low, dtype)
         second = first
-    acc, is_whole = _start_half(acc, step, first, is_large, 0, M), step.number < sizes.k >> 7
-    if M.registers < 128:  # The second half's weights then take the registers of the first's.
-        acc = finish_mmas(acc)
-        if is_whole:
-            acc = finish_mmas(_start_half(acc, step, second, is_large, 2, M))
+    if len(acc) == 4 and is_whole and not is_large:  # One block lets ptxas hide the MMAs' latency.
+        acc = _add_halves(acc, step, (first, second), False, True, M)
     else:
-        if is_whole:
-            acc = _start_half(acc, step, second, is_large, 2, M)
-        acc = finish_mmas(acc)
+        if M.format == "mxfp4":
+            first = gl.where(is_large, plain_factor(127, dtype), first)
+            second = first
+        acc = _add_halves(acc, step, (first, second), is_large, is_whole, M)
     return acc
 
 
@@ -174,27 +228,39 @@ def _moved(window: Window, left: tl.tensor) -> tl.tuple:
 
 
 @gluon_jit
-def e4m3_step(acc: tl.tuple, windows: tl.tuple, step: Step, sizes: Sizes, M: tl.constexpr) -> tl.tuple:
-    """Lane 4 r + c decodes group c of its two rows.
+def _start_e4m3(acc: tl.tuple, tables: tl.tuple, step: Step, keep: tl.tensor, M: tl.constexpr) -> tl.tuple:
+    top_words = read_four_words(step.codes)
+    low_words = read_four_words(step.codes ^ 16 if M.interleaved else step.codes + LOW_AT)
+    weights = ()  # type: tuple
+    for word in gl.static_range(4):
+        tops, lows = (
+            look_up(top_words[word], tables[0], step.warpgroup),
+            look_up(low_words[word], tables[1], step.warpgroup),
+        )
+        weights += (tops[0], lows[0], tops[1], lows[1])
+    return _start_batch(acc, weights, step.stage + ROWS_AT, step, keep, "e4m3")
 
-    Groups outside their row's window count as zeros. If any were, the windows move, and the step runs again for those.
-    """
+
+@gluon_jit
+def _table_or_zeros(left: tl.tensor, window: Window) -> tl.tuple:
+    """The table for a byte that is `left`, and what is left after it."""
+    shift, table = left - window.lowest, ()  # type: tl.tensor, tuple
+    fits, words = shift.to(gl.uint32) < E4M3_SHIFTS, e4m3_table(shift)
+    for i in gl.static_range(4):
+        table += (gl.where(fits, words[i], 0),)
+    return table, gl.where(fits, -1, left)
+
+
+@gluon_jit
+def _step_by_windows(acc: tl.tuple, windows: tl.tuple, step: Step, M: tl.constexpr) -> tl.tuple:
+    """Groups outside their row's window count as zeros. The windows then move, and the step runs again for those."""
     top_left, low_left = gl.where(step.has_group, step.scales[0], -1), gl.where(step.has_group, step.scales[1], -1)
     top, low = windows
-    if step.number == 0:
-        top, low = _first_window(top_left), _first_window(low_left)
     keep, again = step.number > 0, gl.to_tensor(True)
-    low_codes = step.codes ^ 16 if M.interleaved else step.codes + LOW_AT
     while again:
-        top_words, low_words = read_four_words(step.codes), read_four_words(low_codes)
-        top_table, top_fits = e4m3_table(top_left - top.lowest, True)
-        low_table, low_fits = e4m3_table(low_left - low.lowest, True)
-        weights = ()  # type: tuple
-        for word in gl.static_range(4):
-            tops, lows = look_up(top_words[word], top_table), look_up(low_words[word], low_table)
-            weights += (tops[0], lows[0], tops[1], lows[1])
-        acc = _start_batch(acc, weights, step.stage + ROWS_AT, step, keep, "e4m3")
-        top_left, low_left = gl.where(top_fits, -1, top_left), gl.where(low_fits, -1, low_left)
+        top_table, top_left = _table_or_zeros(top_left, top)
+        low_table, low_left = _table_or_zeros(low_left, low)
+        acc = _start_e4m3(acc, (top_table, low_table), step, keep, M)
         keep, again = gl.to_tensor(True), any_of(OWN + step.warpgroup, 128, (top_left & low_left) >= 0)
         acc = finish_mmas(acc)
         if again:
@@ -205,3 +271,18 @@ def e4m3_step(acc: tl.tuple, windows: tl.tuple, step: Step, sizes: Sizes, M: tl.
                 converted += (acc[i] * (low_factor if i & 2 else top_factor),)
             acc, again = converted, any_of(OWN + step.warpgroup, 128, (top_left & low_left) >= 0)
     return acc, (top, low)
+
+
+@gluon_jit
+def e4m3_step(acc: tl.tuple, windows: tl.tuple, step: Step, M: tl.constexpr) -> tl.tuple:
+    """Lane 4 r + c decodes group c of its two rows. Past K, the rows of A hold zeros."""
+    if step.number == 0:
+        top, low = gl.where(step.has_group, step.scales[0], -1), gl.where(step.has_group, step.scales[1], -1)
+        windows = _first_window(top), _first_window(low)
+    top_shift = gl.where(step.has_group, step.scales[0] - windows[0].lowest, 0)
+    low_shift = gl.where(step.has_group, step.scales[1] - windows[1].lowest, 0)
+    if any_of(OWN + step.warpgroup, 128, gl.maximum(top_shift.to(gl.uint32), low_shift.to(gl.uint32)) >= E4M3_SHIFTS):
+        acc, windows = _step_by_windows(acc, windows, step, M)
+    else:
+        acc = finish_mmas(_start_e4m3(acc, (e4m3_table(top_shift), e4m3_table(low_shift)), step, step.number > 0, M))
+    return acc, windows

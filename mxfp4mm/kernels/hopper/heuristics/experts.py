@@ -9,12 +9,12 @@ from ..common.launch import sm_count
 from ..direct.experts import BLOCK_N, HopperDirectExperts
 from ..grouped import BUDGETS, HopperGrouped
 
+# The kinds of plan, with the most rows of a tile.
+KINDS = {"direct": 1, "direct_sorted": 8, "grouped_48": 48, "grouped_128": 128, "grouped_192": 192}
 _SM_WARPS = 16  # of the direct kernel, which its registers allow
 _SORT_BYTES = 8e6  # of weights, which take as long to read as a few choices take to sort
-_DIRECT_BYTES = (
-    830e6  # Below these, the 8-bit grouped kernel's last items leave the card idle for too much of its time.
-)
-_SHARED_DIRECT_BYTES = 600e6  # With 16 bits, from three choices an expert, where uneven routing has some read twice.
+_DIRECT_BYTES = 830e6  # Below these, the grouped kernel's last items leave the card idle for too much of its time.
+_SHARED_DIRECT_BYTES = 600e6  # from three choices an expert, where uneven routing has some read twice
 # Rows of B that the card's CTAs hold at once. The down multiply can start on as many weights before those are done.
 _DIRECT_ROWS, _GROUPED_ROWS = 32768, 50688
 _HANDOVER_TOKENS = 2048  # Longer batches gain under 1%, and would keep their copy of the tokens for it.
@@ -40,19 +40,29 @@ def _direct(mixture: Mixture, projection: Projection, is_sorted: bool, loops: bo
     return HopperDirectExperts(warps=warps, ctas=_SM_WARPS // warps, unrolled=unrolled, loops=loops)
 
 
-def choose_experts(mixture: Mixture) -> Config:
-    rows, projections = mixture.rows_per_expert, (mixture.up, mixture.down)
-    all_bytes = mixture.experts * sum(p.n * p.k for p in projections) * 17 / 32
-    chosen = -math.expm1(mixture.tokens * math.log1p(-min(mixture.top_k / mixture.all_experts, 0.999)))
-    direct_bytes = _DIRECT_BYTES if mixture.activation_bits == 8 else _SHARED_DIRECT_BYTES if rows > 3 else math.inf
-    if rows <= 4 and chosen * all_bytes <= direct_bytes:
-        are_read_twice = mixture.tokens > 1 and (rows - chosen) * all_bytes > _SORT_BYTES
-        is_sorted = are_read_twice or mixture.capacity > 0
+def experts_config(mixture: Mixture, kind: str) -> Config:
+    projections = mixture.up, mixture.down
+    if kind in ("direct", "direct_sorted"):
+        is_sorted = kind == "direct_sorted"
         loops = is_sorted and (mixture.capacity > 0 or mixture.experts < mixture.all_experts)
         up, down = (_direct(mixture, p, is_sorted, loops) for p in projections)
-        return Config(8 if is_sorted else 1, up, down, pdl=True, handed=cdiv(_DIRECT_ROWS, mixture.inner))
-    ctas = 2 if rows <= 32 else 1
+        return Config(KINDS[kind], up, down, pdl=True, handed=cdiv(_DIRECT_ROWS, mixture.inner))
+    ctas = 2 if KINDS[kind] <= BUDGETS[2].tallest else 1
     grouped_up, grouped_down = (HopperGrouped(rounds=cdiv(1024, p.k), ctas=ctas) for p in projections)
     handed = cdiv(_GROUPED_ROWS, mixture.inner) if mixture.tokens <= _HANDOVER_TOKENS else 0
-    block_m = 128 if 32 < rows <= 64 else BUDGETS[ctas].tallest
-    return Config(block_m, grouped_up, grouped_down, pdl=True, handed=handed)
+    return Config(KINDS[kind], grouped_up, grouped_down, pdl=True, handed=handed)
+
+
+def choose_kind(mixture: Mixture) -> str:
+    rows = mixture.rows_per_expert
+    all_bytes = mixture.experts * sum(p.n * p.k for p in (mixture.up, mixture.down)) * 17 / 32
+    chosen = -math.expm1(mixture.tokens * math.log1p(-min(mixture.top_k / mixture.all_experts, 0.999)))
+    direct_bytes = _SHARED_DIRECT_BYTES if rows > 3 else _DIRECT_BYTES
+    if rows <= 4 and chosen * all_bytes <= direct_bytes:
+        are_read_twice = mixture.tokens > 1 and (rows - chosen) * all_bytes > _SORT_BYTES
+        return "direct_sorted" if are_read_twice or mixture.capacity else "direct"
+    return "grouped_48" if rows <= 32 else "grouped_128" if rows <= 64 else "grouped_192"
+
+
+def choose_experts(mixture: Mixture) -> Config:
+    return experts_config(mixture, choose_kind(mixture))
