@@ -1,5 +1,6 @@
 """How any engine runs a layer of experts whose tensors it holds itself."""
 
+import functools
 from typing import NamedTuple
 
 from torch import Tensor
@@ -18,6 +19,7 @@ class ExpertLayer(NamedTuple):
     down: Weights
 
 
+@functools.lru_cache(maxsize=4096)
 def workspace_bytes(longest: Mixture, tokens: int) -> int:
     """What a batch of up to `tokens` needs."""
     pieces = 2 if longest.is_adapted else 1

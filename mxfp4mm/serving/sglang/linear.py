@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sglang.srt.layers import parameter
+from sglang.srt.layers import linear, parameter
 from sglang.srt.layers.quantization.base_config import LinearMethodBase
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod, get_bf16_gemm_backend
 from torch import Tensor
@@ -34,6 +34,6 @@ class Mxfp4mmDenseMethod(UnquantizedLinearMethod):
 
 def offer_dense(report: Report, name: str, layer: Any) -> None:
     """Unless the user or the model has chosen a kernel for its 16-bit weights."""
-    is_tuned = not get_bf16_gemm_backend().is_auto() or any(name.startswith("small_m_") for name in dir(layer))
-    if type(layer.quant_method) is UnquantizedLinearMethod and hasattr(layer, "weight") and not is_tuned:
+    is_plain = type(layer).__module__ == linear.__name__ and type(layer.quant_method) is UnquantizedLinearMethod
+    if is_plain and hasattr(layer, "weight") and get_bf16_gemm_backend().is_auto():
         take_dense(report, name, layer, Mxfp4mmDenseMethod())
