@@ -29,7 +29,9 @@ def _compressed(*groups: dict) -> dict:
 
 
 def _gpt_oss(layers: int, experts: int) -> tuple[Any, dict]:
-    return transformers.GptOssConfig(num_hidden_layers=layers, num_local_experts=experts), {"quant_method": "mxfp4"}
+    return transformers.GptOssConfig(num_hidden_layers=layers, num_local_experts=experts, swiglu_limit=7.0), {
+        "quant_method": "mxfp4"
+    }
 
 
 def _qwen3(quantization: dict) -> tuple[Any, dict]:

@@ -13,9 +13,10 @@ from unittest import mock
 
 import contest
 import torch
+from layers import Layer
 from tabulate import tabulate
 from torch import Tensor
-from vllm_layers import Layer, build
+from vllm_layers import build
 
 from mxfp4mm.bench import machine, timing
 
@@ -27,7 +28,7 @@ PEERS = {"mxfp4mm-16": "humming", "mxfp4mm-8": "humming-8"}
 CAPACITY = 1536
 
 
-def _entry(shape: Layer, means: Sequence[int], backend: str, device: str = "cuda") -> Iterator[Any]:
+def _entry(shape: Layer, means: Sequence[int], backend: str) -> Iterator[Any]:
     from vllm.model_executor.layers.fused_moe import FusedMoEConfig, modular_kernel
     from vllm.model_executor.layers.fused_moe.prepare_finalize.batched import BatchedPrepareAndFinalize
 
@@ -45,15 +46,15 @@ def _entry(shape: Layer, means: Sequence[int], backend: str, device: str = "cuda
             "vllm.model_executor.layers.fused_moe.oracle.base.maybe_make_prepare_finalize", return_value=exchange
         ),
     ):
-        layer, context = build(shape, backend, CAPACITY, device)
+        layer, context = build(shape, backend, CAPACITY)
     experts, width = layer.routed_experts, layer.moe_config.hidden_dim
     torch.manual_seed(0)
-    exchange.rows = torch.randn((shape.experts, CAPACITY, width), dtype=torch.bfloat16, device=device)
+    exchange.rows = torch.randn((shape.experts, CAPACITY, width), dtype=torch.bfloat16, device="cuda")
 
     def calls(mean: int) -> list[Any]:
         """Counts vary about their mean, as those of independent choices do."""
         tokens = max(round(mean * shape.experts / shape.chosen), 1)
-        ids = torch.zeros((tokens, shape.chosen), dtype=torch.int32, device=device)
+        ids = torch.zeros((tokens, shape.chosen), dtype=torch.int32, device="cuda")
         arguments = experts, exchange.rows[0, :tokens], ids.float(), ids, None, None
 
         def call(counts: Tensor) -> None:
@@ -62,7 +63,7 @@ def _entry(shape: Layer, means: Sequence[int], backend: str, device: str = "cuda
                 experts.quant_method.apply(*arguments)
 
         draws = torch.randint(shape.experts, (4, mean * shape.experts), generator=torch.Generator().manual_seed(mean))
-        return [functools.partial(call, draw.bincount(minlength=shape.experts).int().to(device)) for draw in draws]
+        return [functools.partial(call, draw.bincount(minlength=shape.experts).int().cuda()) for draw in draws]
 
     for mean in (*sorted(means, reverse=True), 64):
         calls(mean)[0]()

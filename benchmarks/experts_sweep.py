@@ -1,0 +1,73 @@
+"""Each kind of Hopper's plans for experts, timed: the CSV of `tuning/` that the chooser's limits are set from."""
+
+import argparse
+import csv
+import functools
+import itertools
+import sys
+
+import contest
+import torch
+from layers import LAYERS, NVFP4_LAYERS, Layer, inputs, named_layer
+from random_models import random_mxfp4
+
+import mxfp4mm
+from mxfp4mm.bench import machine, timing
+from mxfp4mm.experts import pack_experts
+from mxfp4mm.kernels.common.compiling import compile_together
+from mxfp4mm.kernels.hopper.heuristics.experts import KINDS, experts_config
+from mxfp4mm.kernels.moe.plan import build
+from mxfp4mm.kernels.moe.problem import Batch, Mixture, Weights
+from mxfp4mm.kernels.moe.scratch import Scratch
+
+ROWS = (0.125, 0.25, 0.5, 1, 2, 4, 8, 16, 24, 32, 48, 64, 128)  # of an expert, in the mean
+
+
+def _mixture(shape: Layer, rows: float, bits: int) -> Mixture:
+    tokens, sizes = max(round(rows * shape.experts / shape.chosen), 1), (shape.experts, shape.experts, *shape[2:4])
+    is_interleaved = shape.activation == "swigluoai"
+    return Mixture(tokens, shape.chosen, *sizes, mxfp4mm.Gate(), is_interleaved, bits, is_gated=shape.parts == 2)
+
+
+def _plans(mixture: Mixture) -> dict[str, functools.partial]:
+    """Those that could be the fastest."""
+    rows = mixture.rows_per_expert
+    kinds = (kind for kind, tallest in KINDS.items() if tallest / 128 <= rows <= tallest * 2)
+    return {kind: functools.partial(build, mixture, experts_config(mixture, kind)) for kind in kinds}
+
+
+def _times(shape: Layer, mixture: Mixture, weights: list[Weights], skewed: bool) -> dict[str, float]:
+    best = [(x, logits.float().topk(shape.chosen)) for x, logits in inputs(shape, mixture.tokens, skewed)[:4]]
+    batches, out = [Batch(x, top.indices, top.values.softmax(1)) for x, top in best], torch.empty_like(best[0][0])
+    runs = {kind: plan() for kind, plan in _plans(mixture).items()}
+    rounds = {
+        kind: [functools.partial(run, batch, *weights, out, Scratch(out.device)) for batch in batches]
+        for kind, run in runs.items()
+    }
+    return timing.graph_microseconds(rounds, 3)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("layers", nargs="*", type=named_layer, help="E,K,H,I[,ACTIVATION]; default: eight models'")
+    shapes = [shape for _, shape in parser.parse_args().layers or (LAYERS | NVFP4_LAYERS).items()]
+    contest.require_gpu()
+    mixtures = {shape: [_mixture(shape, rows, bits) for bits in (16, 8) for rows in ROWS] for shape in shapes}
+    compile_together(plan for mixture in itertools.chain(*mixtures.values()) for plan in _plans(mixture).values())
+    print(
+        *(f"# {name}: {value}" for name, value in (machine.describe() | {"mxfp4mm": mxfp4mm.__version__}).items()),
+        sep="\n",
+    )
+    columns = ["tokens", "top_k", "experts", "hidden", "inner", "activation_bits", "is_gated"]
+    writer = csv.DictWriter(sys.stdout, [*columns, "skewed", *KINDS], lineterminator="\n")
+    writer.writeheader()
+    for shape, of_shape in mixtures.items():
+        sizes = (shape.parts * shape.inner, shape.hidden), (shape.hidden, shape.inner)
+        weights = [Weights(*pack_experts(*random_mxfp4(shape.experts, *size, device="cuda")), None) for size in sizes]
+        for mixture, skewed in itertools.product(of_shape, (0, 1)):
+            times = {kind: f"{time:.1f}" for kind, time in _times(shape, mixture, weights, bool(skewed)).items()}
+            writer.writerow({name: int(getattr(mixture, name)) for name in columns} | {"skewed": skewed} | times)
+
+
+if __name__ == "__main__":
+    main()
