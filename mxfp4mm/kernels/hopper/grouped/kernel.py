@@ -155,7 +155,7 @@ def _multiply_items(
             own = scales_at, codes_at, own_steps, short_rows, warpgroup
             if not M.e4m3 and M.tallest <= 64 and item.rows <= 8:
                 short, windows, ring = _multiply_round(zero_accumulators(8), ring, item, slab, own, shared, sizes, M)
-                acc = short + acc[4:]
+                acc = short + zero_accumulators(M.tallest - 8)
             else:
                 acc, windows, ring = _multiply_round(acc, ring, item, slab, own, shared, sizes, M)
             if slab < sizes.slabs:
