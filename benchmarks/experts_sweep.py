@@ -9,7 +9,7 @@ import sys
 import contest
 import torch
 from layers import LAYERS, NVFP4_LAYERS, Layer, inputs, named_layer
-from random_models import random_mxfp4
+from random_models import random_mxfp4, random_nvfp4
 
 import mxfp4mm
 from mxfp4mm.bench import machine, timing
@@ -26,7 +26,15 @@ ROWS = (0.125, 0.25, 0.5, 1, 2, 4, 8, 16, 24, 32, 48, 64, 128)  # of an expert, 
 def _mixture(shape: Layer, rows: float, bits: int) -> Mixture:
     tokens, sizes = max(round(rows * shape.experts / shape.chosen), 1), (shape.experts, shape.experts, *shape[2:4])
     is_interleaved = shape.activation == "swigluoai"
-    return Mixture(tokens, shape.chosen, *sizes, mxfp4mm.Gate(), is_interleaved, bits, is_gated=shape.parts == 2)
+    mixture = Mixture(tokens, shape.chosen, *sizes, mxfp4mm.Gate(), is_interleaved, bits, is_gated=shape.parts == 2)
+    return mixture._replace(format="nvfp4") if shape.is_nvfp4 else mixture
+
+
+def _weights(shape: Layer) -> list[Weights]:
+    sizes = (shape.parts * shape.inner, shape.hidden), (shape.hidden, shape.inner)
+    draw = random_nvfp4 if shape.is_nvfp4 else random_mxfp4
+    drawn = (draw(shape.experts, *size, device="cuda") for size in sizes)
+    return [Weights(*pack_experts(codes, scales, *(1 / x for x in rest)), None) for codes, scales, *rest in drawn]
 
 
 def _plans(mixture: Mixture) -> dict[str, functools.partial]:
@@ -37,7 +45,7 @@ def _plans(mixture: Mixture) -> dict[str, functools.partial]:
 
 
 def _times(shape: Layer, mixture: Mixture, weights: list[Weights], skewed: bool) -> dict[str, float]:
-    best = [(x, logits.float().topk(shape.chosen)) for x, logits in inputs(shape, mixture.tokens, skewed)[:4]]
+    best = [(x, logits.float().topk(shape.chosen)) for x, logits in inputs(shape, mixture.tokens, skewed)[:8]]
     batches, out = [Batch(x, top.indices, top.values.softmax(1)) for x, top in best], torch.empty_like(best[0][0])
     runs = {kind: plan() for kind, plan in _plans(mixture).items()}
     rounds = {
@@ -52,21 +60,24 @@ def main() -> None:
     parser.add_argument("layers", nargs="*", type=named_layer, help="E,K,H,I[,ACTIVATION]; default: eight models'")
     shapes = [shape for _, shape in parser.parse_args().layers or (LAYERS | NVFP4_LAYERS).items()]
     contest.require_gpu()
-    mixtures = {shape: [_mixture(shape, rows, bits) for bits in (16, 8) for rows in ROWS] for shape in shapes}
+    mixtures = {
+        shape: [_mixture(shape, rows, bits) for bits in ((16,) if shape.is_nvfp4 else (16, 8)) for rows in ROWS]
+        for shape in shapes
+    }
     compile_together(plan for mixture in itertools.chain(*mixtures.values()) for plan in _plans(mixture).values())
     print(
         *(f"# {name}: {value}" for name, value in (machine.describe() | {"mxfp4mm": mxfp4mm.__version__}).items()),
         sep="\n",
     )
     columns = ["tokens", "top_k", "experts", "hidden", "inner", "activation_bits", "is_gated"]
-    writer = csv.DictWriter(sys.stdout, [*columns, "skewed", *KINDS], lineterminator="\n")
+    writer = csv.DictWriter(sys.stdout, [*columns, "format", "skewed", *KINDS], lineterminator="\n")
     writer.writeheader()
     for shape, of_shape in mixtures.items():
-        sizes = (shape.parts * shape.inner, shape.hidden), (shape.hidden, shape.inner)
-        weights = [Weights(*pack_experts(*random_mxfp4(shape.experts, *size, device="cuda")), None) for size in sizes]
+        weights = _weights(shape)
         for mixture, skewed in itertools.product(of_shape, (0, 1)):
             times = {kind: f"{time:.1f}" for kind, time in _times(shape, mixture, weights, bool(skewed)).items()}
-            writer.writerow({name: int(getattr(mixture, name)) for name in columns} | {"skewed": skewed} | times)
+            sizes = {name: int(getattr(mixture, name)) for name in columns}
+            writer.writerow(sizes | {"format": mixture.format, "skewed": skewed} | times)
 
 
 if __name__ == "__main__":

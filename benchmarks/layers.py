@@ -34,10 +34,10 @@ LAYERS = {
     "Kimi-K3/8": Layer(896, 16, 3584, 384, "situ", scoring="sigmoid"),
 }
 NVFP4_LAYERS = {
-    "Qwen3-30B-A3B": Layer(128, 8, 2048, 768),
-    "Qwen3.5-397B/8": Layer(512, 10, 4096, 128),
-    "GLM-5/8": Layer(256, 8, 6144, 256, scoring="sigmoid"),
-    "Nemotron-3-Nano": Layer(128, 6, 2688, 1856, "relu2_no_mul", scoring="sigmoid"),
+    "Qwen3-30B-A3B": Layer(128, 8, 2048, 768, is_nvfp4=True),
+    "Qwen3.5-397B/8": Layer(512, 10, 4096, 128, is_nvfp4=True),
+    "GLM-5/8": Layer(256, 8, 6144, 256, scoring="sigmoid", is_nvfp4=True),
+    "Nemotron-3-Nano": Layer(128, 6, 2688, 1856, "relu2_no_mul", scoring="sigmoid", is_nvfp4=True),
 }
 
 

@@ -16,6 +16,7 @@ from mxfp4mm.bench import machine, timing
 
 QWEN3_14B = ("7168,5120", "5120,5120", "34816,5120", "5120,17408")
 _BYTES = 200e6  # Copies of a layer take turns, so that no cache holds it.
+_CALLS = 64  # in a graph of few tokens. With fewer, the host could not launch graphs as fast as they run.
 
 
 def _layer(n: int, k: int) -> Any:
@@ -39,7 +40,8 @@ def _entry(shapes: Sequence[tuple[int, int]], counts: Sequence[int], backend: st
             copies = [_layer(n, k) for _ in range(min(int(_BYTES / (n * k / 2)) + 1, 32))]
             for m in counts:
                 x = torch.randn((m, k), generator=torch.Generator().manual_seed(m)).bfloat16().cuda()
-                rounds[m, n, k] = [functools.partial(layer, x) for layer in copies]
+                turns = max(_CALLS // len(copies), 1) if m <= 512 else 1
+                rounds[m, n, k] = [functools.partial(layer, x) for layer in copies] * turns
                 outputs.append(copies[0](x)[0][-1].float().cpu())
         yield "ready"
         times = {key: timing.graph_microseconds({0: calls}, 5)[0] for key, calls in rounds.items()}

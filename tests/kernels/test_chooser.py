@@ -1,5 +1,6 @@
 """The choice of Hopper's tiles, and the commands that fit it."""
 
+import csv
 import json
 import statistics
 from pathlib import Path
@@ -7,12 +8,15 @@ from pathlib import Path
 import pytest
 import torch
 
+from mxfp4mm import Gate
 from mxfp4mm.bench import saved_timings
 from mxfp4mm.cli import fit
 from mxfp4mm.cli import main as cli
 from mxfp4mm.kernels import dispatch, hopper
 from mxfp4mm.kernels.common.problem import Problem
 from mxfp4mm.kernels.hopper.heuristics.estimate import COSTS, estimate
+from mxfp4mm.kernels.hopper.heuristics.experts import KINDS, choose_kind
+from mxfp4mm.kernels.moe.problem import Mixture
 
 from ..support.paths import needs_hopper
 
@@ -38,6 +42,17 @@ def test_the_costs_are_what_the_saved_timings_give(capsys):
 @pytest.mark.parametrize("file", ["h100-unseen.csv", "h200.csv"])
 def test_the_choice_is_good_on_timings_that_it_was_not_fitted_to(file):
     assert statistics.geometric_mean(fit.losses(saved_timings.read(TIMINGS / file)).values()) < 1.03
+
+
+def test_the_kind_of_plan_for_experts_is_near_the_fastest_that_was_timed():
+    losses = []
+    with (TIMINGS / "experts-h200.csv").open() as file:
+        for row in csv.DictReader(line for line in file if not line.startswith("#")):
+            sizes = {name: int(row[name]) for name in row.keys() - {"format", "skewed", *KINDS}}
+            mixture = Mixture(**sizes, all_experts=sizes["experts"], gate=Gate(), interleaved=False)
+            losses.append(float(row[choose_kind(mixture)]) / min(float(row[kind]) for kind in KINDS if row[kind]))
+    assert statistics.geometric_mean(losses) < 1.015
+    assert max(losses) < 1.3
 
 
 @pytest.mark.usefixtures("_on_an_h100")

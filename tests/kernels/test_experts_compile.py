@@ -35,6 +35,8 @@ def _name(mixture):
         _kimi(8, 4),
         _kimi(1024, 8),
         _kimi(8192),
+        _kimi(16)._replace(inner=128, down_bias_type=BF16),
+        _kimi(24)._replace(inner=256, format="nvfp4"),
         _gpt_oss(512)._replace(format="nvfp4"),
         _kimi(1)._replace(format="nvfp4", gate=Gate("relu2"), is_gated=False),
     ],

@@ -73,9 +73,9 @@ def _hopper(name, config, bits=(4, 8, 16)):
     return pytest.param(run, id=name, marks=[pytest.mark.gpu, needs_hopper])
 
 
-def _hopper_experts(name, block_m, multiply):
+def _hopper_experts(name, block_m, multiply, down=None):
     def run(function, *arguments):
-        config = Config(block_m, multiply, multiply, True, handed=3)
+        config = Config(block_m, multiply, down or multiply, True, handed=3)
         with dispatching(), mock.patch.object(hopper, "choose_experts", return_value=config):
             return on_gpu(function, *arguments)
 
@@ -92,6 +92,9 @@ EXPERTS = [
     *ANY_LAYER,
     _hopper_experts("hopper-unsorted", 1, HopperDirectExperts(warps=2, ctas=8)),
     _hopper_experts("hopper-sorted", 8, HopperDirectExperts(warps=1, ctas=16)),
+    _hopper_experts(
+        "hopper-wide", 8, HopperDirectExperts(warps=2, ctas=8), HopperDirectExperts(warps=2, ctas=8, block_n=64)
+    ),
     _hopper_experts("hopper-looping", 8, HopperDirectExperts(warps=2, ctas=8, loops=True)),
     _hopper_experts("hopper-short", 48, HopperGrouped(2, 2)),
     _hopper_experts("hopper-tall", 192, HopperGrouped(1, 1)),

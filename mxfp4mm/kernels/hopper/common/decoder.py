@@ -197,9 +197,22 @@ _ROW_MAXIMUM = tl.constexpr("""{
     shfl.sync.bfly.b32 other, $0, 2, 31, -1;
     max.s32 $0, $0, other;
 }""")
-# The word $2 as eight bytes. A sign bit makes prmt give zero, so the table $3, $4 answers only positive codes, and the
-# word's complement picks the others from $5, $6. Only five of these nine need the ALU, which bounds short tiles.
+# The word $2 as eight bytes. Its magnitudes pick from the table $3, $4, and its signs are gathered beside them.
 _LOOK_UP = tl.constexpr("""{
+    .reg .b32 picks, moved, signs;
+    and.b32 picks, $2, 0x77777777;
+    shl.b32 moved, $2, 4;
+    prmt.b32 $0, $3, $4, picks;
+    prmt.b32 signs, moved, $2, 0x5140;
+    lop3.b32 $0, $0, signs, 0x80808080, 0xF8;
+    shr.u32 picks, picks, 16;
+    prmt.b32 $1, $3, $4, picks;
+    prmt.b32 signs, moved, $2, 0x7362;
+    lop3.b32 $1, $1, signs, 0x80808080, 0xF8;
+}""")
+# The same. A sign bit makes prmt give zero, so the table $3, $4 answers only positive codes, and the word's complement
+# picks the others from $5, $6. Only five of these nine need the ALU.
+_LOOK_UP_BY_SIGN = tl.constexpr("""{
     .reg .b32 picks, others, positive, negative;
     prmt.b32 positive, $3, $4, $2;
     mad.lo.s32 others, $2, $7, -1;
@@ -227,10 +240,16 @@ def e4m3_table(shift: tl.tensor) -> tl.tuple:
 
 
 @gluon_jit
-def look_up(words: tl.tensor, table: tl.tuple, count: tl.tensor) -> tl.tuple:
-    """Each word's values, as the two words h. ptxas would move a multiply by a constant -1 to the ALU.
+def look_up(words: tl.tensor, table: tl.tuple) -> tl.tuple:
+    """Each word's values, as the two words h."""
+    return gl.inline_asm_elementwise(_LOOK_UP, "=&r,=&r,r,r,r", [words, table[0], table[1]], (gl.int32,) * 2, True, 1)
 
-    So that comes from any `count` whose sign the compilers cannot know.
+
+@gluon_jit
+def look_up_by_sign(words: tl.tensor, table: tl.tuple, count: tl.tensor) -> tl.tuple:
+    """As `look_up`, with more registers, for a kernel that the ALU bounds.
+
+    ptxas would move a multiply by a constant -1 to the ALU. So that comes from a `count` whose sign it cannot know.
     """
     operands = words, table[0], table[1], table[2], table[3], ~count >> 31
-    return gl.inline_asm_elementwise(_LOOK_UP, "=&r,=&r,r,r,r,r,r,r", operands, (gl.int32,) * 2, True, 1)
+    return gl.inline_asm_elementwise(_LOOK_UP_BY_SIGN, "=&r,=&r,r,r,r,r,r,r", operands, (gl.int32,) * 2, True, 1)

@@ -36,8 +36,8 @@ class _Sizes(Projection):
     registers: int
     unrolled: int  # the most steps that go without a loop
     loops: bool  # whether there may be more row tiles than the grid has
+    block_n: int
     block_m: int = 8
-    block_n: int = BLOCK_N
     ahead: int = 0
 
 
@@ -184,6 +184,7 @@ class HopperDirectExperts:
 
     warps: int  # that share K
     ctas: int  # that the registers must let share an SM
+    block_n: int = BLOCK_N
     unrolled: int = 24  # the most steps that go without a loop
     loops: bool = False  # Its grid then holds the likely row tiles, and not the most.
 
@@ -198,16 +199,11 @@ class HopperDirectExperts:
         )
         p = dataclasses.replace(projection, bits=16, fp16=projection.fp16 and projection.bits == 16)
         registers, most_tiles = register_limit(self.warps, self.ctas), mixture.most_tiles(block_m)
-        sizes = _Sizes(
-            **vars(p),
-            registers=registers,
-            unrolled=self.unrolled,
-            loops=self.loops,
-        )
+        sizes = _Sizes(**vars(p), registers=registers, unrolled=self.unrolled, loops=self.loops, block_n=self.block_n)
         tiles = mixture.most_tiles(block_m, mixture.likely_choices) if self.loops else most_tiles
         return precompiled(
             direct_experts_kernel,
-            tiles * cdiv(p.columns, BLOCK_N),
+            tiles * cdiv(p.columns, self.block_n),
             (torch.int32, None, torch.int32, torch.uint8, *mixture.pointer_types(p, block_m)),
             (most_tiles, handed),
             (as_constants(sizes),),

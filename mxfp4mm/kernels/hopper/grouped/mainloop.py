@@ -18,7 +18,7 @@ from ..common.decoder import (
     FIRST_SHIFT,
     LARGEST_PLAIN_SCALE,
     e4m3_table,
-    look_up,
+    look_up_by_sign,
     nvfp4_factors,
     plain_factor,
     plain_factors,
@@ -234,8 +234,8 @@ def _start_e4m3(acc: tl.tuple, tables: tl.tuple, step: Step, keep: tl.tensor, M:
     weights = ()  # type: tuple
     for word in gl.static_range(4):
         tops, lows = (
-            look_up(top_words[word], tables[0], step.warpgroup),
-            look_up(low_words[word], tables[1], step.warpgroup),
+            look_up_by_sign(top_words[word], tables[0], step.warpgroup),
+            look_up_by_sign(low_words[word], tables[1], step.warpgroup),
         )
         weights += (tops[0], lows[0], tops[1], lows[1])
     return _start_batch(acc, weights, step.stage + ROWS_AT, step, keep, "e4m3")

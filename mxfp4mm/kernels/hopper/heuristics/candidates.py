@@ -64,7 +64,7 @@ def fits_registers(config: HopperConfig, problem: Problem) -> bool:
     tile, steps = (config.block_m, config.block_n, config.warps), cdiv(problem.k, 64 * config.warps)
     extras = (problem.dtype == torch.float16) + (problem.bias_type is not None)
     if tile in _FULL:
-        return not extras and problem.format == "mxfp4"
+        return not extras and (problem.format == "mxfp4" or steps > Sizes.unrolled)
     if (*tile, config.ctas) == _FULL_WITH_BOTH:
         return extras < 2 or steps != Sizes.unrolled
     return not (extras and tile in _FULL_IF_LONG_UNROLLED and 4 < steps <= Sizes.unrolled)

@@ -1,4 +1,4 @@
-"""Which kernels and tiles serve a layer of experts. The limits are from timings on an H100 and an H200."""
+"""Which kernels and tiles serve a layer of experts. The limits are from `tuning/experts-h200.csv`."""
 
 import math
 
@@ -10,11 +10,14 @@ from ..direct.experts import BLOCK_N, HopperDirectExperts
 from ..grouped import BUDGETS, HopperGrouped
 
 # The kinds of plan, with the most rows of a tile.
-KINDS = {"direct": 1, "direct_sorted": 8, "grouped_48": 48, "grouped_128": 128, "grouped_192": 192}
+KINDS = {"direct": 1, "direct_sorted": 8, "grouped_short": 48, "grouped_tall": 192}
 _SM_WARPS = 16  # of the direct kernel, which its registers allow
-_SORT_BYTES = 8e6  # of weights, which take as long to read as a few choices take to sort
-_DIRECT_BYTES = 830e6  # Below these, the grouped kernel's last items leave the card idle for too much of its time.
-_SHARED_DIRECT_BYTES = 600e6  # from three choices an expert, where uneven routing has some read twice
+_SORT_BYTES = 4e6  # of weights, which take as long to read as a few choices take to sort
+# Below these bytes, the grouped kernel's last items leave the card idle for too much of its time. It catches up sooner
+# with 8 bits, and where a short K leaves the direct kernel's CTAs little to do.
+_DIRECT_BYTES, _FEWER_DIRECT_BYTES, _SHORT_K = 700e6, 400e6, 512
+# With so short a K, the card cannot start narrow CTAs fast enough. With any other, wide ones would spill.
+_WIDE_K = {"mxfp4": (128,), "nvfp4": (128, 256)}
 # Rows of B that the card's CTAs hold at once. The down multiply can start on as many weights before those are done.
 _DIRECT_ROWS, _GROUPED_ROWS = 32768, 50688
 _HANDOVER_TOKENS = 2048  # Longer batches gain under 1%, and would keep their copy of the tokens for it.
@@ -22,9 +25,11 @@ _HANDOVER_TOKENS = 2048  # Longer batches gain under 1%, and would keep their co
 
 def _direct(mixture: Mixture, projection: Projection, is_sorted: bool, loops: bool) -> HopperDirectExperts:
     """Few CTAs need more warps each. Many are better off with the fewest warps whose loop can be unrolled."""
-    k, is_fp16 = projection.k, projection.fp16 and projection.bits == 16
-    if k <= 1024:
-        warps = 1 if is_sorted and k <= 512 else 2
+    k, is_fp16, block_n = projection.k, projection.fp16 and projection.bits == 16, BLOCK_N
+    if is_sorted and k in _WIDE_K[projection.format] and projection.gate is None and not is_fp16:
+        warps, block_n = 2, 2 * BLOCK_N
+    elif k <= 1024:
+        warps = 1 if is_sorted and k <= _SHORT_K else 2
     elif is_fp16:
         warps = 4 if is_sorted and k % 512 else 8
     elif is_sorted or projection.gate:
@@ -37,7 +42,7 @@ def _direct(mixture: Mixture, projection: Projection, is_sorted: bool, loops: bo
     else:
         warps = 8
     unrolled = 8 if is_fp16 else 24  # fp16's decoder leaves no registers for a long unrolled loop.
-    return HopperDirectExperts(warps=warps, ctas=_SM_WARPS // warps, unrolled=unrolled, loops=loops)
+    return HopperDirectExperts(warps=warps, ctas=_SM_WARPS // warps, block_n=block_n, unrolled=unrolled, loops=loops)
 
 
 def experts_config(mixture: Mixture, kind: str) -> Config:
@@ -57,11 +62,11 @@ def choose_kind(mixture: Mixture) -> str:
     rows = mixture.rows_per_expert
     all_bytes = mixture.experts * sum(p.n * p.k for p in (mixture.up, mixture.down)) * 17 / 32
     chosen = -math.expm1(mixture.tokens * math.log1p(-min(mixture.top_k / mixture.all_experts, 0.999)))
-    direct_bytes = _SHARED_DIRECT_BYTES if rows > 3 else _DIRECT_BYTES
+    direct_bytes = _FEWER_DIRECT_BYTES if mixture.activation_bits == 8 or mixture.inner <= _SHORT_K else _DIRECT_BYTES
     if rows <= 4 and chosen * all_bytes <= direct_bytes:
         are_read_twice = mixture.tokens > 1 and (rows - chosen) * all_bytes > _SORT_BYTES
         return "direct_sorted" if are_read_twice or mixture.capacity else "direct"
-    return "grouped_48" if rows <= 32 else "grouped_128" if rows <= 64 else "grouped_192"
+    return "grouped_short" if rows <= 32 else "grouped_tall"
 
 
 def choose_experts(mixture: Mixture) -> Config:

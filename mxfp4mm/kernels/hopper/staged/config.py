@@ -70,7 +70,7 @@ class HopperStaged:
             registers = 96
         elif tiling.whole and self.block_m == 64 and (is_bf16 or self.stages == 3):
             registers = 128
-        elif not tiling.whole and (tiling.bits, self.stages) == (8, 4) and self.block_m in (16, 32):
+        elif not tiling.whole and (tiling.bits, self.block_m, self.stages) == (8, 32, 4):
             registers = 136
         return max(min(SHARED_BYTES // tiling.shared_bytes, 2048 // (self.warps * registers)), 1)
 

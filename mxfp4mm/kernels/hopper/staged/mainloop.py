@@ -47,12 +47,10 @@ def _batch_text(kind: str, rows: int, first: int, count: int) -> str:
 
 
 @gluon_jit
-def _decode(
-    weights: Weights, lowest: tl.tensor, count: tl.tensor, PLACE: tl.constexpr, T: tl.constexpr, FAST: tl.constexpr
-) -> tl.tuple:
+def _decode(weights: Weights, lowest: tl.tensor, PLACE: tl.constexpr, T: tl.constexpr, FAST: tl.constexpr) -> tl.tuple:
     """A row's two words for the chunk's MMA number PLACE."""
     if T.bits == 8 and FAST:
-        decoded = look_up(weights.words[PLACE], e4m3_table(weights.scale - lowest), count)
+        decoded = look_up(weights.words[PLACE], e4m3_table(weights.scale - lowest))
     else:
         word = weights.words[PLACE % 4]
         decoded = wide_pairs(word, weights.scale, PLACE // 4, PLACE // 2 % 2, FAST, wide_type(16, T.fp16), T.format)
@@ -107,10 +105,7 @@ def _step(
     for first in gl.static_range(0, 4 if E4M3 else 8, BATCH):
         operands = ()  # type: tuple
         for i in gl.static_range(first, first + BATCH):
-            top, low = (
-                _decode(rows[0], lowest[0], source.first_chunk, i, T, FAST),
-                _decode(rows[1], lowest[1], source.first_chunk, i, T, FAST),
-            )
+            top, low = _decode(rows[0], lowest[0], i, T, FAST), _decode(rows[1], lowest[1], i, T, FAST)
             operands += (top[0], low[0], top[1], low[1])
         if first == 0:
             await_atoms(stage, lap if FAST else lap + (source.steps + T.stages - 1 - stage) // T.stages, place, T)
