@@ -15,7 +15,7 @@ _SM_WARPS = 16  # of the direct kernel, which its registers allow
 _SORT_BYTES = 4e6  # of weights, which take as long to read as a few choices take to sort
 # Below these bytes, the grouped kernel's last items leave the card idle for too much of its time. It catches up sooner
 # with 8 bits, and where a short K leaves the direct kernel's CTAs little to do.
-_DIRECT_BYTES, _FEWER_DIRECT_BYTES, _SHORT_K = 700e6, 400e6, 512
+_DIRECT_BYTES, _FEWER_DIRECT_BYTES, _SHORT_K = 700e6, 450e6, 512
 # With so short a K, the card cannot start narrow CTAs fast enough. With any other, wide ones would spill.
 _WIDE_K = {"mxfp4": (128,), "nvfp4": (128, 256)}
 # Rows of B that the card's CTAs hold at once. The down multiply can start on as many weights before those are done.
