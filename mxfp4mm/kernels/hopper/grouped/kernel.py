@@ -134,6 +134,7 @@ def _multiply_items(
     sizes: Sizes,
     M: tl.constexpr,
 ) -> None:
+    HAS_SHORT_TILES: tl.constexpr = not M.e4m3 and M.tallest <= 64
     warpgroup, own_row = warp >> 2, (thread_number() & 127) >> 2
     codes_at, own_steps = warpgroup * SLAB_BYTES + own_codes(M), (sizes.k + 127 - 32 * (thread_number() & 3)) >> 7
     short_rows = own_short_rows()
@@ -153,9 +154,11 @@ def _multiply_items(
                 if M.format == "nvfp4":
                     row_scales += (_row_scale(scales, item, row, sizes),)
             own = scales_at, codes_at, own_steps, short_rows, warpgroup
-            if not M.e4m3 and M.tallest <= 64 and item.rows <= 8:
-                short, windows, ring = _multiply_round(zero_accumulators(8), ring, item, slab, own, shared, sizes, M)
-                acc = short + zero_accumulators(M.tallest - 8)
+            if HAS_SHORT_TILES:  # Old sums would hold registers, and old zeros make some ptxas wait for every MMA.
+                acc = zero_accumulators(M.tallest)
+            if HAS_SHORT_TILES and item.rows <= 8:
+                short, windows, ring = _multiply_round(acc[:4], ring, item, slab, own, shared, sizes, M)
+                acc = short + acc[4:]
             else:
                 acc, windows, ring = _multiply_round(acc, ring, item, slab, own, shared, sizes, M)
             if slab < sizes.slabs:
