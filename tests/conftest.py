@@ -1,3 +1,4 @@
+import itertools
 from pathlib import Path
 
 import hypothesis
@@ -20,6 +21,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--runner-triton", choices=["only", "without"], help="which of the two passes of ./run test this is"
     )
+    parser.addoption(
+        "--third", type=int, choices=range(3), help="of the tests that are shared out, run only this third"
+    )
     parser.addoption("--sanitize", action="store_true", help="run compute-sanitizer, and nothing else")
     parser.addoption("--every-form", action="store_true", help="check all forms of the kernels for spills; slow")
     parser.addoption("--every-family", action="store_true", help="try all of transformers' model types; slow")
@@ -29,6 +33,9 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if bool(item.get_closest_marker("sanitize")) == config.getoption("sanitize")]
     if wanted := config.getoption("runner_triton"):
         items[:] = [item for item in items if bool(item.get_closest_marker("runner_triton")) == (wanted == "only")]
+    if (third := config.getoption("third")) is not None:
+        turns = itertools.cycle(range(3))
+        items[:] = [item for item in items if not item.get_closest_marker("shared_out") or next(turns) == third]
 
 
 def pytest_runtest_setup(item):

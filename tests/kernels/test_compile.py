@@ -38,6 +38,7 @@ CONFIGS = [
 @pytest.mark.parametrize(
     ("target", "shape", "config"), CONFIGS, ids=[f"{t.arch}-{shape}-{type(c).__name__}" for t, shape, c in CONFIGS]
 )
+@pytest.mark.shared_out
 def test_compiles_without_spills(target, shape, config):
     launches = offline.compile_launches(target, config, shape)
     assert {launch.metadata.target for launch in launches} == {target}
@@ -71,6 +72,7 @@ def test_the_tuner_drops_what_spills_or_fails(target, config, fault):
     ids=lambda problem: f"{problem.format}-{problem.shape}-{problem.activation_bits}",
 )
 @pytest.mark.parametrize("target", [offline.HOPPER, offline.GFX950, AMPERE, MI300], ids=lambda target: str(target.arch))
+@pytest.mark.shared_out
 def test_the_library_compiles_and_a_bias_fp16_or_padding_adds_no_launch(target, problem):
     def launches(problem):
         config = (

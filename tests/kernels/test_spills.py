@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 
+import pytest
 import torch
 
 from mxfp4mm.bench import offline, resources
@@ -59,6 +60,7 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize(("config", "problem"), cases, ids=[f"{config}-{tuple(problem)}" for config, problem in cases])
 
 
+@pytest.mark.shared_out
 def test_no_spills_and_mmas_stay_in_flight(config, problem):
     launches = offline.compile_problem(offline.HOPPER, config, problem)
     assert not any(map(resources.spills, launches))
