@@ -1,4 +1,4 @@
-import itertools
+import zlib
 from pathlib import Path
 
 import hypothesis
@@ -29,13 +29,18 @@ def pytest_addoption(parser):
     parser.addoption("--every-family", action="store_true", help="try all of transformers' model types; slow")
 
 
+def _is_in_third(item, third):
+    """That does not depend on which other tests were chosen. What needs the runner's Triton cannot be shared out."""
+    is_shared = item.get_closest_marker("shared_out") and not item.get_closest_marker("runner_triton")
+    return not is_shared or zlib.crc32(item.nodeid.encode()) % 3 == third
+
+
 def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if bool(item.get_closest_marker("sanitize")) == config.getoption("sanitize")]
     if wanted := config.getoption("runner_triton"):
         items[:] = [item for item in items if bool(item.get_closest_marker("runner_triton")) == (wanted == "only")]
     if (third := config.getoption("third")) is not None:
-        turns = itertools.cycle(range(3))
-        items[:] = [item for item in items if not item.get_closest_marker("shared_out") or next(turns) == third]
+        items[:] = [item for item in items if _is_in_third(item, third)]
 
 
 def pytest_runtest_setup(item):

@@ -25,12 +25,18 @@ def _name(mixture):
     return f"{mixture.experts}-{mixture.tokens}-{mixture.activation_bits}-{str(mixture.dtype)[6:]}-{mixture.format}"
 
 
+def _assert_lean(mixture):
+    launches = offline.compile_experts(offline.HOPPER, mixture)
+    assert sum(launch.name in ("grouped_kernel", "direct_experts_kernel") for launch in launches) == 2
+    assert not any(map(resources.serialises_mmas, launches))
+    assert not any(map(resources.spills, launches))
+
+
 @pytest.mark.parametrize(
     "mixture",
     [
         _gpt_oss(1),
         _gpt_oss(8, 16, FP16),
-        _gpt_oss(128, 16, FP16),
         _gpt_oss(8192, 8),
         _kimi(8, 4),
         _kimi(1024, 8),
@@ -42,11 +48,13 @@ def _name(mixture):
     ],
     ids=_name,
 )
+@pytest.mark.shared_out
 def test_hoppers_kernels_keep_their_registers_and_their_mmas_in_flight(mixture):
-    launches = offline.compile_experts(offline.HOPPER, mixture)
-    assert sum(launch.name in ("grouped_kernel", "direct_experts_kernel") for launch in launches) == 2
-    assert not any(map(resources.serialises_mmas, launches))
-    assert not any(map(resources.spills, launches))
+    _assert_lean(mixture)
+
+
+def test_so_does_the_short_tiled_kernel_which_has_the_fewest_to_spare():
+    _assert_lean(_gpt_oss(128, 16, FP16))
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def _hopper_experts(name, block_m, multiply, down=None):
 
 ANY_LAYER = [
     pytest.param(in_torch, id="torch"),
-    pytest.param(interpreted, id="interpreter"),
+    pytest.param(interpreted, id="interpreter", marks=pytest.mark.shared_out),
     pytest.param(on_gpu, id="gpu", marks=pytest.mark.gpu),
     pytest.param(on_other_gpu, id="gpu-portable", marks=pytest.mark.gpu),
 ]

@@ -110,7 +110,7 @@ def _hopper(name, config):
 
 PATHS = [
     pytest.param(submission.custom_kernel, id="torch"),
-    pytest.param(interpreted, id="interpreter"),
+    pytest.param(interpreted, id="interpreter", marks=pytest.mark.shared_out),
     pytest.param(simulated, id="gfx950-native", marks=needs_runner_triton),
     pytest.param(functools.partial(simulated, fault="forced"), id="gfx950-portable", marks=needs_runner_triton),
     pytest.param(simulated_plain, id="gfx950-plain", marks=needs_runner_triton),
