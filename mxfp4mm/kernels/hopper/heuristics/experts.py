@@ -10,7 +10,7 @@ from ..direct.experts import BLOCK_N, HopperDirectExperts
 from ..grouped import BUDGETS, HopperGrouped
 
 # The kinds of plan, with the most rows of a tile.
-KINDS = {"direct": 1, "direct_sorted": 8, "grouped_short": 48, "grouped_tall": 192}
+KINDS = {"direct": 1, "direct_sorted": 8, "grouped_short": BUDGETS[2].tallest, "grouped_tall": BUDGETS[1].tallest}
 _SM_WARPS = 16  # of the direct kernel, which its registers allow
 _SORT_BYTES = 4e6  # of weights, which take as long to read as a few choices take to sort
 # Below these bytes, the grouped kernel's last items leave the card idle for too much of its time. It catches up sooner
@@ -52,7 +52,7 @@ def experts_config(mixture: Mixture, kind: str) -> Config:
         loops = is_sorted and (mixture.capacity > 0 or mixture.experts < mixture.all_experts)
         up, down = (_direct(mixture, p, is_sorted, loops) for p in projections)
         return Config(KINDS[kind], up, down, pdl=True, handed=cdiv(_DIRECT_ROWS, mixture.inner))
-    ctas = 2 if KINDS[kind] <= BUDGETS[2].tallest else 1
+    ctas = 2 if kind == "grouped_short" else 1
     grouped_up, grouped_down = (HopperGrouped(rounds=cdiv(1024, p.k), ctas=ctas) for p in projections)
     handed = cdiv(_GROUPED_ROWS, mixture.inner) if mixture.tokens <= _HANDOVER_TOKENS else 0
     return Config(KINDS[kind], grouped_up, grouped_down, pdl=True, handed=handed)
