@@ -1,5 +1,7 @@
 """What is compiled side by side is what serving later asks for."""
 
+import gc
+import time
 from functools import partial
 
 import pytest
@@ -44,10 +46,26 @@ def test_experts_compile_nothing_afterwards(compiled):
     assert compiled == ahead != []
 
 
+def test_a_finalizer_that_lets_other_threads_run_fails_no_compile(compiled, monkeypatch):
+    def let_others_run(*_):
+        time.sleep(1e-3)
+
+    monkeypatch.setattr(triton.knobs.compilation, "always_compile", True)
+    problems = [Problem(1, 192, k, 192, activation_bits=16) for k in (576, 704)]
+    gc.callbacks.append(let_others_run)
+    try:
+        with offline.standing_in(offline.HOPPER, print):
+            compiling.compile_together((partial(hopper.choose(each).plan, each) for each in problems), cores=2)
+    finally:
+        gc.callbacks.remove(let_others_run)
+    assert len(compiled) == len(problems)
+
+
 def test_a_failure_leaves_later_plans_able_to_run():
     problem = Problem(1, 192, 320, 192, activation_bits=16)
     with pytest.raises(ZeroDivisionError):
         compiling.compile_together([lambda: 1 / 0])
+    assert gc.isenabled()
     assert offline.compile_problem(offline.HOPPER, hopper.choose(problem), problem)
 
 

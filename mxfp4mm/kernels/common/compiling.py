@@ -1,8 +1,10 @@
 """From a kernel to a way to start it. Many plans can be compiled side by side, so that a server starts sooner."""
 
+import contextlib
 import functools
+import gc
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
 from typing import Any
@@ -49,6 +51,18 @@ def compile_launcher(
     return _in_clusters(warm_up(), grid[0]) if clustered else start
 
 
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A collection lets one thread into another's `ast.parse`, which fails before Python 3.11.8 (its gh-106905)."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def compile_together(builds: Iterable[Callable[[], object]], cores: int | None = None) -> None:
     """Leave in Triton's cache the kernels of the Hopper plans that `builds` make. The plans themselves cannot run."""
 
@@ -58,4 +72,5 @@ def compile_together(builds: Iterable[Callable[[], object]], cores: int | None =
             for build in builds:
                 build()
 
-    copy_context().run(compile_all)  # After a failed compile, Triton 3.6 leaves its mode set in the context.
+    with _without_garbage_collection():
+        copy_context().run(compile_all)  # After a failed compile, Triton 3.6 leaves its mode set in the context.
