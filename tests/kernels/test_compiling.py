@@ -61,6 +61,13 @@ def test_a_finalizer_that_lets_other_threads_run_fails_no_compile(compiled, monk
     assert len(compiled) == len(problems)
 
 
+def test_hoppers_kernels_keep_their_fmas_whatever_tritons_default(monkeypatch):
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
+    problem = Problem(1, 192, 832, 192, activation_bits=16)
+    (launch,) = offline.compile_problem(offline.HOPPER, hopper.choose(problem), problem)
+    assert launch.metadata.enable_fp_fusion
+
+
 def test_a_failure_leaves_later_plans_able_to_run():
     problem = Problem(1, 192, 320, 192, activation_bits=16)
     with pytest.raises(ZeroDivisionError):

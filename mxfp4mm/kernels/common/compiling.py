@@ -43,6 +43,7 @@ def compile_launcher(
     **options: Any,
 ) -> Callable[..., None]:
     """Under `compile_together` it does not wait. `clustered` CTAs form clusters of two."""
+    options["enable_fp_fusion"] = True  # The kernels were tuned with FMAs, which Triton 3.10 makes only on request.
     warm_up = functools.partial(kernel.warmup, *example, *constants, grid=grid, **options)
     if _only_queueing.get():
         warm_up()
