@@ -65,6 +65,11 @@ class Measured(NamedTuple):
     per_token_ms: float
 
 
+def lines_of(log: Path) -> list[str]:
+    """A server may be halfway through a character."""
+    return log.read_text(errors="replace").splitlines()
+
+
 class Server(NamedTuple):
     process: subprocess.Popen
     url: str
@@ -72,7 +77,7 @@ class Server(NamedTuple):
 
     def fault(self, what: str, *other_logs: Path) -> ServerFault:
         def ending(log: Path) -> str:
-            return "\n".join(log.read_text(errors="replace").splitlines()[-15:])
+            return "\n".join(lines_of(log)[-15:])
 
         others = (f"\n{log.name} ends:\n{ending(log)}" for log in other_logs if log.exists())
         return ServerFault(f"{what}; its log ends:\n{ending(self.log)}{''.join(others)}")

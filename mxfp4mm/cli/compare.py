@@ -82,7 +82,7 @@ def _measure(
             what = f"{engine.name}'s benchmark failed on {name}'s server: {error!r}"
             raise server.fault(what, server.log.with_name(_CLIENT_LOG)) from None
 
-    lines = [line[line.index("mxfp4mm") :] for line in server.log.read_text().splitlines() if "] mxfp4mm " in line]
+    lines = [line[line.index("mxfp4mm") :] for line in servers.lines_of(server.log) if "] mxfp4mm " in line]
     print(*dict.fromkeys(lines), f"Timing {name}", sep="\n", file=sys.stderr)
     if name == OURS and any("took nothing" in line for line in lines):
         raise InputError("the switch took no layer of this model, so there is nothing to compare")

@@ -34,6 +34,7 @@ class _Handler(BaseHTTPRequestHandler):
 if __name__ == "__main__":
     if "--broken" in sys.argv:
         sys.exit("no such flag: --broken")
+    os.write(1, "a progress bar: █".encode()[:-1])
     worker = subprocess.Popen(["sleep", "600"])
     (Path(sys.argv[2]) / f"{worker.pid}.worker").write_text(" ".join(sys.argv[3:]))
     ThreadingHTTPServer(("127.0.0.1", int(sys.argv[-1])), _Handler).serve_forever()
