@@ -48,6 +48,7 @@ def pytest_runtest_setup(item):
         pytest.skip("needs the runner's Triton 3.6, which ./run test brings")
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
+    torch.manual_seed(0)
 
 
 @pytest.fixture(params=PATHS)

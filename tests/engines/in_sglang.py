@@ -21,6 +21,7 @@ def started(name, rank, ranks, folder):
 
     load_plugins()
     if DEVICE == "cpu":
+        torch.compiler.set_stance("force_eager")  # SGLang would compile its top-k to C++.
         mock.patch("sglang.srt.layers.rotary_embedding.get_rope").start()  # It needs a kernel that this CPU lacks.
         mock.patch("sglang.srt.layers.moe.token_dispatcher.standard.get_device", return_value="cpu").start()
     _place.update(rank=rank, ranks=ranks, meeting=f"file://{folder}/rendezvous")

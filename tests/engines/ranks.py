@@ -1,4 +1,4 @@
-"""Ranks of an engine, which meet over loopback: python -m tests.engines.ranks ENGINE MODULE RANK RANKS FOLDER."""
+"""Ranks of an engine, which meet over loopback: python -m tests.engines.ranks ENGINE MODULE RANKS FOLDER."""
 
 import contextlib
 import importlib
@@ -52,16 +52,24 @@ def reports(module, folder, ranks=2, device="cpu", engine="vllm"):
     if device == "cuda":
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
         switches |= {switch_of(engine): "1", "VLLM_TARGET_DEVICE": "cuda", "CUDA_VISIBLE_DEVICES": visible}
-    processes = [python("-m", __name__, engine, module, rank, ranks, folder, **switches) for rank in range(ranks)]
+    process = python("-m", __name__, engine, module, ranks, folder, **switches)
     try:
-        assert [process.wait(600) for process in processes] == [0] * ranks
+        assert process.wait(600) == 0
     finally:
-        for process in processes:
-            process.kill()
+        process.kill()
     return [torch.load(folder / f"rank{rank}.pt", "cpu") for rank in range(ranks)]
 
 
-if __name__ == "__main__":
-    engine, name, rank, ranks, folder = *sys.argv[1:3], *map(int, sys.argv[3:5]), Path(sys.argv[5])
-    with importlib.import_module(f"tests.engines.in_{engine}").started(f"tests.{name}", rank, ranks, folder) as module:
+def _report(rank, engine, name, ranks, folder):
+    with engine.started(f"tests.{name}", rank, ranks, folder) as module:
         torch.save(torch.no_grad()(module.report)(folder), folder / f"rank{rank}.pt")
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    ranks = int(sys.argv[3])
+    arguments = importlib.import_module(f"tests.engines.in_{sys.argv[1]}"), sys.argv[2], ranks, Path(sys.argv[4])
+    if ranks == 1:  # It may have a GPU, which a fork could not use.
+        _report(0, *arguments)
+    else:  # Forks share the engine's slow import, and one that fails ends the others.
+        torch.multiprocessing.start_processes(_report, arguments, ranks, start_method="fork")

@@ -20,13 +20,15 @@ def _prepare_client(*arguments):
 
 @pytest.fixture
 def model(tmp_path, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parent)  # As one of the tests' modules, the stand-in would import torch.
     for name, engine in servers.ENGINES.items():
-        monkeypatch.setitem(servers.ENGINES, name, engine._replace(server=f"tests.engines.fake_server {engine.switch}"))
+        monkeypatch.setitem(servers.ENGINES, name, engine._replace(server=f"fake_server {engine.switch}"))
     monkeypatch.setattr(servers, "prepare_client", _prepare_client)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     for name, value in ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
     random_models.write_tokenizer(100, tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     return tmp_path
 
 
@@ -44,7 +46,7 @@ def test_each_server_gets_the_users_flags_is_timed_and_is_stopped_with_its_worke
     assert {name: [cell["concurrency"] for cell in cells] for name, cells in results.items()} == {
         name: [1, 2] for name in ("mxfp4mm", "default", "marlin")
     }
-    assert results["default"][0]["per_token_ms"] >= 15  # The stand-in sleeps for 20.
+    assert 0 < results["default"][0]["tokens_per_second"] <= 50  # The stand-in sleeps for 20 ms a token.
     assert (model / "speed.png").read_bytes().startswith(b"\x89PNG")
     workers = {int(file.stem): file.read_text().partition(" --host")[0] for file in model.glob("*.worker")}
     assert sorted(workers.values()) == ["--max-model-len 64"] * 2 + [

@@ -60,6 +60,7 @@ def test_so_does_the_short_tiled_kernel_which_has_the_fewest_to_spare():
 @pytest.mark.parametrize(
     "mixture", [_gpt_oss(1, 4), _gpt_oss(8192, 4), _gpt_oss(8192, 16), _kimi(1024, 8), _kimi(8192, 8, FP16)], ids=_name
 )
+@pytest.mark.shared_out
 def test_gfx950_uses_the_scaled_mfma_for_rounded_activations_and_does_not_spill(mixture):
     launches = offline.compile_experts(offline.GFX950, mixture)
     multiplies = [resources.gfx950_assembly(launch) for launch in launches if launch.name == "_experts_kernel"]
@@ -68,6 +69,7 @@ def test_gfx950_uses_the_scaled_mfma_for_rounded_activations_and_does_not_spill(
 
 
 @pytest.mark.parametrize("target", [GPUTarget("cuda", 80, 32), GPUTarget("hip", "gfx942", 64)], ids=["80", "gfx942"])
+@pytest.mark.shared_out
 def test_older_gpus_need_no_more_than_64_kib(target):
     assert max(launch.metadata.shared for launch in offline.compile_experts(target, _gpt_oss(8192, 8))) <= 64 * 1024
 

@@ -1,5 +1,6 @@
 """Every gfx950 candidate for the ten real shapes gives right answers in the simulator."""
 
+import functools
 import math
 import random
 
@@ -31,10 +32,15 @@ def _sample(row_tiles, column_tiles):
     return {(0, 0), (row_tiles - 1, column_tiles - 1), *chosen}
 
 
-def _assert_tiles_right(data, output, tiles, block_m, block_n):
+@functools.lru_cache(1)  # A case's candidates follow each other.
+def _inputs_and_product(case):
+    data = varied(*case)
+    return data, reference.ref_kernel(data)
+
+
+def _assert_tiles_right(product, output, tiles, block_m, block_n):
     """The tiles hold the right values, and all else is still the NaN that the simulator put there."""
     expected = torch.full_like(output, torch.nan)
-    product = reference.ref_kernel(data)
     for row, column in tiles:
         tile = slice(row * block_m, (row + 1) * block_m), slice(column * block_n, (column + 1) * block_n)
         expected[tile] = product[tile]
@@ -43,7 +49,7 @@ def _assert_tiles_right(data, output, tiles, block_m, block_n):
 
 @pytest.mark.parametrize(("case", "config"), CANDIDATES, ids=str)
 def test_first_last_and_random_tiles(case, config):
-    data = varied(*case)
+    data, product = _inputs_and_product(case)
     block_m, block_n = tile_shape(config)
     tiles = _sample(math.ceil(case.m / block_m), math.ceil(case.n / block_n))
 
@@ -52,7 +58,7 @@ def test_first_last_and_random_tiles(case, config):
 
     with SimulatedGpu(with_the_grids_padding).running():
         output = config.build(*case.shape).run(data[0], *data[3:])
-    _assert_tiles_right(data, output, tiles, block_m, block_n)
+    _assert_tiles_right(product, output, tiles, block_m, block_n)
 
 
 @pytest.mark.parametrize("shape", PAST_TWO_TO_THE_31)

@@ -121,8 +121,8 @@ def _lanewise(operation, target, readers, modifiers):
         del modifiers["dst_unused"]
 
     def execute(wave):
-        result = operation(*(reader(wave) for reader in readers)).view(np.uint32)
-        wave.write(target, (result & ((1 << bits) - 1)) << first)
+        result = operation(*[reader(wave) for reader in readers]).view(np.uint32)
+        wave.write(target, result if bits == 32 else (result & ((1 << bits) - 1)) << first)
 
     return execute
 

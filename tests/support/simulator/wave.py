@@ -1,6 +1,7 @@
 """One wave's registers, and the loads that have yet to fill them."""
 
 import collections
+import functools
 
 import numpy as np
 
@@ -10,6 +11,13 @@ LANES = 64
 # What a register holds before it is written must not matter.
 _GARBAGE = np.random.default_rng(0).integers(0, 2**32, (REGISTER_COUNT, LANES), dtype=np.uint32)
 _GARBAGE[:VGPR] = _GARBAGE[:VGPR, :1]
+
+
+@functools.lru_cache(4096)
+def _constant(value, count):
+    words = np.repeat(np.array([[value >> 32 * i & 0xFFFFFFFF] for i in range(count)], np.uint32), LANES, 1)
+    words.flags.writeable = False
+    return words
 
 
 class Wave:
@@ -33,8 +41,7 @@ class Wave:
     def read_all(self, operand, count):
         """[count, 64] dwords. A constant is sign-extended."""
         if not isinstance(operand, Registers):
-            words = [operand >> 32 * i & 0xFFFFFFFF for i in range(count)]
-            return np.repeat(np.array(words, np.uint32)[:, None], LANES, 1)
+            return _constant(operand, count)
         if operand.count != count:
             raise SimulationError(f"expected {count} registers")
         self._require_arrived(operand)
