@@ -95,7 +95,7 @@ class Plan:
                 if name in settings:
                     self.recipes[name].blank().set_extra_state(settings[name])
         _require_enough_values(model, weights, targets)
-        self._hand_over(model, weights, targets)
+        self._hand_over(model, weights, targets, router)
 
     def _take_settings(self, router: routing.Router) -> dict[str, Tensor]:
         """Remove what our layers' states hold beside their weights, and return the settings by the layers' names."""
@@ -122,7 +122,9 @@ class Plan:
             )
         return select(model, self.skip, True if self.scheme.holds_only_experts else self.experts_only)
 
-    def _hand_over(self, model: Any, weights: dict[str, stored.Stored], targets: dict[str, str | None]) -> None:
+    def _hand_over(
+        self, model: Any, weights: dict[str, stored.Stored], targets: dict[str, str | None], router: routing.Router
+    ) -> None:
         self.weights.clear()
         widened = []
         for key, weight in weights.items():
@@ -132,7 +134,7 @@ class Plan:
             if isinstance(weight, Tensor):
                 self.weights[key] = Later(weight.to) if self.is_ours and weight.itemsize == 1 else weight
             elif owner in self.recipes and stored.packed_format(weight):
-                self.weights[key] = Later(weight.rows)  # type: ignore[union-attr]
+                self.weights[key] = Later(partial(_rows, weight, router.transposes_misfits(key)))
             else:
                 by_rows = not isinstance(weight, stored.Fp8) and not key.endswith("bias")
                 transposed = by_rows and getattr(model.get_submodule(owner), "is_transposed", False)
@@ -160,6 +162,11 @@ def _require_enough_values(model: Any, weights: dict[str, stored.Stored], target
             f"config.json describes a far larger model than the weights: {key} is {list(needed[key].shape)}, "
             f"but the checkpoint has {held[key]:,} values for it"
         )
+
+
+def _rows(weight: Any, will_be_transposed: bool, device: Any) -> Tensor:
+    rows = weight.rows(device)
+    return rows.mT if will_be_transposed else rows
 
 
 def _widened(weight: stored.Stored, transposed: bool, device: Any) -> Tensor:

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import Transpose, WeightConverter, WeightRenaming, rename_source_key
 from transformers.quantizers.base import SequentialLlama4TextExperts
 
-from ..conversion.dense_experts import holds_experts
-from .stored import Stack, Stored
+from ..conversion.dense_experts import holds_experts, projections
+from .stored import Packed, Stack, Stored
 
 ONE_EXPERT = re.compile(r"(?P<owner>.*\bexperts)\.(?P<index>\d+)\.(?P<part>\w+\.(?:weight|bias))")
 _ACTIVATION_SCALE = re.compile(
@@ -20,6 +20,8 @@ _ACTIVATION_SCALE = re.compile(
 _FUSED = {
     "gate_up_proj": (["gate_up_proj.weight"], ["gate_proj.weight", "up_proj.weight"]),
     "gate_up_proj_bias": (["gate_up_proj.bias"], ["gate_proj.bias", "up_proj.bias"]),
+    "up_proj": (["up_proj.weight"],),
+    "up_proj_bias": (["up_proj.bias"],),
     "down_proj": (["down_proj.weight"],),
     "down_proj_bias": (["down_proj.bias"],),
 }
@@ -48,6 +50,12 @@ class Router:
         """Whether transformers stacks, joins or splits this tensor as it loads it."""
         return rename_source_key(key, *self._steps)[1] is not None
 
+    def transposes_misfits(self, key: str) -> bool:
+        """Whether transformers transposes this tensor unless it has the dense weight's shape."""
+        pattern = rename_source_key(key, *self._steps)[1]
+        steps = (step for each in self._steps[1] if pattern in each.source_patterns for step in each.operations)
+        return any(isinstance(step, Transpose) and step.check_dims for step in steps)
+
     def owner(self, stem: str) -> str:
         """The model's name for the module that a checkpoint calls `stem`, or ""."""
         return (self._among(f"{stem}.", self._modules) or "").removesuffix(".")
@@ -66,22 +74,39 @@ def _experts_one_by_one(weights: dict[str, Stored]) -> dict[str, dict[str, int]]
     return {owner: dict.fromkeys(parts, counts[owner]) for owner, parts in found.items()}
 
 
+def _llama_4s_experts(model: Any, router: Router, owner: str) -> str:
+    """The model's name for them, or "". They weight their inputs, so `Experts` cannot serve them."""
+    name = (router.target(f"{owner}.down_proj") or "").rpartition(".")[0]
+    return name if type(model.get_submodule(name)).__name__ == "Llama4TextExperts" else ""
+
+
+def _take_apart(model: Any, weights: dict[str, Stored], router: Router) -> None:
+    for key, weight in list(weights.items()):
+        owner, _dot, fused = key.rpartition(".")
+        if isinstance(weight, Packed) and weight.codes.dim() == 3 and _llama_4s_experts(model, router, owner):
+            names = _FUSED[fused][-1]
+            del weights[key]
+            for index, whole in enumerate(zip(*weight.parts, strict=True)):
+                for name, *parts in zip(names, *(each.chunk(len(names)) for each in whole), strict=True):
+                    weights[f"{owner}.{index}.{name}"] = Packed(tuple(parts))
+
+
 def gather_experts(model: Any, weights: dict[str, Stored], router: Router) -> None:
     """Where transformers has no rule for experts that are stored one by one, stack them, or split the model's."""
+    _take_apart(model, weights, router)
     for owner, parts in _experts_one_by_one(weights).items():
         target = router.target(f"{owner}.down_proj")
         if target is None or router.target(f"{owner}.0.{next(iter(parts))}"):
             continue
         module = model.get_submodule(name := target.rpartition(".")[0])
-        if type(module).__name__ == "Llama4TextExperts":  # They weight their inputs, so `Experts` cannot serve them.
+        if _llama_4s_experts(model, router, owner):
             with torch.device("meta"):
                 model.set_submodule(name, SequentialLlama4TextExperts(model.config.get_text_config()))
-        elif holds_experts(module) and hasattr(module, "gate_up_proj"):
-            for fused, spellings in _FUSED.items():
-                if names := next((names for names in spellings if parts.keys() >= set(names)), None):
-                    experts = range(parts[names[0]])
-                    stack = Stack([[weights.pop(f"{owner}.{index}.{part}") for part in names] for index in experts])
-                    weights[f"{owner}.{fused}"] = stack
+        elif holds_experts(module):
+            for fused in (each + suffix for each in projections(module) for suffix in ("", "_bias")):
+                if names := next((names for names in _FUSED[fused] if parts.keys() >= set(names)), None):
+                    experts = [[weights.pop(f"{owner}.{i}.{part}") for part in names] for i in range(parts[names[0]])]
+                    weights[f"{owner}.{fused}"] = Stack(experts, interleaved=not module.is_concatenated)
     router.wanted = model.state_dict()
 
 

@@ -1,7 +1,7 @@
 """What a checkpoint's tensors are: each quantised weight is paired with its scales, under its dense name."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,15 +71,20 @@ class Fp8:
 
 @dataclass
 class Stack:
-    """Experts that are stored one by one, each in one part or in two that follow each other."""
+    """Experts that are stored one by one, each in one part or in two, whose rows follow each other or alternate."""
 
     experts: list[list["Stored"]]
+    interleaved: bool
+
+    def _stacked(self, read: Callable[[Any], Tensor]) -> Tensor:
+        pairs = (torch.stack(list(map(read, parts)), int(self.interleaved)) for parts in self.experts)
+        return torch.stack([pair.flatten(0, 1) for pair in pairs])
 
     def rows(self, device: Any) -> Tensor:
-        return torch.stack([torch.cat([part.rows(device) for part in parts]) for parts in self.experts])  # type: ignore[union-attr]
+        return self._stacked(lambda part: part.rows(device))
 
     def values(self, device: Any) -> Tensor:
-        return torch.stack([torch.cat([values(part, device) for part in parts]) for parts in self.experts])
+        return self._stacked(lambda part: values(part, device))
 
 
 Stored = Tensor | Packed | Fp8 | Stack
@@ -133,6 +138,15 @@ def _take_tensor_scale(name: str, tensors: dict[str, Any]) -> Tensor | None:
     return tensors.pop(f"{name}_scale_2", None) if reciprocal is None else 1 / reciprocal.float()
 
 
+def _by_columns(key: str, tensors: dict[str, Any]) -> Packed:
+    """ModelOpt's NVFP4 for experts that the model holds as [E, K, N]: codes and scales keep that order."""
+    names = f"{key}_weight_scale", f"{key}_weight_scale_2"
+    if lacking := [name for name in names if name not in tensors]:
+        raise ValueError(f"the checkpoint lacks tensors: {lacking[0]}")
+    scales, tensor_scale = map(tensors.pop, names)
+    return Packed(matching_bytes(tensors[key].mT, torch.atleast_2d(scales).mT, tensor_scale))
+
+
 def paired(tensors: dict[str, Tensor], blocks: list[Sequence[int]], quantised: bool) -> dict[str, Stored]:
     """The tensors decide, and not the config, which often leaves layers out. `blocks` are its sizes for FP8."""
     found: dict[str, Stored] = dict(tensors)
@@ -142,7 +156,10 @@ def paired(tensors: dict[str, Tensor], blocks: list[Sequence[int]], quantised: b
         names = [(key.removesuffix(own), scale) for own, scale in _SUFFIXES if key.endswith(own)]
         candidates = [(name, name + scale) for name, scale in names] + [(key, re.sub(r"\bweight$", "scale", key))]
         name, scale = next((pair for pair in candidates if pair[1] != key and pair[1] in tensors), (None, ""))
-        if name:
+        if codes.dtype == torch.uint8 and (f"{key}_weight_scale" in tensors or f"{key}_weight_scale_2" in tensors):
+            with errors_named(key, TypeError, ValueError):
+                found[key] = _by_columns(key, found)
+        elif name:
             del found[key], found[scale]
             with errors_named(name.removesuffix(".weight"), TypeError, ValueError):
                 found[name] = _pair(codes, tensors[scale], _take_tensor_scale(name, found), blocks)
