@@ -6,14 +6,15 @@ from unittest import mock
 import torch
 from safetensors.torch import load_file
 from sglang.srt.configs.load_config import LoadConfig
+from sglang.srt.layers.linear import MergedColumnParallelLinear
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.model_loader import loader
-from sglang.srt.models import deepseek_v2, kimi_k3
+from sglang.srt.models import deepseek_v2, kimi_k3, qwen3_next
 from sglang.srt.runtime_context import process_model_config
 
 from ..engines.in_sglang import DEVICE, serving
-from .test_blocks import CHOSEN, EXPERTS, HIDDEN, INNER, tokens
+from .test_blocks import CHOSEN, EXPERTS, HIDDEN, INNER, fused_weights, tokens
 
 _PREFIX = "model.layers.3.mlp"
 
@@ -76,6 +77,19 @@ def _without_a_gate(folder):
         return layer(tokens()[:, :64].to(DEVICE), StandardTopKOutput(weights, ids.int(), None))
 
 
+def _with_the_models_own_loader(folder):
+    """What a fused layer of Qwen3-Next gives after its first load, and after an update."""
+    with _building(folder, "marlin") as (_, quantization):
+        layer = MergedColumnParallelLinear(64, [64, 64], False, quant_config=quantization, prefix="in_proj_qkvz")
+        qwen3_next.Qwen3GatedDeltaNet._bind_packed_weight_loaders(layer)
+        for turn in range(2):
+            for name, tensor in zip(("weight", "weight_scale", "weight_scale_2"), fused_weights(turn), strict=True):
+                (parameter := getattr(layer, name)).weight_loader(parameter, tensor)
+            if turn == 0:
+                loader.DefaultModelLoader.postprocess_weights(layer, torch.device(DEVICE))
+            yield layer(tokens()[:, :64].to(DEVICE))[0]
+
+
 def _refusal(folder, tensors):
     with _building(folder, "marlin") as (_, quantization):
         layer = FusedMoE(EXPERTS, HIDDEN, INNER, 3, 2, quant_config=quantization, prefix="experts")
@@ -91,5 +105,6 @@ def report(root):
         "deepseek_v4": _block(root / "deepseek_v4", _deepseek_v4, "flashinfer_mxfp4"),
         "kimi_k3": _block(root / "kimi_k3", _kimi_k3, "auto"),
         "ungated": _without_a_gate(root / "ungated"),
+        "own loader": list(_with_the_models_own_loader(root / "ungated")),
         "refusals": [_refusal(root / "deepseek_v4", tensors) for tensors in ({}, dense)],
     }

@@ -34,6 +34,11 @@ def tokens():
     return (32 * torch.randn((9, HIDDEN), generator=torch.Generator().manual_seed(0)).sign()).bfloat16()
 
 
+def fused_weights(turn):
+    codes, scales, row_scales = nvfp4.drawn(128, 64, seed=turn)
+    return codes, scales, row_scales[0]
+
+
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_hopper])])
 def served(request, tmp_path_factory):
     root, shapes = tmp_path_factory.mktemp("blocks"), ((2 * INNER, HIDDEN), (HIDDEN, INNER))
@@ -68,6 +73,12 @@ def test_a_models_own_block(served, name):
 def test_nvfp4_experts_without_a_gate(served):
     wanted = nvfp4.of_ungated_experts(tokens()[:, :64], *CHOSEN)
     assert (served[0]["ungated"] - wanted).norm() <= 0.02 * wanted.norm()
+
+
+@pytest.mark.parametrize("turn", [0, 1], ids=["first load", "update"])
+def test_a_model_may_load_a_layer_by_itself(served, turn):
+    wanted = tokens()[:, :64].double() @ nvfp4.values(*fused_weights(turn)).T
+    assert (served[0]["own loader"][turn] - wanted).norm() <= 0.01 * wanted.norm()
 
 
 def test_missing_and_dense_weights_are_refused(served):
