@@ -22,8 +22,8 @@ def _problem_of(m: int, weight: Tensor, bias_type: torch.dtype | None) -> Proble
 
 
 def _gains(weight: Tensor) -> bool:
-    """Whether some batch is faster on our kernel."""
-    if weight.dim() != 2 or weight.dtype not in ACTIVATION_TYPES or not weight.is_contiguous():
+    """Whether some batch is faster on our kernel. A tower that the engine has dropped is on the meta device."""
+    if weight.is_meta or weight.dim() != 2 or weight.dtype not in ACTIVATION_TYPES or not weight.is_contiguous():
         return False
     return has_hopper_kernels(architecture_of(weight.device)) and bool(
         hopper.choose_dense(_problem_of(1, weight, None))

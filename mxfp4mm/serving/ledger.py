@@ -21,14 +21,17 @@ class Finisher:
 
 
 class Ledger(nn.Module):
-    """A module without tensors, inside a model's first layer. Its method is told when the model is whole."""
+    """A module without tensors, whose method is told when the model is whole.
 
-    def __init__(self, report: Report, finisher: Finisher, first_layer: nn.Module, holder: Any) -> None:
+    All layers hold it as their `mxfp4mm_ledger`, since an engine may drop some, such as a tower for images.
+    """
+
+    def __init__(self, report: Report, finisher: Finisher, holder: Any) -> None:
         """Until then it is the `holder`'s `mxfp4mm_ledger`."""
         super().__init__()
         self.report, self.quant_method, self.holder = report, finisher, holder
         self.when_whole: list[Callable[[], None]] = []  # They run only if we took some layer.
-        first_layer.mxfp4mm_ledger = holder.mxfp4mm_ledger = self
+        holder.mxfp4mm_ledger = self
 
     def finish(self) -> None:
         del self.holder.mxfp4mm_ledger, self.quant_method  # With a method, the engine would list this among the layers.

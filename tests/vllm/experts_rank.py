@@ -11,8 +11,11 @@ import vllm
 from safetensors.torch import load_file
 from vllm import envs
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
-from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.layers.linear import ColumnParallelLinear, QKVParallelLinear
+from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
+from vllm.model_executor.models.utils import StageMissingLayer, no_init_weights
 
+from mxfp4mm.serving import dense
 from mxfp4mm.serving.vllm import plugin
 
 from ..engines.in_vllm import load, serving, update
@@ -90,8 +93,6 @@ def _without_a_gate(root):
 
 def _choice(folder, environment, options):
     """Our lines of the log. vLLM has no MXFP4 kernel on this CPU, so building stops where it is asked."""
-    from vllm.model_executor.layers.linear import QKVParallelLinear
-
     with mock.patch.dict(os.environ, environment), serving(folder, **options) as settings, logged(plugin) as lines:
         build = {"params_dtype": settings.model_config.dtype, "quant_config": settings.quant_config}
         with mock.patch.object(type(settings.quant_config), "vllms_method", side_effect=NotImplementedError):
@@ -113,6 +114,28 @@ def _other_model(folder):
     return lines
 
 
+def _without_its_tower(folder):
+    """As vLLM builds a model for text and images under --language-model-only."""
+    with serving(folder) as settings, logged(plugin) as lines:
+        model, build = torch.nn.Module(), {"params_dtype": torch.bfloat16, "quant_config": settings.quant_config}
+        with no_init_weights(model, functools.partial(StageMissingLayer, "image")):
+            model.tower = ColumnParallelLinear(1024, 1024, prefix="lm_head", **build)
+        model.o_proj = ColumnParallelLinear(64, 64, prefix="model.layers.0.self_attn.o_proj", **build)
+        with mock.patch.object(dense, "architecture_of", return_value="cuda:90"):
+            process_weights_after_loading(model, settings.model_config, torch.device("cpu"))
+    return lines
+
+
+def _never_loaded(folder):
+    with serving(folder, "expert") as settings:
+        build = {"params_dtype": torch.bfloat16, "quant_config": settings.quant_config}
+        experts = FusedMoEFactory(4, 2, 64, 96, prefix="model.layers.0.mlp.experts", **build).routed_experts
+        try:
+            experts.quant_method.process_weights_after_loading(experts)
+        except ValueError as error:
+            return str(error)
+
+
 def _cache_key(**environment):
     with mock.patch.dict(os.environ, environment):
         return json.dumps(envs.compile_factors(), default=str)
@@ -121,6 +144,8 @@ def _cache_key(**environment):
 def report(root):
     mixture = root / "qwen3_moe"
     jobs = {
+        "tower": functools.partial(_without_its_tower, mixture),  # We look at a process's first model by a hook.
+        "never loaded": functools.partial(_never_loaded, root / "compressed-tensors"),
         **{(name, split): functools.partial(_whole_model, root / name, split) for name in MODELS for split in SPLITS},
         **{(name, split): functools.partial(_layer, root, name, split) for name in LAYERS for split in SPLITS},
         **{mode: functools.partial(_reloaded, mixture, mode) for mode in ("layerwise", "direct")},

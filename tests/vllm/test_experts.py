@@ -229,6 +229,14 @@ def test_one_line_says_what_was_taken(ranks):
     assert qwen["log"] == [f"{_TOOK}{_LINEAR.replace('(1)', '(1), o_proj (1)')}; {_EXPERTS}"]
 
 
+def test_a_model_starts_and_is_reported_without_its_tower_for_images(ranks):
+    assert ranks[0]["tower"] == [_TOOK + _LINEAR.replace("qkv_proj", "o_proj")]
+
+
+def test_experts_that_the_model_skipped_are_refused(ranks):
+    assert ranks[0]["never loaded"].startswith("model.layers.0.mlp.experts: vLLM loaded no weights")
+
+
 @pytest.mark.parametrize("name", OTHER_MODELS)
 def test_a_model_that_is_not_for_us_is_told_so(ranks, name):
     (line,) = ranks[0][name]

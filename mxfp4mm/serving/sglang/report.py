@@ -49,5 +49,6 @@ class Models:
                 elif model.nvfp4_moe_meta:
                     report.why_idle = f"SGLang offers no plug-in the NVFP4 experts of an FP8 model; unset {SWITCH}"
             self.is_first = False
-            Ledger(report, _Finisher(), layer, self)
+            Ledger(report, _Finisher(), self)
+        layer.mxfp4mm_ledger = self.mxfp4mm_ledger
         return self.mxfp4mm_ledger

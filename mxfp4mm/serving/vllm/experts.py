@@ -54,6 +54,7 @@ class Mxfp4mmMoEMethod(Mxfp4MoEMethod):
         self.naming, self.activation_bits, self.report = naming, activation_bits, report
         batch = get_current_vllm_config().scheduler_config.max_num_batched_tokens
         self.most_tokens = (batch + moe.sp_size - 1) * moe.dp_size * moe.pcp_size
+        self.is_dummy = get_current_vllm_config().load_config.load_format == "dummy"
 
     def maybe_roundup_sizes(self, hidden_size: int, intermediate_size: int, *rest: Any) -> tuple[int, int]:
         """A rank gets whole groups of 32, so the last may get fewer than the others."""
@@ -86,6 +87,9 @@ class Mxfp4mmMoEMethod(Mxfp4MoEMethod):
         return FusedMoEQuantConfig.make(weight_dtype="mxfp4")
 
     def process_weights_after_loading(self, layer: Any) -> None:
+        # Some models skip the tensors whose names they do not know. A later rank's share may be all padding.
+        if not (self.is_dummy or self.moe.tp_rank or getattr(layer, f"w13_{self.naming.codes}").any()):
+            raise ValueError(f"{layer.layer_name}: vLLM loaded no weights; its model does not read their names")
         for name, parts in zip(_PROJECTIONS, (self.moe.w13_num_shards, 1), strict=True):
             if self.naming.codes != "weight":  # LoRA looks for that name.
                 move_parameter(layer, f"{name}_{self.naming.codes}", f"{name}_weight")

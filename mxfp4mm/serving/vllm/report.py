@@ -18,20 +18,23 @@ def ledger_of(config: Any, layer: nn.Module) -> Ledger:
     if "mxfp4mm_ledger" not in vars(config):
         parallel = get_current_vllm_config().parallel_config
         report = new_report(parallel.local_world_size * max(parallel.data_parallel_size_local, 1))
-        Ledger(report, _Finisher(), layer, config)
+        Ledger(report, _Finisher(), config)
+    layer.mxfp4mm_ledger = config.mxfp4mm_ledger
     return config.mxfp4mm_ledger
 
 
 def warn_of_other_models(ours: type) -> None:
     """A model whose config is not one of `ours` never calls us. So torch says when the first is being built."""
 
+    has_looked = False  # Removing the hook would break torch's loop over the hooks, if vLLM has one after it.
+
     def look(*_: Any) -> None:
-        settings = get_current_vllm_config_or_none()
-        if settings and settings.model_config:
-            hook.remove()
+        nonlocal has_looked
+        if not has_looked and (settings := get_current_vllm_config_or_none()) and settings.model_config:
+            has_looked = True
             announce()
             if not isinstance(settings.quant_config, ours):
                 kind = settings.model_config.quantization or "not quantised"
                 new_report().took_nothing(f"the checkpoint is {kind}; unset {SWITCH}")
 
-    hook = nn.modules.module.register_module_module_registration_hook(look)
+    nn.modules.module.register_module_module_registration_hook(look)
