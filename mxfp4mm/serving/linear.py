@@ -18,7 +18,7 @@ from .trials import linear_trials
 
 def bias_types(layer: Any) -> set[torch.dtype | None]:
     """Of what `layer` may hand to its method. Among the ranks that split K, only one adds the bias."""
-    if layer.skip_bias_add or layer.bias is None:
+    if layer.skip_bias_add or getattr(layer, "bias", None) is None:
         return {None}
     splits_k = getattr(layer, "input_size_per_partition", layer.input_size) < layer.input_size
     return {layer.bias.dtype, None} if splits_k else {layer.bias.dtype}

@@ -6,12 +6,15 @@ from unittest import mock
 import torch
 from safetensors.torch import load_file
 from sglang.srt.configs.load_config import LoadConfig
-from sglang.srt.layers.linear import MergedColumnParallelLinear
+from sglang.srt.layers.linear import MergedColumnParallelLinear, MergedColumnParallelRepeatedLinear
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.model_loader import loader
 from sglang.srt.models import deepseek_v2, kimi_k3, qwen3_next
 from sglang.srt.runtime_context import process_model_config
+
+from mxfp4mm.serving import dense
+from mxfp4mm.serving.sglang import linear, plugin, policy
 
 from ..engines.in_sglang import DEVICE, serving
 from .test_blocks import CHOSEN, EXPERTS, HIDDEN, INNER, fused_weights, tokens
@@ -54,7 +57,7 @@ def _building(folder, default_backend):
 
 
 def _block(folder, build, default_backend):
-    with _building(folder, default_backend) as settings:
+    with _building(folder, default_backend) as settings, mock.patch.object(policy, "is_cuda", return_value=True):
         block, routed = build(*settings), []
         torch.manual_seed(0)
         for parameter in block.gate.parameters():
@@ -90,6 +93,22 @@ def _with_the_models_own_loader(folder):
             yield layer(tokens()[:, :64].to(DEVICE))[0]
 
 
+def _dense_without_a_bias(folder):
+    """GLM-5-Next has such a layer, which lacks even the attribute."""
+    with _building(folder, "marlin"), mock.patch.object(dense, "_gains", return_value=True):
+        layer = MergedColumnParallelRepeatedLinear(1024, [64], [64])
+        layer.weight.fill_(1)
+        linear.offer_dense(plugin.new_report(), "fused", layer)
+        return type(layer.quant_method).__name__, layer(torch.ones((2, 1024))).unique().tolist()
+
+
+def _objection_to_a_routed_scale(folder):
+    with _building(folder, "marlin") as (_, quantization):
+        layer = FusedMoE(EXPERTS, HIDDEN, INNER, 3, 2, quant_config=quantization, prefix="experts")
+        layer.moe_runner_config.routed_scaling_factor = 2.5
+        return policy.objection(layer, "experts", "mxfp4")
+
+
 def _refusal(folder, tensors):
     with _building(folder, "marlin") as (_, quantization):
         layer = FusedMoE(EXPERTS, HIDDEN, INNER, 3, 2, quant_config=quantization, prefix="experts")
@@ -100,11 +119,13 @@ def _refusal(folder, tensors):
 
 
 def report(root):
-    dense = {"0.up_proj.weight": torch.ones((INNER, HIDDEN), dtype=torch.bfloat16)}
+    unpacked = {"0.up_proj.weight": torch.ones((INNER, HIDDEN), dtype=torch.bfloat16)}
     return {
         "deepseek_v4": _block(root / "deepseek_v4", _deepseek_v4, "flashinfer_mxfp4"),
         "kimi_k3": _block(root / "kimi_k3", _kimi_k3, "auto"),
         "ungated": _without_a_gate(root / "ungated"),
         "own loader": list(_with_the_models_own_loader(root / "ungated")),
-        "refusals": [_refusal(root / "deepseek_v4", tensors) for tensors in ({}, dense)],
+        "dense": _dense_without_a_bias(root / "ungated"),
+        "routed scale": (DEVICE, _objection_to_a_routed_scale(root / "deepseek_v4")),
+        "refusals": [_refusal(root / "deepseek_v4", tensors) for tensors in ({}, unpacked)],
     }

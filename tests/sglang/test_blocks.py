@@ -81,6 +81,15 @@ def test_a_model_may_load_a_layer_by_itself(served, turn):
     assert (served[0]["own loader"][turn] - wanted).norm() <= 0.01 * wanted.norm()
 
 
+def test_a_16_bit_layer_need_not_know_of_biases(served):
+    assert served[0]["dense"] == ("Mxfp4mmDenseMethod", [1024])
+
+
+def test_a_routed_scale_is_ours_on_cuda_alone(served):
+    device, objection = served[0]["routed scale"]
+    assert objection == "off CUDA, SGLang's blocks may apply the routed scale themselves" * (device == "cpu")
+
+
 def test_missing_and_dense_weights_are_refused(served):
     assert served[0]["refusals"] == [
         "experts: SGLang loaded no w13_weight, or no scales",

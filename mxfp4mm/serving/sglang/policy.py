@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.runtime_context import get_device, get_exec, get_parallel, get_server_args
+from sglang.srt.utils import is_cuda
 
 from ...experts import MOST_EXPERTS
 from ...kernels.common.base import architecture_of
@@ -67,6 +68,9 @@ def _of_experts(layer: Any, weight_format: str) -> dict[str, bool]:
         # SGLang's loader may quantise those anew, for its own method.
         "shared experts are fused among them; pass --disable-shared-experts-fusion": (
             layer.num_fused_shared_experts > 0 and kind in ("fp8", "quark")
+        ),
+        "off CUDA, SGLang's blocks may apply the routed scale themselves": (
+            not is_cuda() and config.routed_scaling_factor not in (None, 1)
         ),
         f"a rank holds over {MOST_EXPERTS} experts": layer.num_local_experts > MOST_EXPERTS,
         "the model has its own kind of experts": type(layer) is not FusedMoE,
