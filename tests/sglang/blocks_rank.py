@@ -93,6 +93,14 @@ def _with_the_models_own_loader(folder):
             yield layer(tokens()[:, :64].to(DEVICE))[0]
 
 
+def _loaders_of_compressed_tensors(folder):
+    """If only one were the model's, the ranks would split the codes and the scales in different ways."""
+    with _building(folder, "auto") as (_, quantization):
+        layer = MergedColumnParallelLinear(64, [64, 64], False, quant_config=quantization, prefix="in_proj_qkvz")
+        qwen3_next.Qwen3GatedDeltaNet._bind_packed_weight_loaders(layer)
+        return {name: getattr(each.weight_loader, "__module__", "") for name, each in layer.named_parameters()}
+
+
 def _dense_without_a_bias(folder):
     """GLM-5-Next has such a layer, which lacks even the attribute."""
     with _building(folder, "marlin"), mock.patch.object(dense, "_gains", return_value=True):
@@ -125,6 +133,7 @@ def report(root):
         "kimi_k3": _block(root / "kimi_k3", _kimi_k3, "auto"),
         "ungated": _without_a_gate(root / "ungated"),
         "own loader": list(_with_the_models_own_loader(root / "ungated")),
+        "loaders": _loaders_of_compressed_tensors(root / "kimi_k3"),
         "dense": _dense_without_a_bias(root / "ungated"),
         "routed scale": (DEVICE, _objection_to_a_routed_scale(root / "deepseek_v4")),
         "refusals": [_refusal(root / "deepseek_v4", tensors) for tensors in ({}, unpacked)],

@@ -81,6 +81,10 @@ def test_a_model_may_load_a_layer_by_itself(served, turn):
     assert (served[0]["own loader"][turn] - wanted).norm() <= 0.01 * wanted.norm()
 
 
+def test_it_finds_the_codes_under_any_name(served):
+    assert served[0]["loaders"] == dict.fromkeys(("weight_packed", "weight_scale"), "sglang.srt.models.qwen3_next")
+
+
 def test_a_16_bit_layer_need_not_know_of_biases(served):
     assert served[0]["dense"] == ("Mxfp4mmDenseMethod", [1024])
 

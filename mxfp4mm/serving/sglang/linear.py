@@ -21,6 +21,9 @@ class Mxfp4mmLinearMethod(PackedLinearMethod, LinearMethodBase):
         loader = getattr(layer, "weight_loader_v2", options["weight_loader"])
         super().create_weights(layer, *sizes, **options | {"weight_loader": loader})
         self.held = Held(layer, self.prefix, "", self.naming, self.widths)
+        # Models look for that name: GLM for its type, and Qwen3-Next to split it among the ranks as it does the scales.
+        if self.naming.codes != "weight":
+            vars(layer)["weight"] = self.codes(layer)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         self.held.pack()
