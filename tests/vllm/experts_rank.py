@@ -22,6 +22,8 @@ from ..engines.in_vllm import load, serving, update
 from ..engines.ranks import logged
 from .test_experts import CHOICES, LAYERS, MODELS, OTHER_MODELS, SPLITS, layer_inputs
 
+_DRAFTING = {"method": "ngram", "num_speculative_tokens": 1, "prompt_lookup_max": 2}
+
 
 def _run(experts, hidden):
     return experts(*layer_inputs(hidden, 4))[:, :hidden]
@@ -104,9 +106,9 @@ def _choice(folder, environment, options):
     return lines
 
 
-def _other_model(folder):
+def _other_model(folder, **options):
     try:
-        with serving(folder, load_format="dummy") as settings, logged(plugin) as lines:
+        with serving(folder, load_format="dummy", **options) as settings, logged(plugin) as lines:
             initialize_model(settings)
             settings.quant_config.mxfp4mm_ledger.finish()
     except ValueError as error:
@@ -151,6 +153,7 @@ def report(root):
         **{mode: functools.partial(_reloaded, mixture, mode) for mode in ("layerwise", "direct")},
         **{name: functools.partial(_choice, mixture, *choice[:2]) for name, choice in CHOICES.items()},
         **{name: functools.partial(_other_model, root / name) for name in OTHER_MODELS},
+        "draft": functools.partial(_other_model, root / "all dense", speculative_config=dict(_DRAFTING)),
         "biased": functools.partial(_biased, root),
         "ungated": lambda: None if vllm.__version__.startswith("0.35") else _without_a_gate(root),
         "cache keys": lambda: [_cache_key(MXFP4MM_VLLM_ACTIVATION_BITS=bits) for bits in ("", "8")],

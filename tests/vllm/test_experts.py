@@ -243,6 +243,10 @@ def test_a_model_that_is_not_for_us_is_told_so(ranks, name):
     assert OTHER_MODELS[name][1] in line
 
 
+def test_a_draft_model_may_be_dense(ranks):
+    assert ranks[0]["draft"] == []
+
+
 @pytest.mark.parametrize("choice", CHOICES)
 def test_the_users_choice_wins_and_the_log_says_why(ranks, choice):
     assert ranks[0][choice] == CHOICES[choice][2]

@@ -1,5 +1,6 @@
 """The ledger of the model that vLLM is building."""
 
+import itertools
 from typing import Any
 
 from torch import nn
@@ -9,6 +10,8 @@ from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBa
 from ..ledger import Finisher, Ledger
 from .plugin import SWITCH, announce, new_report
 
+_models_before = itertools.count()
+
 
 class _Finisher(Finisher, QuantizeMethodBase):
     supports_pre_processed_weights = True
@@ -16,8 +19,10 @@ class _Finisher(Finisher, QuantizeMethodBase):
 
 def ledger_of(config: Any, layer: nn.Module) -> Ledger:
     if "mxfp4mm_ledger" not in vars(config):
-        parallel = get_current_vllm_config().parallel_config
+        parallel, drafts = get_current_vllm_config().parallel_config, get_current_vllm_config().speculative_config
         report = new_report(parallel.local_world_size * max(parallel.data_parallel_size_local, 1))
+        if next(_models_before) and drafts:
+            report.why_idle = ""  # A draft model need not have 4-bit layers.
         Ledger(report, _Finisher(), config)
     layer.mxfp4mm_ledger = config.mxfp4mm_ledger
     return config.mxfp4mm_ledger
