@@ -82,8 +82,9 @@ def test_a_parent_that_asks_its_layers_weight_for_its_type_runs():
     assert (ours - theirs).norm() <= 0.02 * theirs.norm()
 
 
-def test_deepseek_v32_runs():
+def test_deepseek_v32_runs_and_keeps_its_indexer_dense():
     model = mxfp4mm.convert(small("deepseek_v32"), skip="lm_head", activation_bits=16, experts=True)
+    assert not [name for name in modes_in(model) if "indexer" in name]
     assert_near(model, logits(with_rounded(small("deepseek_v32"), modes_in(model))))
 
 

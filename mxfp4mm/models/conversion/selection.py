@@ -98,6 +98,7 @@ def _dense_in_transformers(model: Any) -> set[nn.Module]:
         if module not in body
         or name in tied
         or matches(name, in_fp32)
+        or matches(name, ["indexer"])  # It is sparse attention's router, and vLLM reads it only dense.
         or getattr(module, "in_features", 0) % 32
         or name.endswith("weight")  # transformers takes such a name for a tensor's, and then misses the codes.
     }
