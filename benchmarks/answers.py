@@ -112,7 +112,7 @@ def main() -> None:
         answers = {}
         for name, server in started.items():
             server.await_health()
-            print(*re.findall("mxfp4mm took.*", server.log.read_text()), end="")
+            print(*(line for line in servers.lines_of(server.log) if "mxfp4mm took" in line), end="")
             answers[name] = _answers(server, tokens)
     print(f"\n{machine.headline()}; {MODEL}, experts in MXFP4\n")
     rows = [[name, math.exp(-statistics.fmean(found.log_probabilities))] for name, found in answers.items()]
