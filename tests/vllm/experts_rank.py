@@ -93,6 +93,18 @@ def _without_a_gate(root):
         return _run(layer, 64)
 
 
+def _scales_all_at_once(root):
+    """As Llama 4's loader hands them over. Each row holds its own number."""
+    with serving(root / "modelopt") as settings:
+        build = {"params_dtype": torch.bfloat16, "quant_config": settings.quant_config}
+        scales = FusedMoEFactory(
+            4, 2, 64, 96, prefix="model.layers.0.mlp.experts", **build
+        ).routed_experts.w13_weight_scale
+        rows = torch.arange(192, dtype=torch.uint8)[:, None].repeat(4, 1, 4).view(scales.dtype)
+        scales.weight_loader(scales, rows, "w13_weight_scale", shard_id="w1", expert_id=0)
+        return scales.data.view(torch.uint8)[3, :, 0].tolist()
+
+
 def _choice(folder, environment, options):
     """Our lines of the log. vLLM has no MXFP4 kernel on this CPU, so building stops where it is asked."""
     with mock.patch.dict(os.environ, environment), serving(folder, **options) as settings, logged(plugin) as lines:
@@ -154,6 +166,7 @@ def report(root):
         **{name: functools.partial(_choice, mixture, *choice[:2]) for name, choice in CHOICES.items()},
         **{name: functools.partial(_other_model, root / name) for name in OTHER_MODELS},
         "draft": functools.partial(_other_model, root / "all dense", speculative_config=dict(_DRAFTING)),
+        "all at once": functools.partial(_scales_all_at_once, root),
         "biased": functools.partial(_biased, root),
         "ungated": lambda: None if vllm.__version__.startswith("0.35") else _without_a_gate(root),
         "cache keys": lambda: [_cache_key(MXFP4MM_VLLM_ACTIVATION_BITS=bits) for bits in ("", "8")],

@@ -223,6 +223,11 @@ def test_nvfp4_experts_without_a_gate(ranks):
     assert all((rank["ungated"] - wanted).norm() <= 0.02 * wanted.norm() for rank in ranks)
 
 
+def test_each_rank_gets_its_share_of_the_gates_scales_and_of_the_others(ranks):
+    shares = [[*range(first, first + 48), *range(first + 96, first + 144)] for first in (0, 48)]
+    assert [rank["all at once"] for rank in ranks] == shares
+
+
 def test_one_line_says_what_was_taken(ranks):
     gpt_oss, qwen = (ranks[0][name, "tensor"] for name in MODELS)
     assert (gpt_oss["name"], gpt_oss["log"]) == ("gpt_oss_mxfp4", [_TOOK + _EXPERTS.replace("8", "16")])

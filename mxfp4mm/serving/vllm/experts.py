@@ -42,6 +42,20 @@ def _padding_first(load: Callable[..., Any], whole_size: int) -> Callable[..., A
     return padded
 
 
+def _gate_and_up_apart(load: Callable[..., Any], ranks: int) -> Callable[..., Any]:
+    """Llama 4's scales come for all experts at once, and vLLM would give the first ranks only the gate's."""
+
+    @functools.wraps(load)
+    def halved(param: Tensor, loaded_weight: Tensor, *rest: Any, **options: Any) -> Any:
+        if loaded_weight.dim() < 3 or loaded_weight.shape[1] != ranks * param.shape[1]:
+            return load(param, loaded_weight, *rest, **options)
+        gate, up = loaded_weight.chunk(2, 1)
+        load(param, gate, *rest, **options | {"shard_id": "w1"})
+        return load(param, up, *rest, **options | {"shard_id": "w3"})
+
+    return halved
+
+
 class Mxfp4mmMoEMethod(Mxfp4MoEMethod):
     """vLLM's own class makes and fills the row-major parameters. We shuffle them, each expert's by themselves."""
 
@@ -156,6 +170,12 @@ class Nvfp4MoEMethod(Mxfp4mmMoEMethod):
 
 class ModelOptMoEMethod(Nvfp4MoEMethod):
     """vLLM's loader tells ModelOpt's checkpoints by the name of this class."""
+
+    def create_weights(self, layer: Any, **options: Any) -> None:
+        super().create_weights(layer, **options)
+        if self.moe.is_act_and_mul:
+            scales = layer.w13_weight_scale
+            scales.weight_loader = _gate_and_up_apart(scales.weight_loader, self.moe.tp_size)
 
     def uses_weight_scale_2_pattern(self) -> bool:
         return True
