@@ -46,7 +46,8 @@ def test_each_server_gets_the_users_flags_is_timed_and_is_stopped_with_its_worke
     assert {name: [cell["concurrency"] for cell in cells] for name, cells in results.items()} == {
         name: [1, 2] for name in ("mxfp4mm", "default", "marlin")
     }
-    assert 0 < results["default"][0]["tokens_per_second"] <= 50  # The stand-in sleeps for 20 ms a token.
+    assert results["default"][0]["per_token_ms"] >= 15  # The stand-in sleeps for 20.
+    assert 0 < results["default"][0]["tokens_per_second"] <= 50
     assert (model / "speed.png").read_bytes().startswith(b"\x89PNG")
     workers = {int(file.stem): file.read_text().partition(" --host")[0] for file in model.glob("*.worker")}
     assert sorted(workers.values()) == ["--max-model-len 64"] * 2 + [

@@ -99,9 +99,3 @@ def test_a_scale_that_such_a_tensor_lacks_is_named(tmp_path, lost):
         del tensors[key := f"model.layers.1.mlp.experts.down_proj_{lost}"]
     with pytest.raises(ValueError, match=f"lacks tensors: {key}$"):
         mxfp4mm.from_pretrained(tmp_path)
-
-
-def test_llama_4s_dense_experts_stay_so_with_a_warning(tmp_path):
-    _model("llama4_text", tmp_path)
-    with pytest.warns(UserWarning, match=r"left \d+% of the weights dense, most in Llama4TextExperts"):
-        mxfp4mm.from_pretrained(tmp_path)

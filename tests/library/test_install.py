@@ -39,23 +39,13 @@ def test_a_checkout_without_links_runs(tmp_path):
     assert (tmp_path / "submission.py").read_bytes() == (ROOT / "submission.py").read_bytes()
 
 
-def _install(source, site):
-    subprocess.check_call([*PIP, "install", "--no-deps", "--no-build-isolation", "--target", site, source])
+@pytest.mark.parametrize("source", [_wheel, _git_url, _without_links])
+def test_installs_checks_and_exports(tmp_path, source):
+    site = tmp_path / "site"
+    subprocess.check_call([*PIP, "install", "--no-deps", "--no-build-isolation", "--target", site, source(tmp_path)])
     assert [path.name.partition("-")[0] for path in sorted(site.iterdir())] == ["bin", "mxfp4mm", "mxfp4mm"]
     assert not any(path.is_symlink() for path in site.rglob("*"))
-    return site
 
-
-@pytest.mark.parametrize("source", [_git_url, _without_links])
-def test_an_install_holds_the_files_behind_the_links(tmp_path, source):
-    package = _install(source(tmp_path), tmp_path / "site") / "mxfp4mm"
-    for name, definition in (("submission", "def custom_kernel"), ("reference", "def ref_kernel"), ("task", "input_t")):
-        assert definition in (package / f"{name}.py").read_text()
-    assert (package / "kernels" / "hopper" / "heuristics" / "costs.json").exists()
-
-
-def test_a_wheel_installs_checks_and_exports(tmp_path):
-    site = _install(_wheel(tmp_path), tmp_path / "site")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(site), *filter(None, [os.getenv("PYTHONPATH")])])}
 
     def run(*arguments):

@@ -92,6 +92,27 @@ def test_deepseek_v4_as_it_ships(tmp_path):
     assert torch.equal(logits(mxfp4mm.from_pretrained(tmp_path / "again")), logits(model))
 
 
+def test_llama_4s_experts_one_by_one(tmp_path):
+    dense = small("llama4_text")
+    dense.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match=r"left \d+% of the weights dense, most in Llama4TextExperts"):
+        mxfp4mm.from_pretrained(tmp_path)
+    with editing(tmp_path) as (config, tensors):
+        _declare_as_quark(config)
+        for owner in [key.removesuffix(".down_proj") for key in tensors if key.endswith("experts.down_proj")]:
+            experts = dense.get_submodule(owner)
+            del tensors[f"{owner}.gate_up_proj"], tensors[f"{owner}.down_proj"]
+            parts = *experts.gate_up_proj.data.mT.chunk(2, 1), experts.down_proj.data.mT
+            for name, part in zip(("gate_proj", "up_proj", "down_proj"), parts, strict=True):
+                for index, weight in enumerate(part):
+                    stem, pair = f"{owner}.{index}.{name}", reference.quantize(weight.contiguous())
+                    tensors[f"{stem}.weight"], tensors[f"{stem}.weight_scale"] = pair
+                    weight.copy_(reference.dequantize(*pair))
+    model = mxfp4mm.from_pretrained(tmp_path)
+    assert len(modes_in(model)) == 2 * 4 * 3
+    assert_near(model, logits(dense))
+
+
 def test_a_config_that_wraps_a_text_config(tmp_path):
     text = small("deepseek_v3").config
     vision = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1}
