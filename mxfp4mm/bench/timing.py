@@ -1,6 +1,5 @@
 """Timing a call: as the runner does, with cold caches and checked results; in a graph; and on the host."""
 
-import gc
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import reference
+from ..kernels.common.compiling import without_garbage_collection
 from ..task import input_t
 from .cases import Case
 
@@ -53,15 +53,12 @@ def mean_time(samples: Sequence[Sample]) -> float:
 def time_once(call: Callable[[], Tensor], flush: Tensor) -> tuple[Sample, Tensor]:
     """The device time of `call`, and its result."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    gc.disable()
-    try:
+    with without_garbage_collection():
         flush.zero_()
         start.record()
         output = call()
         end.record()
         late = start.query()
-    finally:
-        gc.enable()
     end.synchronize()
     return Sample(start.elapsed_time(end) * 1000, late), output
 

@@ -80,11 +80,16 @@ def _without_a_gate(folder):
         return layer(tokens()[:, :64].to(DEVICE), StandardTopKOutput(weights, ids.int(), None))
 
 
+def _qwen3_nexts_layer(quantization):
+    layer = MergedColumnParallelLinear(64, [64, 64], False, quant_config=quantization, prefix="in_proj_qkvz")
+    qwen3_next.Qwen3GatedDeltaNet._bind_packed_weight_loaders(layer)
+    return layer
+
+
 def _with_the_models_own_loader(folder):
     """What a fused layer of Qwen3-Next gives after its first load, and after an update."""
     with _building(folder, "marlin") as (_, quantization):
-        layer = MergedColumnParallelLinear(64, [64, 64], False, quant_config=quantization, prefix="in_proj_qkvz")
-        qwen3_next.Qwen3GatedDeltaNet._bind_packed_weight_loaders(layer)
+        layer = _qwen3_nexts_layer(quantization)
         for turn in range(2):
             for name, tensor in zip(("weight", "weight_scale", "weight_scale_2"), fused_weights(turn), strict=True):
                 (parameter := getattr(layer, name)).weight_loader(parameter, tensor)
@@ -96,8 +101,7 @@ def _with_the_models_own_loader(folder):
 def _loaders_of_compressed_tensors(folder):
     """If only one were the model's, the ranks would split the codes and the scales in different ways."""
     with _building(folder, "auto") as (_, quantization):
-        layer = MergedColumnParallelLinear(64, [64, 64], False, quant_config=quantization, prefix="in_proj_qkvz")
-        qwen3_next.Qwen3GatedDeltaNet._bind_packed_weight_loaders(layer)
+        layer = _qwen3_nexts_layer(quantization)
         return {name: getattr(each.weight_loader, "__module__", "") for name, each in layer.named_parameters()}
 
 

@@ -60,10 +60,7 @@ class _Shared(torch.nn.Module):
 def _layer(root, name, split):
     options, codes = LAYERS[name][1], "weight_packed" if name == "compressed-tensors" else "weight"
     with serving(root / name, split) as settings:
-        layer = FusedMoEFactory(
-            4, 2, 64, 96, params_dtype=torch.bfloat16, quant_config=settings.quant_config,
-            prefix="model.layers.0.mlp.experts", shared_experts=_Shared(), **options,
-        )  # fmt: skip
+        layer = _small_experts(settings, shared_experts=_Shared(), **options)
         tensors = load_file(root / "experts.safetensors").items()
         list(layer.load_weights((key.replace("codes", codes), tensor) for key, tensor in tensors))
         method = layer.routed_experts.quant_method
@@ -71,11 +68,15 @@ def _layer(root, name, split):
         return {"output": _run(layer, 64), "name": settings.model_config.quantization, "bits": method.activation_bits}
 
 
+def _small_experts(settings, **options):
+    build = {"params_dtype": torch.bfloat16, "quant_config": settings.quant_config}
+    return FusedMoEFactory(4, 2, 64, 96, prefix="model.layers.0.mlp.experts", **build, **options)
+
+
 def _biased(root):
     """Half of 96 is padded to 64, so the ranks' shares of the weights start at 0 and 64."""
     with serving(root / "compressed-tensors") as settings:
-        build = {"params_dtype": torch.bfloat16, "quant_config": settings.quant_config, "has_bias": True}
-        layer = FusedMoEFactory(4, 2, 64, 96, prefix="model.layers.0.mlp.experts", **build)
+        layer = _small_experts(settings, has_bias=True)
         tensors = load_file(root / "experts.safetensors") | load_file(root / "biases.safetensors")
         list(layer.load_weights((key.replace("codes", "weight_packed"), tensor) for key, tensor in tensors.items()))
         layer.routed_experts.quant_method.process_weights_after_loading(layer.routed_experts)
@@ -84,10 +85,7 @@ def _biased(root):
 
 def _without_a_gate(root):
     with serving(root / "modelopt") as settings:
-        build = {"params_dtype": torch.bfloat16, "quant_config": settings.quant_config, "activation": "relu2_no_mul"}
-        layer = FusedMoEFactory(
-            4, 2, 64, 96, prefix="model.layers.0.mlp.experts", ckpt_names=("up_proj", "down_proj", None), **build
-        )
+        layer = _small_experts(settings, activation="relu2_no_mul", ckpt_names=("up_proj", "down_proj", None))
         list(layer.load_weights(load_file(root / "ungated.safetensors").items()))
         layer.routed_experts.quant_method.process_weights_after_loading(layer.routed_experts)
         return _run(layer, 64)
@@ -96,10 +94,7 @@ def _without_a_gate(root):
 def _scales_all_at_once(root):
     """As Llama 4's loader hands them over. Each row holds its own number."""
     with serving(root / "modelopt") as settings:
-        build = {"params_dtype": torch.bfloat16, "quant_config": settings.quant_config}
-        scales = FusedMoEFactory(
-            4, 2, 64, 96, prefix="model.layers.0.mlp.experts", **build
-        ).routed_experts.w13_weight_scale
+        scales = _small_experts(settings).routed_experts.w13_weight_scale
         rows = torch.arange(192, dtype=torch.uint8)[:, None].repeat(4, 1, 4).view(scales.dtype)
         scales.weight_loader(scales, rows, "w13_weight_scale", shard_id="w1", expert_id=0)
         return scales.data.view(torch.uint8)[3, :, 0].tolist()
@@ -142,8 +137,7 @@ def _without_its_tower(folder):
 
 def _never_loaded(folder):
     with serving(folder, "expert") as settings:
-        build = {"params_dtype": torch.bfloat16, "quant_config": settings.quant_config}
-        experts = FusedMoEFactory(4, 2, 64, 96, prefix="model.layers.0.mlp.experts", **build).routed_experts
+        experts = _small_experts(settings).routed_experts
         try:
             experts.quant_method.process_weights_after_loading(experts)
         except ValueError as error:

@@ -53,8 +53,7 @@ def compile_launcher(
 
 
 @contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """A collection lets one thread into another's `ast.parse`, which fails before Python 3.11.8 (its gh-106905)."""
+def without_garbage_collection() -> Iterator[None]:
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -73,5 +72,6 @@ def compile_together(builds: Iterable[Callable[[], object]], cores: int | None =
             for build in builds:
                 build()
 
-    with _without_garbage_collection():
+    # A collection lets one thread into another's `ast.parse`, which fails before Python 3.11.8 (its gh-106905).
+    with without_garbage_collection():
         copy_context().run(compile_all)  # After a failed compile, Triton 3.6 leaves its mode set in the context.

@@ -33,6 +33,12 @@ class Router:
     def __init__(self, model: Any, key_mapping: dict[str, str] | None) -> None:
         steps = get_model_conversion_mapping(model, key_mapping)
         self._steps = [[step for step in steps if isinstance(step, kind)] for kind in (WeightRenaming, WeightConverter)]
+        self._transposed = {
+            pattern
+            for converter in self._steps[1]
+            if any(isinstance(step, Transpose) and step.check_dims for step in converter.operations)
+            for pattern in converter.source_patterns
+        }
         self._prefix, self.wanted = model.base_model_prefix, model.state_dict()
         self._modules = {f"{name}.": module for name, module in model.named_modules(remove_duplicate=False)}
 
@@ -52,9 +58,11 @@ class Router:
 
     def transposes_misfits(self, key: str) -> bool:
         """Whether transformers transposes this tensor unless it has the dense weight's shape."""
-        pattern = rename_source_key(key, *self._steps)[1]
-        steps = (step for each in self._steps[1] if pattern in each.source_patterns for step in each.operations)
-        return any(isinstance(step, Transpose) and step.check_dims for step in steps)
+        return bool(self._transposed) and rename_source_key(key, *self._steps)[1] in self._transposed
+
+    def experts(self, owner: str) -> str:
+        """The model's name for the fused experts that a checkpoint calls `owner`, or ""."""
+        return (self.target(f"{owner}.down_proj") or "").rpartition(".")[0]
 
     def owner(self, stem: str) -> str:
         """The model's name for the module that a checkpoint calls `stem`, or ""."""
@@ -74,16 +82,15 @@ def _experts_one_by_one(weights: dict[str, Stored]) -> dict[str, dict[str, int]]
     return {owner: dict.fromkeys(parts, counts[owner]) for owner, parts in found.items()}
 
 
-def _llama_4s_experts(model: Any, router: Router, owner: str) -> str:
-    """The model's name for them, or "". They weight their inputs, so `Experts` cannot serve them."""
-    name = (router.target(f"{owner}.down_proj") or "").rpartition(".")[0]
-    return name if type(model.get_submodule(name)).__name__ == "Llama4TextExperts" else ""
+def _are_llama_4s(model: Any, name: str) -> bool:
+    """Its experts weight their inputs, so `Experts` cannot serve them."""
+    return type(model.get_submodule(name)).__name__ == "Llama4TextExperts"
 
 
 def _take_apart(model: Any, weights: dict[str, Stored], router: Router) -> None:
     for key, weight in list(weights.items()):
         owner, _dot, fused = key.rpartition(".")
-        if isinstance(weight, Packed) and weight.codes.dim() == 3 and _llama_4s_experts(model, router, owner):
+        if isinstance(weight, Packed) and weight.codes.dim() == 3 and _are_llama_4s(model, router.experts(owner)):
             names = _FUSED[fused][-1]
             del weights[key]
             for index, whole in enumerate(zip(*weight.parts, strict=True)):
@@ -95,14 +102,12 @@ def gather_experts(model: Any, weights: dict[str, Stored], router: Router) -> No
     """Where transformers has no rule for experts that are stored one by one, stack them, or split the model's."""
     _take_apart(model, weights, router)
     for owner, parts in _experts_one_by_one(weights).items():
-        target = router.target(f"{owner}.down_proj")
-        if target is None or router.target(f"{owner}.0.{next(iter(parts))}"):
+        if not (name := router.experts(owner)) or router.target(f"{owner}.0.{next(iter(parts))}"):
             continue
-        module = model.get_submodule(name := target.rpartition(".")[0])
-        if _llama_4s_experts(model, router, owner):
+        if _are_llama_4s(model, name):
             with torch.device("meta"):
                 model.set_submodule(name, SequentialLlama4TextExperts(model.config.get_text_config()))
-        elif holds_experts(module):
+        elif holds_experts(module := model.get_submodule(name)):
             for fused in (each + suffix for each in projections(module) for suffix in ("", "_bias")):
                 if names := next((names for names in _FUSED[fused] if parts.keys() >= set(names)), None):
                     experts = [[weights.pop(f"{owner}.{i}.{part}") for part in names] for i in range(parts[names[0]])]

@@ -56,8 +56,8 @@ class Held:
         if not self.is_dummy and not all(parts[place].any() for place in self.unseen):
             raise ValueError(f"{self.prefix}: SGLang loaded no {self.stem}{self.naming.codes}, or no scales")
         self.codes.data, self.scales.data = self._packed(*parts, slice(None))
-        self.is_packed, name = True, self.naming.tensor_scale
-        tensor_scales = [getattr(self.layer, self.stem + name)] if name else []
+        self.is_packed = True
+        tensor_scales = [getattr(self.layer, self.stem + name)] if (name := self.naming.tensor_scale) else []
         for place, parameter in enumerate([self.codes, self.scales, *tensor_scales]):
             _wrap_loader(parameter, self._update, place)
 

@@ -19,9 +19,10 @@ class _Finisher(Finisher, QuantizeMethodBase):
 
 def ledger_of(config: Any, layer: nn.Module) -> Ledger:
     if "mxfp4mm_ledger" not in vars(config):
-        parallel, drafts = get_current_vllm_config().parallel_config, get_current_vllm_config().speculative_config
+        settings = get_current_vllm_config()
+        parallel = settings.parallel_config
         report = new_report(parallel.local_world_size * max(parallel.data_parallel_size_local, 1))
-        if next(_models_before) and drafts:
+        if next(_models_before) and settings.speculative_config:
             report.why_idle = ""  # A draft model need not have 4-bit layers.
         Ledger(report, _Finisher(), config)
     layer.mxfp4mm_ledger = config.mxfp4mm_ledger
