@@ -56,12 +56,13 @@ def one_in_flight(mmas: str) -> str:
 def by_height(case: str, bodies: Mapping[int, str], opening: str) -> str:
     """Run number `case` of the `bodies`."""
     cases = (f"height{height}: wgmma.fence.sync.aligned; {body} bra.uni done;" for height, body in bodies.items())
+    targets = ", ".join(f"height{height}" for height in bodies)
+    jump = f"heights: .branchtargets {targets}; brx.idx.uni {case}, heights;" if len(bodies) > 1 else ""
     return f"""{{
         .reg .b64 descriptor;
         .reg .b32 low;
         {opening}
-        heights: .branchtargets {", ".join(f"height{height}" for height in bodies)};
-        brx.idx.uni {case}, heights;
+        {jump}
         {"".join(cases)}
         done:
     }}"""

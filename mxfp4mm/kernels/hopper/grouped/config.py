@@ -31,7 +31,8 @@ class HopperGrouped:
         )
         wide = p.bits == 16
         gating: dict = {"gate": p.gate, "is_gated": p.is_gated, "interleaved": p.interleaved}
-        mode = Mode(**vars(budget), **gating, e4m3=e4m3, fp16=p.fp16 and wide, format=p.format, reorders=wide)
+        arithmetic: dict = {"e4m3": e4m3, "fp16": p.fp16 and wide, "format": p.format}
+        mode = Mode(**vars(budget), **gating, **arithmetic, reorders=wide, by_height=self.ctas > 1 and not e4m3)
         tiles, slabs, span = mixture.most_tiles(block_m), p.columns // 64, self.rounds * WARPGROUPS.value
         stage_bytes = ROWS_AT.value + block_m * (128 if e4m3 else 256)
         stages = min(budget.ring_bytes // stage_bytes, MOST_STAGES.value)

@@ -93,24 +93,18 @@ def _join_stream(M: tl.constexpr) -> None:
 
 @gluon_jit
 def _multiply_round(
-    acc: tl.tuple,
-    ring: Ring,
-    item: Item,
-    slab: tl.tensor,
-    own: tl.tuple,
-    shared: tl.tensor,
-    sizes: Sizes,
-    M: tl.constexpr,
+    acc: tl.tuple, ring: Ring, item: Item, own: tl.tuple, shared: tl.tensor, sizes: Sizes, M: tl.constexpr
 ) -> tl.tuple:
-    """`own` is what this lane reads."""
+    """`own` is what this lane reads. Without accumulators, the stages are only passed on.
+
+    As in CUTLASS, the barrier that counts the copies is all that the MMAs need to see them.
+    """
     scales_at, codes_at, own_steps, short_rows, warpgroup = own
     windows = (Window(gl.to_tensor(0), gl.to_tensor(0)),) * 2
     for number in range((sizes.k + 127) >> 7):
         stage = ring.at
         await_phase(stage + LOADED_AT, ring.parity)
-        if 64 * slab < sizes.n:
-            if len(acc) > 4:
-                hopper.fence_async_shared()  # The MMAs read what plain copies wrote.
+        if len(acc) > 0:
             scales = _read_scales(stage, number, scales_at, M)
             has_group = number < own_steps
             step = Step(number, stage, stage + codes_at, short_rows, has_group, scales, item.rows, warpgroup)
@@ -120,6 +114,21 @@ def _multiply_round(
                 acc = wide_step(acc, step, sizes, M)
         signal(ring.used, USED_THREADS)
         ring = advance(ring, shared, sizes)
+    return acc, windows, ring
+
+
+@gluon_jit
+def _round_by_height(
+    ROWS: tl.constexpr, ring: Ring, item: Item, own: tl.tuple, shared: tl.tensor, sizes: Sizes, M: tl.constexpr
+) -> tl.tuple:
+    """Each height from ROWS up has its own loop, which saves a tenth of a step's instructions."""
+    if ROWS == M.tallest:
+        acc, windows, ring = _multiply_round(zero_accumulators(ROWS), ring, item, own, shared, sizes, M)
+    elif item.rows <= ROWS:
+        acc, windows, ring = _multiply_round(zero_accumulators(ROWS), ring, item, own, shared, sizes, M)
+        acc += (ptx("mov.b32 $0, 0;", ()).to(gl.float32, bitcast=True),) * ((M.tallest - ROWS) // 2)
+    else:
+        acc, windows, ring = _round_by_height(ROWS + 8, ring, item, own, shared, sizes, M)
     return acc, windows, ring
 
 
@@ -134,7 +143,6 @@ def _multiply_items(
     sizes: Sizes,
     M: tl.constexpr,
 ) -> None:
-    HAS_SHORT_TILES: tl.constexpr = not M.e4m3 and M.tallest <= 64
     warpgroup, own_row = warp >> 2, (thread_number() & 127) >> 2
     codes_at, own_steps = warpgroup * SLAB_BYTES + own_codes(M), (sizes.k + 127 - 32 * (thread_number() & 3)) >> 7
     short_rows = own_short_rows()
@@ -154,13 +162,14 @@ def _multiply_items(
                 if M.format == "nvfp4":
                     row_scales += (_row_scale(scales, item, row, sizes),)
             own = scales_at, codes_at, own_steps, short_rows, warpgroup
-            if HAS_SHORT_TILES:  # Old sums would hold registers, and old zeros make some ptxas wait for every MMA.
-                acc = zero_accumulators(M.tallest)
-            if HAS_SHORT_TILES and item.rows <= 8:
-                short, windows, ring = _multiply_round(acc[:4], ring, item, slab, own, shared, sizes, M)
-                acc = short + acc[4:]
+            if 64 * slab >= sizes.n:
+                _, windows, ring = _multiply_round((), ring, item, own, shared, sizes, M)
+                if M.by_height:
+                    acc = zero_accumulators(M.tallest)
+            elif M.by_height:
+                acc, windows, ring = _round_by_height(8, ring, item, own, shared, sizes, M)
             else:
-                acc, windows, ring = _multiply_round(acc, ring, item, slab, own, shared, sizes, M)
+                acc, windows, ring = _multiply_round(acc, ring, item, own, shared, sizes, M)
             if slab < sizes.slabs:
                 if M.e4m3:
                     units = unit_of(windows[0]), unit_of(windows[1])  # type: tuple

@@ -72,6 +72,7 @@ class Mode(Budget):
     is_gated: bool
     interleaved: bool
     reorders: bool  # its results, for the down multiply's decoder
+    by_height: bool  # Each height has its own loop, or else all share one.
 
 
 class Sizes(NamedTuple):

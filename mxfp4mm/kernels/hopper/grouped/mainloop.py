@@ -77,7 +77,7 @@ def _read_matrices(at: tl.tensor) -> tl.tuple:
 
 
 @compile_time
-def _batch_text(acc: int, kind: str) -> str:
+def _batch_text(acc: int, kind: str, is_exact: bool) -> str:
     """After the accumulators come sixteen words of weights, A's address over 16, the case, and whether to add."""
     weights, pitch = 2 * acc, 1024 if kind == "e4m3" else 2048
     rows, case, keep = (f"${weights + 16 + i}" for i in range(3))
@@ -86,16 +86,17 @@ def _batch_text(acc: int, kind: str) -> str:
         mmas = (mma_text(kind, height, 0, weights + 4 * i, rows, 2 * i, "1" if i else "keep", pitch) for i in range(4))
         return "".join(mmas) + "wgmma.commit_group.sync.aligned;"
 
-    bodies = {height: batch(height) for height in range(8, 2 * acc + 1, 8)}
+    bodies = {height: batch(height) for height in range(2 * acc if is_exact else 8, 2 * acc + 1, 8)}
     return by_height(case, bodies, f".reg .pred keep; setp.ne.b32 keep, {keep}, 0;")
 
 
 @gluon_jit
 def _start_batch(
-    acc: tl.tuple, weights: tl.tuple, a: tl.tensor, step: Step, keep: tl.tensor, KIND: tl.constexpr
+    acc: tl.tuple, weights: tl.tuple, AT: tl.constexpr, step: Step, keep: tl.tensor, KIND: tl.constexpr, M: tl.constexpr
 ) -> tl.tuple:
-    """Start adding 128 bytes of each row of A."""
-    return update(_batch_text(len(acc), KIND), acc, weights + (a >> 4, (step.rows - 1) >> 3, gl.cast(keep, gl.int32)))
+    """Start adding 128 bytes of each row of A, which lie AT bytes into the stage. A height's own loop begins with zeros."""
+    others = (step.stage >> 4) + AT // 16, (step.rows - 1) >> 3, gl.cast(True if M.by_height else keep, gl.int32)
+    return update(_batch_text(len(acc), KIND, M.by_height), acc, weights + others)
 
 
 @compile_time
@@ -130,14 +131,14 @@ def _from_neighbour(value: tl.tensor, which: tl.tensor) -> tl.tensor:
 
 @gluon_jit
 def _start_half(
-    acc: tl.tuple, step: Step, factors: tl.tensor, is_large: tl.tensor, first_group: tl.tensor, M: tl.constexpr
+    acc: tl.tuple, step: Step, factors: tl.tensor, is_large: tl.tensor, FIRST: tl.constexpr, M: tl.constexpr
 ) -> tl.tuple:
     """Two groups. If a scale `is_large`, the `factors` of this lane's group leave out the scales, which then follow."""
     dtype: tl.constexpr = gl.float16 if M.fp16 else gl.bfloat16
-    words = _read_matrices(step.codes + first_group * GROUP_BYTES)
+    words = _read_matrices(step.codes + FIRST * GROUP_BYTES)
     weights = ()  # type: tuple
     for group in gl.static_range(2):
-        both = _from_group(factors, first_group + group) if M.format == "mxfp4" else _from_neighbour(factors, group)
+        both = _from_group(factors, FIRST + group) if M.format == "mxfp4" else _from_neighbour(factors, group)
         for u in gl.static_range(2):
             top = scaled_pairs(words[2 * group], twice(both, False), u, dtype)
             low = scaled_pairs(words[2 * group + 1], twice(both, True), u, dtype)
@@ -145,16 +146,15 @@ def _start_half(
     if M.format == "mxfp4" and is_large:
         scaled = ()  # type: tuple
         for group in gl.static_range(2):
-            scales = _from_group(step.scales[0], first_group + group), _from_group(step.scales[1], first_group + group)
+            scales = _from_group(step.scales[0], FIRST + group), _from_group(step.scales[1], FIRST + group)
             for i in gl.static_range(8):
                 scaled += (times_any_scale(weights[8 * group + i], scales[i % 2], dtype),)
         weights = scaled
     KIND: tl.constexpr = "f16" if M.fp16 else "bf16"
-    a = step.stage + ROWS_AT + 512 * first_group
     if len(acc) == 4:
-        acc = _add_short(acc, weights, a, step, KIND)
+        acc = _add_short(acc, weights, step.stage + ROWS_AT + 512 * FIRST, step, KIND)
     else:
-        acc = _start_batch(acc, weights, a, step, step.number + first_group > 0, KIND)
+        acc = _start_batch(acc, weights, ROWS_AT + 512 * FIRST, step, step.number + FIRST > 0, KIND, M)
     return acc
 
 
@@ -238,7 +238,7 @@ def _start_e4m3(acc: tl.tuple, tables: tl.tuple, step: Step, keep: tl.tensor, M:
             look_up_by_sign(low_words[word], tables[1], step.warpgroup),
         )
         weights += (tops[0], lows[0], tops[1], lows[1])
-    return _start_batch(acc, weights, step.stage + ROWS_AT, step, keep, "e4m3")
+    return _start_batch(acc, weights, ROWS_AT, step, keep, "e4m3", M)
 
 
 @gluon_jit
