@@ -5,7 +5,7 @@ a gate's rows and the others. A *round* is a slab for each of the three multiply
 and a *step* is one chunk of that. An *item* is one or more rounds of a row tile.
 
 Shared memory holds a ring of items; from the address `shared`, a ring of stages; and buffers for each warpgroup's
-results. A stage holds a step: for each slab the codes as [group][row][16 bytes], padded so that accesses miss each
+results. A stage holds a step: for each slab the codes as [group][row][16 bytes], swizzled so that reads miss each
 other's banks, and blocks of scales as they lie in memory; then the barrier that counts its loads; then A, in blocks
 of eight rows by 128 bytes with that swizzle.
 """
@@ -23,10 +23,10 @@ from ..common.ptx import first_lanes, ptx, read_four_words
 TALLEST, WARPGROUPS = tl.constexpr(192), tl.constexpr(3)
 MULTIPLIERS, LOADERS = tl.constexpr(128 * WARPGROUPS), tl.constexpr(32 * WARPGROUPS)  # threads
 
-LOW_AT, GROUP_BYTES = tl.constexpr(512 + 64), tl.constexpr(1024 + 96)
+LOW_AT, GROUP_BYTES = tl.constexpr(512), tl.constexpr(1024)
 SCALES_AT = tl.constexpr(4 * GROUP_BYTES)
 SLAB_BYTES = tl.constexpr(SCALES_AT + 3 * 256)
-LOADED_AT, ROWS_AT = tl.constexpr(WARPGROUPS * SLAB_BYTES), tl.constexpr(16384)
+LOADED_AT, ROWS_AT = tl.constexpr(WARPGROUPS * SLAB_BYTES), tl.constexpr(15 * 1024)
 MOST_STAGES, RESULT_BYTES = tl.constexpr(8), tl.constexpr(32 * (128 + 16))
 
 # An item has the fields of `Item`, two barriers, its tile's number, and three words for each row.
@@ -154,8 +154,17 @@ def b_row(slab: tl.tensor, row: tl.tensor, is_low: tl.tensor, sizes: Sizes, M: t
 
 @gluon_jit
 def codes_at(row: tl.tensor, is_low: tl.tensor, M: tl.constexpr) -> tl.tensor:
-    """Where in its group a top or low `row` lies. Neighbours in memory stay so, or each sector is fetched twice."""
-    return 32 * row + 16 * ((is_low ^ row ^ row >> 2) & 1) if M.interleaved else LOW_AT * is_low + 16 * row
+    """Where in its group a top or low `row` lies, before the `group_swizzle`.
+
+    A line of memory must land in one line here, under one XOR. Otherwise its copy asks L2 for it in pieces.
+    """
+    return 32 * row + 16 * ((is_low ^ row >> 2) & 1) if M.interleaved else LOW_AT * is_low + 16 * row
+
+
+@gluon_jit
+def group_swizzle(group: tl.tensor, M: tl.constexpr) -> tl.tensor:
+    """With e4m3, neighbouring lanes read four groups at once."""
+    return 0 if not M.e4m3 else 16 * (group & 1) + 32 * (group & 2) if M.interleaved else 32 * group
 
 
 @gluon_jit

@@ -29,6 +29,7 @@ from .layout import (
     codes_at,
     first_stage,
     free_item,
+    group_swizzle,
     rounds_of,
     scale_blocks,
 )
@@ -90,8 +91,8 @@ def _load_slab(
     scales = slab.scales + (block_of(step, M.format) * 256).to(gl.uint32)
     for half in gl.static_range(2):
         for group in gl.static_range(4):
-            to = stage + own.codes + (group * GROUP_BYTES + (512 if M.interleaved else 256) * half)
-            _copy(to, codes + 256 * group, is_whole | (group < 2))
+            to = (stage + own.codes) ^ group_swizzle(group, M)
+            _copy(to + (group * GROUP_BYTES + (512 if M.interleaved else 256) * half), codes + 256 * group, is_whole | (group < 2))
         codes += (16 if M.interleaved else 8) * sizes.k
     _copy(stage + own.scales, scales, True)
     if M.is_gated and not M.interleaved:

@@ -28,7 +28,7 @@ from ..common.decoder import (
 )
 from ..common.ptx import WARP_ANY, ptx, read_four_words, thread_number, twice
 from ..common.wgmma import by_height, finish_mmas, mma_text, update
-from .layout import GROUP_BYTES, LOW_AT, OWN, ROWS_AT, Sizes, codes_at
+from .layout import GROUP_BYTES, LOW_AT, OWN, ROWS_AT, Sizes, codes_at, group_swizzle
 
 _READ_MATRICES = tl.constexpr("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];")
 # A window may fall this far below its row's highest, or the accumulators would leave fp32.
@@ -59,7 +59,7 @@ def own_codes(M: tl.constexpr) -> tl.tensor:
     thread = thread_number()
     lane, first = thread & 31, (thread >> 5 & 3) * 8
     if M.e4m3:
-        own = (lane & 3) * GROUP_BYTES + codes_at(first + (lane >> 2), 0, M)
+        own = (lane & 3) * GROUP_BYTES + (codes_at(first + (lane >> 2), 0, M) ^ group_swizzle(lane & 3, M))
     else:
         own = (lane >> 4) * GROUP_BYTES + codes_at(first + (lane & 7), lane >> 3 & 1, M)
     return own
