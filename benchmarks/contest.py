@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 import traceback
@@ -34,7 +35,7 @@ CONTENDERS: dict[str, tuple[str, dict[str, str]]] = {
     "flashinfer": ("flashinfer", {}),
     "flashinfer-8": ("flashinfer-8", {}),
 }
-_FOR_ALL = _switches("0") | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
+_FOR_ALL = _switches("0") | {"VLLM_NO_USAGE_STATS": "1"}
 
 Entry = Callable[[str], Iterator[Any]]  # Given the back end, it yields once when ready, and then its results.
 
@@ -47,6 +48,7 @@ def require_gpu() -> None:
 
 
 def _compete(contender: str, entry: Entry, folder: str, pipe: Connection) -> None:
+    os.setpgrp()
     backend, switches = CONTENDERS[contender]
     os.environ.update(_FOR_ALL | switches | {"VLLM_CACHE_ROOT": folder, "TRITON_CACHE_DIR": folder})
     os.dup2(2, 1)  # Engines log to stdout.
@@ -60,6 +62,13 @@ def _compete(contender: str, entry: Entry, folder: str, pipe: Connection) -> Non
     os._exit(1)  # An engine's own shutdown may hang.
 
 
+def _kill(process: Any) -> None:
+    """With the processes that its engine has started."""
+    process.kill()
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
 def run(entries: Sequence[tuple[str, Entry]]) -> list[Any]:
     """Each entry's results, or None if it failed. All compile from empty caches."""
     context, pipes, results = multiprocessing.get_context("spawn"), [], []
@@ -69,7 +78,7 @@ def run(entries: Sequence[tuple[str, Entry]]) -> list[Any]:
             folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
             process = context.Process(target=_compete, args=(contender, entry, folder, theirs))
             process.start()
-            stack.callback(process.kill)
+            stack.callback(_kill, process)
             theirs.close()
             pipes.append(ours)
         for pipe in pipes:

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import contest
 import random_models
 import torch
-import triton
 from engines import BATCHES, ENGINES
 from tabulate import tabulate
 
@@ -29,10 +28,10 @@ Work = Callable[[], object]
 class Result(NamedTuple):
     speeds: list[float]  # tokens a second, for each context and batch, and then in prefill
     start_seconds: float
-    late_kernels: list[str]  # that Triton loaded in this process after the start
+    late_kernels: list[str]  # that Triton loaded after the start, in vLLM
     stall_seconds: float
     log_probabilities: list[float]
-    kernels: list[dict[str, float]]  # µs of a step, for each batch
+    kernels: list[dict[str, float]]  # µs of a step, for each batch, and then in prefill
 
 
 def _seconds(work: Work) -> float:
@@ -41,31 +40,23 @@ def _seconds(work: Work) -> float:
     return time.perf_counter() - start
 
 
-def _kernel_microseconds(work: Work) -> collections.Counter:
-    """Where kernels overlap, the earlier has the time."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        work()
-        torch.cuda.synchronize()
-    events = (e for e in profile.profiler.kineto_results.events() if e.device_type() == torch.autograd.DeviceType.CUDA)
-    times: Any = collections.Counter()
-    reached = 0
-    for start, end, name in sorted((e.start_ns(), e.end_ns(), e.name()[:60]) for e in events):
-        times[name], reached = times[name] + max(end - max(start, reached), 0) / 1e3, max(end, reached)
-    return times
-
-
 def _entry(options: argparse.Namespace, model: str, backend: str) -> Iterator[Any]:
     began = time.perf_counter()
     cached_tokens = max(BATCHES) * (max(options.contexts) + _STEPS + 12)
     engine = ENGINES[options.engine](model, backend, cached_tokens, options.options)
-    start_seconds, late_kernels, draws = time.perf_counter() - began, [], torch.Generator().manual_seed(0)
-    triton.knobs.runtime.kernel_load_end_hook.add(lambda _, __, name, *___: late_kernels.append(name))
+    start_seconds, draws = time.perf_counter() - began, torch.Generator().manual_seed(0)
+    engine.probe("watch_triton")
+
+    def traced(work: Work) -> collections.Counter:
+        engine.probe("start_trace")
+        work()
+        return collections.Counter(engine.probe("kernel_microseconds"))
 
     def prompts(batch: int, length: int) -> list[list[int]]:
         return torch.randint(engine.vocabulary, (batch, length), generator=draws).tolist()
 
-    def prefill(batch: int, length: int) -> float:
-        return _seconds(functools.partial(engine.generate, prompts(batch, length), 1))
+    def prefill(batch: int, length: int, clock: Callable[[Work], Any] = _seconds) -> Any:
+        return clock(functools.partial(engine.generate, prompts(batch, length), 1))
 
     def decoding(rows: list[list[int]], clock: Callable[[Work], Any], steps: int) -> Any:
         """After the first call, the prompts are in the prefix cache."""
@@ -81,18 +72,19 @@ def _entry(options: argparse.Namespace, model: str, backend: str) -> Iterator[An
     ]
     for rows in batches:
         engine.generate(rows, 4)
-    served = list(late_kernels)
+    late_kernels = engine.probe("late_kernels") or []
     yield "ready"
     speeds = [
         len(rows) * _STEPS / decoding(rows, lambda work: min(_seconds(work) for _ in range(3)), _STEPS)
         for rows in batches
     ]
     speeds.append(PREFILL[0] * PREFILL[1] / min(prefill(*PREFILL) for _ in range(3)))
-    profiles = (
-        decoding(rows, _kernel_microseconds, _PROFILED_STEPS) for rows in batches[: len(BATCHES) * options.profile]
-    )
-    kernels = [{name: total / _PROFILED_STEPS for name, total in times.most_common()} for times in profiles]
-    yield tuple(Result(speeds, start_seconds, served, stall, scores, kernels))
+    kernels = []
+    if options.profile:
+        profiles = (decoding(rows, traced, _PROFILED_STEPS) for rows in batches[: len(BATCHES)])
+        kernels = [{name: total / _PROFILED_STEPS for name, total in times.most_common()} for times in profiles]
+        kernels.append(dict(prefill(*PREFILL, traced)))
+    yield tuple(Result(speeds, start_seconds, late_kernels, stall, scores, kernels))
 
 
 def _print(results: dict[str, Result], contexts: Sequence[int]) -> None:
@@ -118,8 +110,9 @@ def _print(results: dict[str, Result], contexts: Sequence[int]) -> None:
             rows = [
                 [kernel, *(step.get(kernel) for step in kernels)] for kernel in collections.ChainMap(*kernels[::-1])
             ]
+            heads = ["", *phases[: len(BATCHES)], phases[-1]]
             rows.append(["all", *(sum(step.values()) for step in kernels)])
-            print(f"\nµs of a step: {name}\n\n{tabulate(rows, ['', *phases[: len(kernels)]], 'pipe', '.0f')}")
+            print(f"\nµs of a step: {name}\n\n{tabulate(rows, heads, 'pipe', '.0f')}")
 
 
 def main() -> None:

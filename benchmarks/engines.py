@@ -1,4 +1,4 @@
-"""vLLM and SGLang without their servers, behind the same two calls. Several share the card, each with a small cache."""
+"""vLLM and SGLang without their servers, behind the same calls. Several share the card, each with a small cache."""
 
 from typing import Any
 
@@ -16,6 +16,7 @@ class Vllm:
         token_bytes = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
         settings = {
             "skip_tokenizer_init": True,
+            "worker_extension_cls": "probe.Probe",
             "max_model_len": _LONGEST,
             "max_num_seqs": max(BATCHES),
             "max_num_batched_tokens": _CHUNK,
@@ -35,8 +36,15 @@ class Vllm:
             raise ValueError(f"the cache holds {room} tokens, not {cached_tokens}: raise kv_cache_memory_bytes")
 
     def generate(self, prompts: list[list[int]], new: int, **sampling: Any) -> Any:
+        """The scheduler has its own process, and would start on the first prompt before the last had come."""
         settings = self.sampling(max_tokens=new, ignore_eos=True, detokenize=False, **sampling)
-        return self.engine.generate([{"prompt_token_ids": row} for row in prompts], settings, use_tqdm=False)
+        self.engine.sleep(level=0)
+        self.engine.enqueue([{"prompt_token_ids": row} for row in prompts], settings, use_tqdm=False)
+        self.engine.wake_up(["scheduling"])
+        return self.engine.wait_for_completion(use_tqdm=False)
+
+    def probe(self, method: str) -> Any:
+        return self.engine.collective_rpc(method)[0]
 
     def score(self, prompt: list[int]) -> list[float]:
         rows = self.generate([prompt], 1, prompt_logprobs=0)[0].prompt_logprobs[1:]
@@ -63,6 +71,9 @@ class Sglang:
     def generate(self, prompts: list[list[int]], new: int, **options: Any) -> Any:
         sampling = {"max_new_tokens": new, "ignore_eos": True}
         return self.engine.generate(input_ids=prompts, sampling_params=sampling, **options)
+
+    def probe(self, method: str) -> Any:
+        """Its workers take no extension."""
 
     def score(self, prompt: list[int]) -> list[float]:
         (output,) = self.generate([prompt], 1, return_logprob=True, logprob_start_len=0)

@@ -52,8 +52,15 @@ def _gate(shape: Layer) -> dict[str, Any]:
     return each | {"activation_type": ActivationType.Situ if shape.activation == "situ" else ActivationType.Swiglu}
 
 
+def load() -> None:
+    """The first use compiles for an hour or more, unless flashinfer-jit-cache is installed."""
+    from flashinfer.fused_moe.core import get_cutlass_fused_moe_module
+
+    get_cutlass_fused_moe_module("90")
+
+
 def build(shape: Layer, rounds: bool, counts: Sequence[int]) -> tuple[Callable, Callable]:
-    """The layer, autotuned for those counts of tokens, and the context that a call needs."""
+    """The layer and the context that a call needs. Its autotuner times kernels, so the card must be idle."""
     import flashinfer
     from vllm.model_executor.layers.fused_moe.router.router_factory import create_fused_moe_router
 

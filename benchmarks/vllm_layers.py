@@ -113,7 +113,9 @@ def _floor_calls(shape: Layer, routed: Sequence[tuple[Tensor, Tensor]]) -> list[
 
 
 def _entry(shape: Layer, counts: Sequence[int], skews: Sequence[bool], backend: str) -> Iterator[Any]:
-    if backend.startswith("flashinfer"):
+    if is_tuned := backend.startswith("flashinfer"):
+        flashinfer_layer.load()
+        yield "ready"
         layer, context = flashinfer_layer.build(shape, backend.endswith("8"), [*counts, _COMPARED_TOKENS])
     else:
         layer, context = build(shape, backend, max(*counts, _COMPARED_TOKENS))
@@ -126,7 +128,8 @@ def _entry(shape: Layer, counts: Sequence[int], skews: Sequence[bool], backend: 
         call(*inputs(shape, tokens, False)[0])
     output = call(*inputs(shape, _COMPARED_TOKENS, False)[0]).float().cpu().numpy()
     torch.cuda.empty_cache()
-    yield "ready"
+    if not is_tuned:
+        yield "ready"
     times = {}
     for skewed in skews:
         for tokens in counts:

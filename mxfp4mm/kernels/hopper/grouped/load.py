@@ -92,7 +92,11 @@ def _load_slab(
     for half in gl.static_range(2):
         for group in gl.static_range(4):
             to = (stage + own.codes) ^ group_swizzle(group, M)
-            _copy(to + (group * GROUP_BYTES + (512 if M.interleaved else 256) * half), codes + 256 * group, is_whole | (group < 2))
+            _copy(
+                to + (group * GROUP_BYTES + (512 if M.interleaved else 256) * half),
+                codes + 256 * group,
+                is_whole | (group < 2),
+            )
         codes += (16 if M.interleaved else 8) * sizes.k
     _copy(stage + own.scales, scales, True)
     if M.is_gated and not M.interleaved:

@@ -15,7 +15,7 @@ _SM_WARPS = 16  # of the direct kernel, which its registers allow
 _SORT_BYTES = 4e6  # of weights, which take as long to read as a few choices take to sort
 # Below these bytes, the grouped kernel's last items leave the card idle for too much of its time. It catches up sooner
 # with 8 bits, and where a short K leaves the direct kernel's CTAs little to do.
-_DIRECT_BYTES, _FEWER_DIRECT_BYTES, _SHORT_K = 700e6, 450e6, 512
+_DIRECT_BYTES, _SHORT_K_BYTES, _8_BIT_BYTES, _SHORT_K = 700e6, 450e6, 250e6, 512
 # With so short a K, the card cannot start narrow CTAs fast enough. With any other, wide ones would spill.
 _WIDE_K = {"mxfp4": (128,), "nvfp4": (128, 256)}
 # Rows of B that the card's CTAs hold at once. The down multiply can start on as many weights before those are done.
@@ -62,7 +62,8 @@ def choose_kind(mixture: Mixture) -> str:
     rows = mixture.rows_per_expert
     all_bytes = mixture.experts * sum(p.n * p.k for p in (mixture.up, mixture.down)) * 17 / 32
     chosen = -math.expm1(mixture.tokens * math.log1p(-min(mixture.top_k / mixture.all_experts, 0.999)))
-    direct_bytes = _FEWER_DIRECT_BYTES if mixture.activation_bits == 8 or mixture.inner <= _SHORT_K else _DIRECT_BYTES
+    direct_bytes = _SHORT_K_BYTES if mixture.inner <= _SHORT_K else _DIRECT_BYTES
+    direct_bytes = _8_BIT_BYTES if mixture.activation_bits == 8 else direct_bytes
     if rows <= 4 and chosen * all_bytes <= direct_bytes:
         are_read_twice = mixture.tokens > 1 and (rows - chosen) * all_bytes > _SORT_BYTES
         return "direct_sorted" if are_read_twice or mixture.capacity else "direct"
