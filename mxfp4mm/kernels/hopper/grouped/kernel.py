@@ -122,7 +122,7 @@ def _round_by_height(
     ROWS: tl.constexpr, ring: Ring, item: Item, own: tl.tuple, shared: tl.tensor, sizes: Sizes, M: tl.constexpr
 ) -> tl.tuple:
     """Each height from ROWS up has its own loop, which saves a tenth of a step's instructions."""
-    if ROWS == M.tallest:
+    if M.tallest == ROWS:
         acc, windows, ring = _multiply_round(zero_accumulators(ROWS), ring, item, own, shared, sizes, M)
     elif item.rows <= ROWS:
         acc, windows, ring = _multiply_round(zero_accumulators(ROWS), ring, item, own, shared, sizes, M)

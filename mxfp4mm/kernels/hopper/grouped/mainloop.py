@@ -94,7 +94,7 @@ def _batch_text(acc: int, kind: str, is_exact: bool) -> str:
 def _start_batch(
     acc: tl.tuple, weights: tl.tuple, AT: tl.constexpr, step: Step, keep: tl.tensor, KIND: tl.constexpr, M: tl.constexpr
 ) -> tl.tuple:
-    """Start adding 128 bytes of each row of A, which lie AT bytes into the stage. A height's own loop begins with zeros."""
+    """Start adding 128 bytes of each row of A, from AT bytes into the stage. A height's own loop begins with zeros."""
     others = (step.stage >> 4) + AT // 16, (step.rows - 1) >> 3, gl.cast(True if M.by_height else keep, gl.int32)
     return update(_batch_text(len(acc), KIND, M.by_height), acc, weights + others)
 
