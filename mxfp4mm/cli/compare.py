@@ -130,7 +130,8 @@ def _print(title: str, loads: Sequence[Load], results: Results) -> None:
         rows = {name: [measured[index] for measured in of_loads] for name, of_loads in results.items()}
         best = map(min if index else max, zip(*(row for name, row in rows.items() if name != OURS), strict=True))
         cells = [[name, *(f"{x:,.{2 if x < 100 else 0}f}" for x in row)] for name, row in rows.items()]
-        cells.append(["over the best other", *(f"{x / y:.2f}" for x, y in zip(rows[OURS], best, strict=True))])
+        ratios = (f"{x / y:.2f}" if y else "" for x, y in zip(rows[OURS], best, strict=True))
+        cells.append(["over the best other", *ratios])
         heads = [figure, *(f"{load.concurrency} at once" for load in loads)]
         print(f"\n{tabulate(cells, heads, 'pipe', disable_numparse=True, colalign=('left', *['right'] * len(loads)))}")
 

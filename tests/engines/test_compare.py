@@ -8,6 +8,7 @@ import pytest
 
 from benchmarks import random_models
 from mxfp4mm.bench import servers
+from mxfp4mm.cli import compare
 from mxfp4mm.cli.main import main
 
 from .ranks import ENGINES, ENVIRONMENT
@@ -54,6 +55,13 @@ def test_each_server_gets_the_users_flags_is_timed_and_is_stopped_with_its_worke
         f"--max-model-len 64 {servers.ENGINES[engine].backend_flag} marlin"
     ]
     assert not any(map(_is_running, workers))
+
+
+def test_answers_that_come_in_one_piece_have_no_time_per_token_to_divide_by(capsys):
+    results = {"mxfp4mm": [servers.Measured(300, 10, 0)], "default": [servers.Measured(200, 20, 0)]}
+    compare._print("a title", [servers.Load(1, 3, 20, 10)], results)
+    lines = [line for line in capsys.readouterr().out.splitlines() if "over the best other" in line]
+    assert [line.split("|")[2].strip() for line in lines] == ["1.50", "0.50", ""]
 
 
 @pytest.mark.parametrize("engine", ENGINES)
