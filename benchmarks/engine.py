@@ -74,6 +74,7 @@ def _entry(options: argparse.Namespace, model: str, backend: str) -> Iterator[An
         engine.generate(rows, 4)
     late_kernels = engine.probe("late_kernels") or []
     yield "ready"
+    engine.generate(batches[0], 5 * _STEPS)  # After a wait, the host is slow for a moment.
     speeds = [
         len(rows) * _STEPS / decoding(rows, lambda work: min(_seconds(work) for _ in range(3)), _STEPS)
         for rows in batches

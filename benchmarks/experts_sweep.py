@@ -40,7 +40,7 @@ def _weights(shape: Layer) -> list[Weights]:
 def _plans(mixture: Mixture) -> dict[str, functools.partial]:
     """Those that could be the fastest."""
     rows = mixture.rows_per_expert
-    kinds = (kind for kind, tallest in KINDS.items() if tallest / 128 <= rows <= tallest * 2)
+    kinds = (kind for kind, tallest in KINDS.items() if tallest / 192 <= rows <= tallest * 2)
     return {kind: functools.partial(build, mixture, experts_config(mixture, kind)) for kind in kinds}
 
 
