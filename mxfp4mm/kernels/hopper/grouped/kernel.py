@@ -126,6 +126,7 @@ def _round_by_height(
         acc, windows, ring = _multiply_round(zero_accumulators(ROWS), ring, item, own, shared, sizes, M)
     elif item.rows <= ROWS:
         acc, windows, ring = _multiply_round(zero_accumulators(ROWS), ring, item, own, shared, sizes, M)
+        # Constant zeros would be written inside the loop.
         acc += (ptx("mov.b32 $0, 0;", ()).to(gl.float32, bitcast=True),) * ((M.tallest - ROWS) // 2)
     else:
         acc, windows, ring = _round_by_height(ROWS + 8, ring, item, own, shared, sizes, M)
@@ -164,7 +165,7 @@ def _multiply_items(
             own = scales_at, codes_at, own_steps, short_rows, warpgroup
             if 64 * slab >= sizes.n:
                 _, windows, ring = _multiply_round((), ring, item, own, shared, sizes, M)
-                if M.by_height:
+                if M.by_height:  # Old sums would hold registers.
                     acc = zero_accumulators(M.tallest)
             elif M.by_height:
                 acc, windows, ring = _round_by_height(8, ring, item, own, shared, sizes, M)
