@@ -62,6 +62,7 @@ class Sglang:
             "chunked_prefill_size": _CHUNK,
             "max_total_tokens": 2 * cached_tokens + _CHUNK,  # Layers with a sliding window get only a part.
             "cuda_graph_bs_decode": list(BATCHES),
+            "sleep_on_idle": True,  # or else it keeps a core busy while another is timed
             "log_level": "info",
             "moe_runner_backend": "flashinfer_mxfp4" if backend == "flashinfer" else backend,
         }

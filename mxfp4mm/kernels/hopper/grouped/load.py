@@ -162,7 +162,7 @@ def load_items(
                     signal(WANTED, WANTED_THREADS)
                 if 64 * slab < sizes.n:
                     _load_slab(stage, own, source, step, is_whole, sizes, M)
-                chunk = a + (step * (128 if M.e4m3 else 256)).to(gl.uint32)
+                chunk = a + gl.cast(step * (128 if M.e4m3 else 256), gl.uint32)
                 _load_rows(stage, own, chunk, item, ours, is_whole, sizes, M)
                 ptx("cp.async.mbarrier.arrive.noinc.shared.b64 [$1];", (stage + LOADED_AT,))
                 ring, until_asking, step = advance(ring, shared, sizes), until_asking - 1, step + 1
