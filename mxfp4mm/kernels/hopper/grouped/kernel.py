@@ -122,9 +122,7 @@ def _round_by_height(
     ROWS: tl.constexpr, ring: Ring, item: Item, own: tl.tuple, shared: tl.tensor, sizes: Sizes, M: tl.constexpr
 ) -> tl.tuple:
     """Each height from ROWS up has its own loop, which saves a tenth of a step's instructions."""
-    if M.tallest == ROWS:
-        acc, windows, ring = _multiply_round(zero_accumulators(ROWS), ring, item, own, shared, sizes, M)
-    elif item.rows <= ROWS:
+    if M.tallest == ROWS or item.rows <= ROWS:
         acc, windows, ring = _multiply_round(zero_accumulators(ROWS), ring, item, own, shared, sizes, M)
         # Constant zeros would be written inside the loop.
         acc += (ptx("mov.b32 $0, 0;", ()).to(gl.float32, bitcast=True),) * ((M.tallest - ROWS) // 2)

@@ -94,8 +94,8 @@ def _batch_text(acc: int, kind: str, is_exact: bool) -> str:
 def _start_batch(
     acc: tl.tuple, weights: tl.tuple, AT: tl.constexpr, step: Step, keep: tl.tensor, KIND: tl.constexpr, M: tl.constexpr
 ) -> tl.tuple:
-    """Start adding 128 bytes of each row of A, from AT bytes into the stage. A height's own loop begins with zeros."""
-    others = (step.stage >> 4) + AT // 16, (step.rows - 1) >> 3, gl.cast(True if M.by_height else keep, gl.int32)
+    """Start adding 128 bytes of each row of A, from AT bytes into the stage."""
+    others = (step.stage >> 4) + AT // 16, (step.rows - 1) >> 3, gl.cast(keep, gl.int32)
     return update(_batch_text(len(acc), KIND, M.by_height), acc, weights + others)
 
 
@@ -153,8 +153,8 @@ def _start_half(
     KIND: tl.constexpr = "f16" if M.fp16 else "bf16"
     if len(acc) == 4:
         acc = _add_short(acc, weights, step.stage + ROWS_AT + 512 * FIRST, step, KIND)
-    else:
-        acc = _start_batch(acc, weights, ROWS_AT + 512 * FIRST, step, step.number + FIRST > 0, KIND, M)
+    else:  # A height's own loop begins with zeros.
+        acc = _start_batch(acc, weights, ROWS_AT + 512 * FIRST, step, M.by_height or step.number + FIRST > 0, KIND, M)
     return acc
 
 
