@@ -8,6 +8,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from operator import sub
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from mxfp4mm.bench import machine
 
 PREFILL = (8, 1024)  # prompts, and their length
 _STEPS, _PROFILED_STEPS = 100, 20
+_FEWEST_RUNS, _SECONDS_OF_RUNS = 3, 2  # The host's speed varies, and bounds a short step.
 _ODD_LENGTHS = (3, 20, 50, 150, 300, 700, 1500, 3000)
 Work = Callable[[], object]
 
@@ -40,6 +42,14 @@ def _seconds(work: Work) -> float:
     return time.perf_counter() - start
 
 
+def _least(measure: Callable[[], Sequence[float]]) -> list[float]:
+    """Of each of its times, over repeated runs."""
+    end, runs = time.perf_counter() + _SECONDS_OF_RUNS, [measure() for _ in range(_FEWEST_RUNS)]
+    while time.perf_counter() < end:
+        runs.append(measure())
+    return [min(times) for times in zip(*runs, strict=True)]
+
+
 def _entry(options: argparse.Namespace, model: str, backend: str) -> Iterator[Any]:
     began = time.perf_counter()
     cached_tokens = max(BATCHES) * (max(options.contexts) + _STEPS + 12)
@@ -56,12 +66,11 @@ def _entry(options: argparse.Namespace, model: str, backend: str) -> Iterator[An
         return torch.randint(engine.vocabulary, (batch, length), generator=draws).tolist()
 
     def prefill(batch: int, length: int, clock: Callable[[Work], Any] = _seconds) -> Any:
-        return clock(functools.partial(engine.generate, prompts(batch, length), 1))
+        return clock(engine.queue(prompts(batch, length), 1))
 
-    def decoding(rows: list[list[int]], clock: Callable[[Work], Any], steps: int) -> Any:
-        """After the first call, the prompts are in the prefix cache."""
-        first = clock(functools.partial(engine.generate, rows, 1))
-        return clock(functools.partial(engine.generate, rows, 1 + steps)) - first
+    def decoding(rows: list[list[int]], clock: Callable[[Work], Any], steps: int) -> list:
+        """With the `steps`, and without them. After the first call, the prompts are in the prefix cache."""
+        return [clock(engine.queue(rows, new)) for new in (1 + steps, 1)]
 
     stall = sum(prefill(1, length) - prefill(1, length) for length in _ODD_LENGTHS)
     # Short prompts go through the graphs that decoding uses.
@@ -71,18 +80,17 @@ def _entry(options: argparse.Namespace, model: str, backend: str) -> Iterator[An
         rows[:batch] for rows in [prompts(max(BATCHES), length) for length in options.contexts] for batch in BATCHES
     ]
     for rows in batches:
-        engine.generate(rows, 4)
+        engine.queue(rows, 4)()
     late_kernels = engine.probe("late_kernels") or []
     yield "ready"
-    engine.generate(batches[0], 5 * _STEPS)  # After a wait, the host is slow for a moment.
+    engine.queue(batches[0], 5 * _STEPS)()  # After a wait, the host is slow for a moment.
     speeds = [
-        len(rows) * _STEPS / decoding(rows, lambda work: min(_seconds(work) for _ in range(3)), _STEPS)
-        for rows in batches
+        len(rows) * _STEPS / sub(*_least(functools.partial(decoding, rows, _seconds, _STEPS))) for rows in batches
     ]
-    speeds.append(PREFILL[0] * PREFILL[1] / min(prefill(*PREFILL) for _ in range(3)))
+    speeds.append(PREFILL[0] * PREFILL[1] / _least(lambda: [prefill(*PREFILL)])[0])
     kernels = []
     if options.profile:
-        profiles = (decoding(rows, traced, _PROFILED_STEPS) for rows in batches[: len(BATCHES)])
+        profiles = (sub(*decoding(rows, traced, _PROFILED_STEPS)) for rows in batches[: len(BATCHES)])
         kernels = [{name: total / _PROFILED_STEPS for name, total in times.most_common()} for times in profiles]
         kernels.append(dict(prefill(*PREFILL, traced)))
     yield tuple(Result(speeds, start_seconds, late_kernels, stall, scores, kernels))

@@ -1,5 +1,10 @@
-"""vLLM and SGLang without their servers, behind the same calls. Several share the card, each with a small cache."""
+"""vLLM and SGLang without their servers, behind the same calls. Several share the card, each with a small cache.
 
+`queue` gives a function that generates the answers, once.
+"""
+
+import functools
+from collections.abc import Callable
 from typing import Any
 
 BATCHES = (1, 8, 32, 128)
@@ -35,11 +40,14 @@ class Vllm:
             # vLLM would run the largest batch in parts, and say nothing.
             raise ValueError(f"the cache holds {room} tokens, not {cached_tokens}: raise kv_cache_memory_bytes")
 
-    def generate(self, prompts: list[list[int]], new: int, **sampling: Any) -> Any:
+    def queue(self, prompts: list[list[int]], new: int, **sampling: Any) -> Callable[[], Any]:
         """The scheduler has its own process, and would start on the first prompt before the last had come."""
         settings = self.sampling(max_tokens=new, ignore_eos=True, detokenize=False, **sampling)
         self.engine.sleep(level=0)
         self.engine.enqueue([{"prompt_token_ids": row} for row in prompts], settings, use_tqdm=False)
+        return self._finish
+
+    def _finish(self) -> Any:
         self.engine.wake_up(["scheduling"])
         return self.engine.wait_for_completion(use_tqdm=False)
 
@@ -47,7 +55,7 @@ class Vllm:
         return self.engine.collective_rpc(method)[0]
 
     def score(self, prompt: list[int]) -> list[float]:
-        rows = self.generate([prompt], 1, prompt_logprobs=0)[0].prompt_logprobs[1:]
+        rows = self.queue([prompt], 1, prompt_logprobs=0)()[0].prompt_logprobs[1:]
         return [next(iter(row.values())).logprob for row in rows]
 
 
@@ -68,16 +76,17 @@ class Sglang:
         }
         self.engine = sglang.Engine(model_path=model, **settings | options)
         self.vocabulary = self.engine.tokenizer_manager.model_config.vocab_size
+        self.engine.freeze_gc()  # as its server does
 
-    def generate(self, prompts: list[list[int]], new: int, **options: Any) -> Any:
+    def queue(self, prompts: list[list[int]], new: int, **options: Any) -> Callable[[], Any]:
         sampling = {"max_new_tokens": new, "ignore_eos": True}
-        return self.engine.generate(input_ids=prompts, sampling_params=sampling, **options)
+        return functools.partial(self.engine.generate, input_ids=prompts, sampling_params=sampling, **options)
 
     def probe(self, method: str) -> Any:
         """Its workers take no extension."""
 
     def score(self, prompt: list[int]) -> list[float]:
-        (output,) = self.generate([prompt], 1, return_logprob=True, logprob_start_len=0)
+        (output,) = self.queue([prompt], 1, return_logprob=True, logprob_start_len=0)()
         return [row[0] for row in output["meta_info"]["input_token_logprobs"][1:]]
 
 

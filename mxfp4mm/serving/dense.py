@@ -12,6 +12,7 @@ from ..kernels.common.base import Plan, aligned, architecture_of
 from ..kernels.common.problem import ACTIVATION_TYPES, Problem
 from ..kernels.dispatch import has_hopper_kernels
 from .linear import bias_types
+from .operators import opaque_operator
 from .report import Report
 from .trials import dense_trials
 
@@ -46,9 +47,7 @@ def _plan_for(device: torch.device, problem: Problem) -> Plan | None:
     return config.plan(problem, is_packed=False) if config else None
 
 
-# One operator, so that torch.compile leaves the choice to each call.
-@torch.library.custom_op("mxfp4mm::dense_linear", mutates_args=())
-def dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     m = x.shape[:-1].numel()
     is_ours = m <= hopper.MOST_DENSE_ROWS and (x.dtype, x.shape[-1]) == (weight.dtype, weight.shape[1])
     if is_ours and has_hopper_kernels(architecture_of(x.device)):
@@ -59,6 +58,8 @@ def dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return linear(x, weight, bias)
 
 
-@dense_linear.register_fake
 def _fake_dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
+
+
+dense_linear = opaque_operator("dense_linear", _dense_linear, _fake_dense_linear)

@@ -114,6 +114,20 @@ def dense_trials(device: torch.device, longest: Problem) -> Iterator[Trial]:
             yield Trial(f"{config} on 16-bit weights", build, functools.partial(is_right, build, problem.m))
 
 
+def norm_trials(device: torch.device, like: tuple[int, torch.dtype]) -> Iterator[Trial]:
+    """`like` are the rows' width and type."""
+    draws, (width, dtype) = _Draws(device), like
+    x, residual, weights = (draws.values(_ROWS, width, dtype=dtype) for _ in range(3))
+    build = functools.partial(hopper.norm_launcher, _ROWS, width, dtype, 1.0)
+
+    def is_right() -> Tensor:
+        build()(x, residual, weights[0], *(got := x.new_zeros((2, *x.shape))))
+        wanted = torch.nn.functional.rms_norm(x + residual, (width,), weights[0], 1.0), x + residual
+        return _agree(got, torch.stack(wanted), 16)
+
+    yield Trial("the norm", build, is_right)
+
+
 def experts_trials(device: torch.device, longest: Mixture) -> Iterator[Trial]:
     """Only the first few experts get rows, so only those need memory."""
     m, draws = longest, _Draws(device)

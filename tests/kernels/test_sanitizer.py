@@ -14,6 +14,8 @@ from mxfp4mm.bench import cases
 from mxfp4mm.kernels.common.problem import Problem
 from mxfp4mm.kernels.hopper import HopperDirect, HopperPersistent, HopperStaged
 from mxfp4mm.kernels.portable.linear import General
+from mxfp4mm.serving.dense import dense_linear
+from mxfp4mm.serving.norm import add_norm
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sanitize]
 
@@ -55,6 +57,9 @@ def _work():
         for tokens in (1, 9, 60, 1100):  # unsorted, direct, short, and tall with the long sort
             routing = torch.randn(tokens, 320, dtype=BF16), torch.randint(-1, 6, (tokens, 2)), torch.rand(tokens, 2)
             experts(*(tensor.cuda() for tensor in routing))
+    for m, n in ((3, 33), (5, 2128), (19, 1040)):
+        dense_linear(*(torch.randn(shape, dtype=BF16).cuda() for shape in ((m, 1088), (n, 1088), (n,))))
+    add_norm(*(torch.randn(shape, dtype=BF16).cuda() for shape in ((3, 1088), (3, 1088), (1088,))), 1e-5)
     torch.cuda.synchronize()
 
 

@@ -31,7 +31,8 @@ _MODELS = {
 
 
 def tokens():
-    return (32 * torch.randn((9, HIDDEN), generator=torch.Generator().manual_seed(0)).sign()).bfloat16()
+    draws = torch.randn((9, HIDDEN), generator=torch.Generator().manual_seed(0), device="cpu")
+    return (32 * draws.sign()).bfloat16()
 
 
 def fused_weights(turn):

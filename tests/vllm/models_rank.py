@@ -7,7 +7,11 @@ from unittest import mock
 
 import torch
 from safetensors.torch import load_file
+from torch._inductor.virtualized import V
+from torch.fx.experimental.proxy_tensor import make_fx
+from vllm.compilation.passes.ir.lowering_pass import VllmIRLoweringPass
 from vllm.config import get_current_vllm_config
+from vllm.ir.ops import fused_add_rms_norm
 from vllm.lora.layers import FusedMoEWithLoRA, LoRAMapping
 from vllm.lora.punica_wrapper import get_punica_wrapper
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
@@ -21,7 +25,9 @@ from vllm.models.kimi_k3.nvidia import model as kimi
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from mxfp4mm.serving import dense
 from mxfp4mm.serving.vllm import plugin
+from mxfp4mm.serving.vllm.dense import offer_dense
 
 from ..engines.in_vllm import serving
 from ..engines.ranks import logged
@@ -104,6 +110,35 @@ def _linear(root):
         return lines
 
 
+def _lowered(*inputs):
+    """Whether vLLM's compiler hands us a norm, and its results beside those of vLLM's own."""
+    graph = make_fx(fused_add_rms_norm.torch_op, tracing_mode="fake")(*inputs)
+    with V.set_fake_mode(next(iter(graph.graph.nodes)).meta["val"].fake_mode):
+        VllmIRLoweringPass(get_current_vllm_config())(graph.graph)
+    graph.recompile()
+    return "mxfp4mm.add_norm" in graph.code, graph(*inputs), fused_add_rms_norm.impls["native"].impl_fn(*inputs)
+
+
+def _norms(root):
+    """By the case: that of the model, one of another width, Gemma's, and one for which the user chose a kernel."""
+
+    def build(settings, prefix):
+        block = torch.nn.Module()
+        block.experts = _plain_layer(settings, prefix)
+        block.qkv_proj = ColumnParallelLinear(1024, 64, prefix="qkv_proj")
+        offer_dense(settings.quant_config.mxfp4mm_ledger, block.qkv_proj)
+        return block
+
+    def lowered(priority, width=1024, gain_type=torch.bfloat16):
+        x, residual, gains = torch.randn((3, 5, width), device=DEVICE).bfloat16()
+        with fused_add_rms_norm.set_priority(priority), _built(root, "qwen3_moe", build) as (_, lines):
+            return *_lowered(x, residual, gains[0].to(gain_type), 1e-5), lines[-1]
+
+    fused_add_rms_norm.register_impl("users")(fused_add_rms_norm.impls["native"].impl_fn)
+    with mock.patch.object(dense, "_gains", return_value=True):
+        return [lowered(["native"], *case) for case in ((), (512,), (1024, torch.float32))] + [lowered(["users"])]
+
+
 def _both_routers(experts, dtype, is_biased, options):
     """vLLM's ids and weights, and ours. Most tokens have ties."""
     torch.manual_seed(0)
@@ -118,7 +153,7 @@ def _both_routers(experts, dtype, is_biased, options):
 
 
 def report(root):
-    jobs = {name: functools.partial(_block, root, name) for name in BLOCKS}
+    jobs = {name: functools.partial(_block, root, name) for name in BLOCKS} | {"norms": functools.partial(_norms, root)}
     if DEVICE == "cuda":
         jobs |= {"lora": functools.partial(_with_lora, root), "linear": functools.partial(_linear, root)}
         jobs |= {("router", name): functools.partial(_both_routers, *of) for name, of in ROUTERS.items()}

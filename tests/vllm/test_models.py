@@ -104,6 +104,13 @@ def test_a_models_own_block_with_the_bits_that_vllm_would_use(served, name):
     )
 
 
+def test_the_norms_that_fit_are_ours_unless_the_user_chose(served):
+    are_ours, results, theirs, lines = zip(*served[0]["norms"], strict=True)
+    assert are_ours == (True, False, False, False)
+    assert ["layers' norms (1) with their residuals" in line for line in lines] == [True, True, True, False]
+    torch.testing.assert_close(results, theirs)
+
+
 @on_hopper
 def test_dense_layers_get_fp8_as_they_do_from_vllm(served):
     assert served[0]["linear"][-1].startswith(

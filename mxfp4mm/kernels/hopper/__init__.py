@@ -9,6 +9,7 @@ from .heuristics.candidates import HopperConfig
 from .heuristics.chooser import HOPPER_TABLE, choose, ranked
 from .heuristics.dense import MOST_DENSE_ROWS, choose_dense
 from .heuristics.experts import choose_experts
+from .norm import WIDEST_NORM, norm_launcher
 from .persistent import HopperPersistent
 from .staged import HopperStaged
 
@@ -17,6 +18,7 @@ HAS_GLUON = _gluon_for_hopper is not None
 __all__ = [
     "HOPPER_TABLE",
     "MOST_DENSE_ROWS",
+    "WIDEST_NORM",
     "HopperConfig",
     "HopperDirect",
     "HopperDirectExperts",
@@ -26,6 +28,7 @@ __all__ = [
     "choose",
     "choose_dense",
     "choose_experts",
+    "norm_launcher",
     "ranked",
 ]
 

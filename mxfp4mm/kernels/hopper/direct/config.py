@@ -14,6 +14,8 @@ from ..common.launch import address, allocator
 from .kernel import Sizes, direct_kernel
 from .mainloop import register_limit
 
+_UNROLLED_WITHOUT_DECODING = 16  # steps
+
 
 @dataclasses.dataclass(frozen=True)
 class HopperDirect:
@@ -46,8 +48,9 @@ class HopperDirect:
         ahead = cdiv(32 * self.prefetch_kib, self.block_n * self.warps)
         layer, registers = problem.layer, register_limit(self.warps, self.ctas)
         tile = self.block_m, self.block_n, first_panel
-        sizes = as_constants(Sizes(layer.k, layer.bits, layer.fp16, layer.format, *tile, ahead, self.pdl, registers))
-        scale_type = torch.uint8 if is_packed else None
+        scale_type, unrolled = (torch.uint8, Sizes.unrolled) if is_packed else (None, _UNROLLED_WITHOUT_DECODING)
+        mode = layer.k, layer.bits, layer.fp16, layer.format
+        sizes = as_constants(Sizes(*mode, *tile, ahead, self.pdl, registers, unrolled))
         start = compile_launcher(
             direct_kernel,
             grid_for(problem, self.block_m, self.block_n),

@@ -19,6 +19,7 @@ from .mainloop import (
     own_place,
     own_scale,
     own_steps,
+    prefetch_sectors,
     prefetch_steps,
 )
 
@@ -35,7 +36,7 @@ class Sizes:
     ahead: int  # steps of B that are on their way to L2
     pdl: bool
     registers: int
-    unrolled: int = 8
+    unrolled: int = 8  # the most steps that go without a loop
 
 
 @gluon_jit
@@ -82,11 +83,18 @@ def _packed_panel(
 
 
 @gluon_jit
+def _in_two_runs(pair: tl.tensor) -> tl.tensor:
+    """Four lanes read 64 bytes of 16-bit weights together, and A to match."""
+    return (pair & 3) + 4 * (pair & 4)
+
+
+@gluon_jit
 def _dense_panel(
     pairs: tl.tensor, first: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr, K: tl.constexpr
 ) -> tl.tensor:
     """The addresses of this thread's rows of row-major 16-bit weights."""
-    return pairs + gl.minimum(first + own_place()[0] + 8 * own_indices(COLUMNS // 8, 8)[0], width - 1) * (K // 2)
+    eighth, pair = own_indices(COLUMNS // 8, 8)
+    return pairs + gl.minimum(first + own_place()[0] + 8 * eighth, width - 1) * (K // 2) + _in_two_runs(pair)
 
 
 @gluon_jit(do_not_specialize=["m"])
@@ -118,11 +126,8 @@ def direct_kernel(
     r, quarter = own_place()
     warp = warp_number() if D.ahead > 0 else 0
     row, pair = own_indices(D.block_m // 8, 8)
-    if scales is None:  # Four lanes read 64 bytes together.
-        pair = (pair & 3) + 4 * (pair & 4)
-        own = quarter // 4 * 32 + quarter % 4 * 4
-        own_pair = own_indices(D.first_panel // 8, 8)[1]
-        own_pair = (own_pair & 3) + 4 * (own_pair & 4)
+    if scales is None:
+        pair, own = _in_two_runs(pair), quarter // 4 * 32 + quarter % 4 * 4
     else:
         own = 8 * quarter
     strips, words, scale_bytes = (), (), ()  # type: tuple, tuple, tuple
@@ -130,11 +135,12 @@ def direct_kernel(
         first = gl.minimum(tiles[panel].first_column, width - 1 & -PANELS[panel]) if panel else tile.first_column
         first = first.to(gl.uint32).to(gl.int64)
         if scales is None:
-            words += (_dense_panel(codes + own, first, width, PANELS[panel], K) + own_pair,)
+            words += (_dense_panel(codes + own, first, width, PANELS[panel], K),)
+            prefetch_sectors(words[panel])
         else:
             strip, own_words, own_scales = _packed_panel(codes, scales, first, warp, PANELS[panel], D)
             strips, words, scale_bytes = strips + (strip,), words + (own_words,), scale_bytes + (own_scales,)
-        if D.ahead > 0 and bias is not None:
+        if (D.ahead > 0 or scales is None) and bias is not None:
             ptx("prefetch.global.L2 [$1];", (bias + gl.minimum(first, width - 1),))
     row = tile.first_row + gl.minimum(r.to(gl.int32) + 8 * row, tile.rows - 1)
     source = Operands(a + own + row.to(gl.int64) * (K // 2) + pair, words, scale_bytes)

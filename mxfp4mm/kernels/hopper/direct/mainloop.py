@@ -100,6 +100,12 @@ def _load_direct(source: Operands, step: tl.tensor, D: tl.constexpr) -> Operands
 
 
 @gluon_jit
+def prefetch_sectors(pairs: tl.tensor) -> None:
+    """Ask L2 for this thread's first step of 16-bit weights. More would delay the launch before."""
+    _load_in_order(pairs, "prefetch.global.L2 [$4];", 4)
+
+
+@gluon_jit
 def prefetch_steps(
     strips: tl.tuple, source: Operands, first: tl.tensor, COUNT: tl.constexpr, warp: tl.tensor, D: tl.constexpr
 ) -> None:
