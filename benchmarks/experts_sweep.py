@@ -15,12 +15,13 @@ import mxfp4mm
 from mxfp4mm.bench import machine, timing
 from mxfp4mm.experts import pack_experts
 from mxfp4mm.kernels.common.compiling import compile_together
-from mxfp4mm.kernels.hopper.heuristics.experts import KINDS, experts_config
+from mxfp4mm.kernels.hopper.heuristics.experts import KINDS, choose_experts, experts_config
 from mxfp4mm.kernels.moe.plan import build
 from mxfp4mm.kernels.moe.problem import Batch, Mixture, Weights
 from mxfp4mm.kernels.moe.scratch import Scratch
 
 ROWS = (0.125, 0.25, 0.5, 1, 2, 4, 8, 16, 24, 32, 48, 64, 128)  # of an expert, in the mean
+_NO_HANDOVER = "chosen_without_handover"
 
 
 def _mixture(shape: Layer, rows: float, bits: int) -> Mixture:
@@ -38,10 +39,13 @@ def _weights(shape: Layer) -> list[Weights]:
 
 
 def _plans(mixture: Mixture) -> dict[str, functools.partial]:
-    """Those that could be the fastest."""
+    """Those that could be the fastest, and the chosen one without its handover."""
     rows = mixture.rows_per_expert
     kinds = (kind for kind, tallest in KINDS.items() if tallest / 192 <= rows <= tallest * 2)
-    return {kind: functools.partial(build, mixture, experts_config(mixture, kind)) for kind in kinds}
+    configs = {kind: experts_config(mixture, kind) for kind in kinds}
+    if mixture.activation_bits == 16 and (chosen := choose_experts(mixture)).block_m > 1:
+        configs[_NO_HANDOVER] = chosen._replace(handed=0)
+    return {name: functools.partial(build, mixture, config) for name, config in configs.items()}
 
 
 def _times(shape: Layer, mixture: Mixture, weights: list[Weights], skewed: bool) -> dict[str, float]:
@@ -70,7 +74,7 @@ def main() -> None:
         sep="\n",
     )
     columns = ["tokens", "top_k", "experts", "hidden", "inner", "activation_bits", "is_gated"]
-    writer = csv.DictWriter(sys.stdout, [*columns, "format", "skewed", *KINDS], lineterminator="\n")
+    writer = csv.DictWriter(sys.stdout, [*columns, "format", "skewed", *KINDS, _NO_HANDOVER], lineterminator="\n")
     writer.writeheader()
     for shape, of_shape in mixtures.items():
         weights = _weights(shape)

@@ -36,7 +36,7 @@ def warming_tokens(device: torch.device, longest: Mixture) -> list[int]:
     for tokens in range(longest.tokens, 0, -1):
         mixture = longest._replace(tokens=tokens)
         config = choose(mixture, architecture)
-        shortest[config._replace(handed=0), sort.programs_for(mixture.choices, config.pdl) > 1] = tokens
+        shortest[config._replace(handed=0), sort.programs_for(mixture.choices) > 1] = tokens
     return sorted(shortest.values())
 
 

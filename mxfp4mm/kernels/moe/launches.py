@@ -56,7 +56,7 @@ def _receiving(mixture: Mixture, form: Form, pdl: bool) -> Callable[[Scratch, Ba
 
 
 def _counting_sort(mixture: Mixture, form: Form | None, block_m: int, pdl: bool) -> Callable[..., tuple[Rows, Routes]]:
-    programs, words = sort.programs_for(mixture.choices, pdl), sort.sort_words(mixture, block_m, pdl)
+    programs, words = sort.programs_for(mixture.choices), sort.sort_words(mixture, block_m)
     types = (mixture.id_type, *[torch.int32] * 3)
     sizes = (mixture.choices, programs, block_m, mixture.most_tiles(block_m))
     count = launcher(
@@ -82,7 +82,7 @@ def _counting_sort(mixture: Mixture, form: Form | None, block_m: int, pdl: bool)
 
 
 def _batched_sort(mixture: Mixture, block_m: int, pdl: bool) -> Callable[..., tuple[Rows, Routes]]:
-    types, words = (mixture.id_type, torch.int32, torch.int32), sort.sort_words(mixture, block_m, pdl)[1:]
+    types, words = (mixture.id_type, torch.int32, torch.int32), sort.sort_words(mixture, block_m)[1:]
     sizes = mixture.capacity, block_m, mixture.most_tiles(block_m)
     start = launcher(sort.batched_table_kernel, mixture.experts + 1, types, sizes, (mixture.experts,), pdl, 4)
 

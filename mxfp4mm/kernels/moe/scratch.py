@@ -44,4 +44,4 @@ def workspace_bytes(mixture: Mixture) -> int:
         of_choice = 2 * hidden + 4 * inner
     spare = 128  # for padding to whole chunks, and for scales
     rows = m.x_rows * (hidden + spare) + m.choices * (of_choice + spare)
-    return 2 * rows + 4 * sum(sort_words(m, 1, pdl=False)) + _ALIGNMENT * _MOST_BUFFERS
+    return 2 * rows + 4 * sum(sort_words(m, 1)) + _ALIGNMENT * _MOST_BUFFERS

@@ -11,14 +11,13 @@ from ..common.base import cdiv
 from ..common.rows import write_rows
 from .launch import take_turn
 from .problem import Mixture
-from .sort_alone import MOST_CHOICES, MOST_EXPERTS, sort_alone
-from .tiles import BLOCK, ENTRY, HEADER, clear, entry_of, expert_of, height_of
+from .tiles import BLOCK, ENTRY, HEADER, expert_of
 
 _MOST_PROGRAMS = 32
 
 
-def programs_for(choices: int, on_hopper: bool) -> int:
-    return 1 if on_hopper and choices <= MOST_CHOICES.value else min(cdiv(choices, BLOCK.value), _MOST_PROGRAMS)
+def programs_for(choices: int) -> int:
+    return min(cdiv(choices, BLOCK.value), _MOST_PROGRAMS)
 
 
 @triton.constexpr_function
@@ -26,10 +25,19 @@ def bins_for(experts: int) -> int:
     return 1 << max((experts - 1).bit_length(), 5)
 
 
-def sort_words(mixture: Mixture, block_m: int, pdl: bool) -> tuple[int, int, int]:
+def sort_words(mixture: Mixture, block_m: int) -> tuple[int, int, int]:
     """Those of the counters, the table and the order."""
-    counters = 2 * programs_for(mixture.choices, pdl) * bins_for(mixture.experts)
+    counters = 2 * programs_for(mixture.choices) * bins_for(mixture.experts)
     return counters, HEADER.value + mixture.most_tiles(block_m) * ENTRY.value, mixture.choices + 7 * mixture.experts
+
+
+@triton.jit
+def _clear(words: tl.tensor, first: tl.tensor, end: tl.tensor, stride: tl.tensor) -> None:
+    """Zero a BLOCK at every `stride`."""
+    while first < end:  # Triton 3.6 cannot interpret a `range` with a run-time end.
+        word = first + tl.arange(0, BLOCK)
+        tl.store(words + word, 0, word < end)
+        first += stride
 
 
 @triton.jit
@@ -58,18 +66,19 @@ def _write_table(
     table: tl.tensor, counts: tl.tensor, places: tl.tensor, block_m: tl.tensor, most_tiles: tl.tensor
 ) -> None:
     tiles = (counts + block_m - 1) // block_m
-    height = height_of(counts, tiles, block_m)
+    # An expert's tiles are about equally tall, in steps of eight rows.
+    height = tl.minimum((counts + 8 * tiles - 1) // tl.maximum(8 * tiles, 1) * 8, block_m)
     entries = table + HEADER + (tl.cumsum(tiles, 0) - tiles) * ENTRY
     slots = tl.cumsum(counts, 0) - counts
     most, used = tl.max(tiles), tl.sum(tiles)
     tile = 0
     while tile < most:
         done = height * tile
-        entry = entry_of(tl.minimum(counts - done, height), tl.arange(0, counts.shape[0]), slots + done, places + done)
+        entry = tl.minimum(counts - done, height), tl.arange(0, counts.shape[0]), slots + done, places + done, 1
         for field in tl.static_range(ENTRY):
             tl.store(entries + tile * ENTRY + field, entry[field], tiles > tile)
         tile += 1
-    clear(table + HEADER, used * ENTRY, most_tiles * ENTRY, BLOCK)
+    _clear(table + HEADER, used * ENTRY, most_tiles * ENTRY, BLOCK)
     word = tl.arange(0, HEADER)
     tl.store(table + word, tl.where(word == 0, tl.sum(counts), 0))
 
@@ -127,15 +136,12 @@ def count_kernel(
 ) -> None:
     """The first `programs` count; one alone goes on to place. Any others meanwhile write `x` in the multiply's FORM."""
     take_turn(PDL)
-    IN_SHARED_MEMORY: tl.constexpr = PDL and EXPERTS <= MOST_EXPERTS
-    if IN_SHARED_MEMORY and (programs == 1) & (tl.program_id(0) == 0):
-        sort_alone(ids, table, order, choices, block_m, most_tiles, EXPERTS)
-    elif tl.program_id(0) < programs:
+    if tl.program_id(0) < programs:
         ours = counters + tl.program_id(0) * bins_for(EXPERTS)
         tl.store(ours + tl.arange(0, bins_for(EXPERTS)), 0)
-        clear(order, tl.program_id(0) * BLOCK, choices + 7 * EXPERTS, programs * BLOCK)
+        _clear(order, tl.program_id(0) * BLOCK, choices + 7 * EXPERTS, programs * BLOCK)
         _deal(ids, ours, None, choices, programs, EXPERTS)
-        if not IN_SHARED_MEMORY and programs == 1:
+        if programs == 1:
             tl.debug_barrier()
             _place(ids, counters, table, order, choices, programs, block_m, most_tiles, EXPERTS, 1)
     elif rows is not None:

@@ -30,27 +30,6 @@ def expert_of(ids: tl.tensor, choice: tl.tensor, wanted: tl.tensor, experts: tl.
 
 
 @triton.jit
-def clear(words: tl.tensor, first: tl.tensor, end: tl.tensor, stride: tl.tensor) -> None:
-    """Zero a BLOCK at every `stride`."""
-    first = tl.cast(first, tl.int32)
-    while first < end:  # Triton 3.6 cannot interpret a `range` with a run-time end.
-        word = first + tl.arange(0, BLOCK)
-        tl.store(words + word, 0, word < end)
-        first += stride
-
-
-@triton.jit
-def height_of(count: tl.tensor, tiles: tl.tensor, block_m: tl.tensor) -> tl.tensor:
-    """An expert's tiles are about equally tall, in steps of eight rows."""
-    return tl.minimum((count + 8 * tiles - 1) // tl.maximum(8 * tiles, 1) * 8, block_m)
-
-
-@triton.jit
-def entry_of(rows: tl.tensor, expert: tl.tensor, first_slot: tl.tensor, first_place: tl.tensor) -> tl.tuple:
-    return rows, expert, first_slot, first_place, 1
-
-
-@triton.jit
 def row_tile(ids: tl.tensor, table: tl.tensor, number: tl.tensor, EXPERTS: tl.constexpr) -> RowTile:
     if table is None:
         expert = expert_of(ids, number, True, EXPERTS)

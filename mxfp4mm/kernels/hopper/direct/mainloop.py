@@ -251,6 +251,9 @@ def direct_mainloop(
             # Every tile has rows. Where registers are short, that branch keeps ptxas from loading further ahead.
             if step >= AHEAD and (step - AHEAD < SHARED_STEPS or steps == STEPS) and (AHEAD == 2 or tile.rows > -step):
                 total, large = _multiply_step(queued[step - AHEAD], total, large, D, SMALL)
+    elif not SMALL and D.unrolled < STEPS:  # This is rare, and a step in flight would make some tiles spill.
+        for step in range(steps):
+            total, large = _multiply_step(_load_direct(source, step, D), total, large, D, SMALL)
     elif steps > 0:
         loaded = _load_direct(source, 0, D)
         for step in range(1, steps):
