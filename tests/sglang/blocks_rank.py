@@ -20,6 +20,7 @@ from ..engines.in_sglang import DEVICE, serving
 from .test_blocks import CHOSEN, EXPERTS, HIDDEN, INNER, fused_weights, tokens
 
 _PREFIX = "model.layers.3.mlp"
+TOKENS = tokens().to(DEVICE)
 
 
 def _deepseek_v4(config, quantization):
@@ -67,7 +68,7 @@ def _block(folder, build, default_backend):
         block.topk.register_forward_hook(lambda _, __, chosen: routed.append(chosen))
         # Only on CUDA does DeepSeek's block leave the routed scale to the kernel, as we expect.
         with mock.patch.object(deepseek_v2, "_is_xpu", DEVICE == "cpu"):
-            output = block(tokens().to(DEVICE))
+            output = block(TOKENS)
         return output, routed[0].topk_ids, routed[0].topk_weights
 
 
@@ -77,7 +78,7 @@ def _without_a_gate(folder):
         layer = FusedMoE(4, 64, 96, 3, 2, is_gated=False, **options)
         _load(layer, layer, load_file(folder / "experts.safetensors"))
         ids, weights = (tensor.to(DEVICE) for tensor in CHOSEN)
-        return layer(tokens()[:, :64].to(DEVICE), StandardTopKOutput(weights, ids.int(), None))
+        return layer(TOKENS[:, :64], StandardTopKOutput(weights, ids.int(), None))
 
 
 def _qwen3_nexts_layer(quantization):
@@ -88,14 +89,15 @@ def _qwen3_nexts_layer(quantization):
 
 def _with_the_models_own_loader(folder):
     """What a fused layer of Qwen3-Next gives after its first load, and after an update."""
+    weights = fused_weights(0), fused_weights(1)
     with _building(folder, "marlin") as (_, quantization):
         layer = _qwen3_nexts_layer(quantization)
-        for turn in range(2):
-            for name, tensor in zip(("weight", "weight_scale", "weight_scale_2"), fused_weights(turn), strict=True):
+        for turn, tensors in enumerate(weights):
+            for name, tensor in zip(("weight", "weight_scale", "weight_scale_2"), tensors, strict=True):
                 (parameter := getattr(layer, name)).weight_loader(parameter, tensor)
             if turn == 0:
                 loader.DefaultModelLoader.postprocess_weights(layer, torch.device(DEVICE))
-            yield layer(tokens()[:, :64].to(DEVICE))[0]
+            yield layer(TOKENS[:, :64])[0]
 
 
 def _loaders_of_compressed_tensors(folder):

@@ -31,8 +31,7 @@ _MODELS = {
 
 
 def tokens():
-    draws = torch.randn((9, HIDDEN), generator=torch.Generator().manual_seed(0), device="cpu")
-    return (32 * draws.sign()).bfloat16()
+    return (32 * torch.randn((9, HIDDEN), generator=torch.Generator().manual_seed(0)).sign()).bfloat16()
 
 
 def fused_weights(turn):
