@@ -22,7 +22,7 @@ from mxfp4mm.bench import machine
 
 PREFILL = (8, 1024)  # prompts, and their length
 _STEPS, _PROFILED_STEPS = 100, 20
-_FEWEST_RUNS, _SECONDS_OF_RUNS = 3, 2  # The host's speed varies, and bounds a short step.
+_FEWEST_RUNS, _SECONDS_OF_RUNS = 3, 3  # The host's speed varies, and bounds a short step.
 _ODD_LENGTHS = (3, 20, 50, 150, 300, 700, 1500, 3000)
 Work = Callable[[], object]
 

@@ -75,6 +75,11 @@ def serialises_mmas(launch: Launch) -> bool:
     return bool(mmas) and all("gsb0" in mma for mma in mmas)
 
 
+def misencodes_copies(launch: Launch) -> bool:
+    """Whether a copy's descriptor starts at an odd register, which is an illegal instruction."""
+    return bool(re.search(r"desc\[UR\d*[13579]\]", _sass(launch)))
+
+
 def spills(launch: Launch) -> bool:
     """Whether the kernel keeps registers in memory, on either vendor's GPU."""
     if "amdgcn" in launch.files:

@@ -1,5 +1,7 @@
 """Each detector of poor code says yes to a kernel that has the fault, and no to its healthy twin."""
 
+from unittest import mock
+
 import pytest
 import torch
 import triton.language as tl
@@ -40,6 +42,13 @@ def test_mmas_that_do_not_overlap(detector, has_fault):
 def test_spills_on_hopper(warps, has_fault):
     launches = offline.compile_problem(offline.HOPPER, HopperDirect(16, 64, warps), Problem(64, 64, 16384, 64))
     assert resources.spills(*launches) == has_fault
+
+
+@pytest.mark.parametrize(("copy", "has_fault"), [("[R5], desc[UR16]", False), ("[R5+UR0], desc[UR1]", True)])
+def test_a_misencoded_copy(copy, has_fault):
+    """Only some releases of ptxas write one."""
+    with mock.patch.object(resources, "_sass", return_value=f"LDGSTS.E.BYPASS.128 {copy}[R2.64] ;"):
+        assert resources.misencodes_copies(None) == has_fault
 
 
 def test_spills_on_gfx950():

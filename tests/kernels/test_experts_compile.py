@@ -29,6 +29,7 @@ def _assert_lean(mixture):
     launches = offline.compile_experts(offline.HOPPER, mixture)
     assert sum(launch.name in ("grouped_kernel", "direct_experts_kernel") for launch in launches) == 2
     assert not any(map(resources.serialises_mmas, launches))
+    assert not any(map(resources.misencodes_copies, launches))
     assert not any(map(resources.spills, launches))
 
 

@@ -102,6 +102,7 @@ def route_kernel(
     group, member = tl.arange(0, R.shape[0])[:, None], tl.arange(0, R.shape[1])[None, :]
     expert, exists, token = group * R.members + member, (group < GROUPS) & (member < R.members), tl.program_id(0)
     take_turn(PDL)
+    is_skipped = is_padding is not None and tl.load(is_padding + token) != 0
     logits += token.to(tl.int64) * (GROUPS * R.members)
     scores = _scores(tl.where(exists, widen(tl.load(logits + expert, exists, 0)), -float("inf")), R, PDL)
     merits = scores if bias is None else scores + widen(tl.load(bias + expert, exists, 0))
@@ -117,7 +118,7 @@ def route_kernel(
     if R.renormalize:
         chosen = tl.div_rn(chosen, tl.where(tl.sum(chosen) > 0, tl.sum(chosen), 1.0))
     best = best // R.shape[1] * R.members + best % R.shape[1]
-    if is_padding is not None and tl.load(is_padding + token) != 0:
+    if is_skipped:
         best, chosen = tl.full(best.shape, -1, tl.int32), tl.zeros_like(chosen)
     tl.store(ids + token * R.top_k + place, best, place < R.top_k)
     tl.store(weights + token * R.top_k + place, chosen * R.scale, place < R.top_k)

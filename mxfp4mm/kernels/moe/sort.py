@@ -84,36 +84,8 @@ def _write_table(
 
 
 @triton.jit
-def _place(
-    ids: tl.tensor,
-    counters: tl.tensor,
-    table: tl.tensor,
-    order: tl.tensor,
-    choices: tl.tensor,
-    programs: tl.tensor,
-    block_m: tl.tensor,
-    most_tiles: tl.tensor,
-    EXPERTS: tl.constexpr,
-    AT_ONCE: tl.constexpr,
-) -> None:
-    """`counters` is [2][program][bin]: the counts, which are read AT_ONCE, and then the next places."""
-    BINS: tl.constexpr = bins_for(EXPERTS)
-    bins = tl.arange(0, BINS)
-    counts, ahead = tl.zeros((BINS,), tl.int32), tl.zeros((BINS,), tl.int32)
-    first = 0
-    while first < programs:
-        for step in tl.static_range(AT_ONCE):
-            offsets = (first + step) * BINS + bins  # Triton 3.9's interpreter cannot broadcast a scalar mask.
-            theirs = tl.load(counters + offsets, offsets < programs * BINS, 0, volatile=True)
-            counts += theirs
-            ahead += tl.where(first + step < tl.program_id(0), theirs, 0)
-        first += AT_ONCE
-    places = tl.cumsum(counts + 7 & -8, 0) - (counts + 7 & -8)
-    next_places = counters + (programs + tl.program_id(0)) * BINS
-    tl.store(next_places + bins, places + ahead)
-    _deal(ids, next_places, order, choices, programs, EXPERTS)
-    if tl.program_id(0) == programs - 1:
-        _write_table(table, counts, places, block_m, most_tiles)
+def _first_places(counts: tl.tensor) -> tl.tensor:
+    return tl.cumsum(counts + 7 & -8, 0) - (counts + 7 & -8)
 
 
 @triton.jit(do_not_specialize=["tokens", "choices", "programs", "block_m", "most_tiles"])
@@ -137,13 +109,21 @@ def count_kernel(
     """The first `programs` count; one alone goes on to place. Any others meanwhile write `x` in the multiply's FORM."""
     take_turn(PDL)
     if tl.program_id(0) < programs:
-        ours = counters + tl.program_id(0) * bins_for(EXPERTS)
-        tl.store(ours + tl.arange(0, bins_for(EXPERTS)), 0)
+        ours, bins = counters + tl.program_id(0) * bins_for(EXPERTS), tl.arange(0, bins_for(EXPERTS))
+        choice = tl.arange(0, BLOCK)
+        expert = expert_of(ids, choice, (choice < choices) & (programs == 1), EXPERTS)
+        tl.store(ours + bins, 0)
         _clear(order, tl.program_id(0) * BLOCK, choices + 7 * EXPERTS, programs * BLOCK)
-        _deal(ids, ours, None, choices, programs, EXPERTS)
         if programs == 1:
             tl.debug_barrier()
-            _place(ids, counters, table, order, choices, programs, block_m, most_tiles, EXPERTS, 1)
+            rank = tl.atomic_add(ours + expert, 1, expert >= 0, "relaxed")
+            tl.debug_barrier()
+            counts = tl.load(ours + bins, volatile=True)
+            places = _first_places(counts)
+            _write_table(table, counts, places, block_m, most_tiles)
+            tl.store(order + tl.gather(places, tl.maximum(expert, 0), 0) + rank, choice, expert >= 0)
+        else:
+            _deal(ids, ours, None, choices, programs, EXPERTS)
     elif rows is not None:
         row = (tl.program_id(0) - programs) * FORM.rows + tl.arange(0, FORM.rows)
         write_rows(x, rows, row_scales, row, row < tokens, FORM)
@@ -162,9 +142,27 @@ def place_kernel(
     EXPERTS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program holds every expert's count, and places the choices that it counted."""
+    """A program holds every expert's count, and places the choices that it counted.
+
+    `counters` is [2][program][bin]: the counts, and then the next places.
+    """
     take_turn(PDL)
-    _place(ids, counters, table, order, choices, programs, block_m, most_tiles, EXPERTS, 8)
+    BINS: tl.constexpr = bins_for(EXPERTS)
+    bins = tl.arange(0, BINS)
+    counts, ahead = tl.zeros((BINS,), tl.int32), tl.zeros((BINS,), tl.int32)
+    first = 0
+    while first < programs:
+        for step in tl.static_range(8):
+            offsets = (first + step) * BINS + bins  # Triton 3.9's interpreter cannot broadcast a scalar mask.
+            theirs = tl.load(counters + offsets, offsets < programs * BINS, 0, volatile=True)
+            counts += theirs
+            ahead += tl.where(first + step < tl.program_id(0), theirs, 0)
+        first += 8
+    places, next_places = _first_places(counts), counters + (programs + tl.program_id(0)) * BINS
+    tl.store(next_places + bins, places + ahead)
+    _deal(ids, next_places, order, choices, programs, EXPERTS)
+    if tl.program_id(0) == programs - 1:
+        _write_table(table, counts, places, block_m, most_tiles)
 
 
 @triton.jit(do_not_specialize=["capacity", "block_m", "most_tiles"])
@@ -182,7 +180,7 @@ def batched_table_kernel(
     take_turn(PDL)
     bins, expert = tl.arange(0, bins_for(EXPERTS)), tl.program_id(0)
     counts = tl.load(counts + bins, bins < EXPERTS, 0).to(tl.int32)
-    places = tl.cumsum(counts + 7 & -8, 0) - (counts + 7 & -8)
+    places = _first_places(counts)
     count, place = tl.sum(tl.where(bins == expert, counts, 0)), tl.sum(tl.where(bins == expert, places, 0))
     first = 0
     while first < count:

@@ -16,6 +16,7 @@ from .layout import (
     ROWS_AT,
     SCALES_AT,
     SLAB_BYTES,
+    TALLEST,
     USED,
     USED_THREADS,
     WANTED,
@@ -40,11 +41,20 @@ _COPY = tl.constexpr("""{
     setp.ne.b32 wanted, $3, 0;
     @wanted cp.async.cg.shared.global [$1], [$2], 16;
 }""")
+_COPY_ONCE = tl.constexpr("""{
+    .reg .pred wanted;
+    .reg .b64 policy;
+    setp.ne.b32 wanted, $3, 0;
+    createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
+    @wanted cp.async.cg.shared.global.L2::cache_hint [$1], [$2], 16, policy;
+}""")
+# ptxas misencodes that copy if it can split a uniform term off the address. An XOR before the sum and after hides it.
+_FLIP = tl.constexpr(128)
 
 
 @gluon_jit
-def _copy(to: tl.tensor, source: tl.tensor, wanted: tl.tensor) -> None:
-    ptx(_COPY, (to, source, gl.cast(wanted, gl.int32)))
+def _copy(to: tl.tensor, source: tl.tensor, wanted: tl.tensor, IS_READ_ONCE: tl.constexpr = False) -> None:
+    ptx(_COPY_ONCE if IS_READ_ONCE else _COPY, (to, source, gl.cast(wanted, gl.int32)))
 
 
 class _Places(NamedTuple):
@@ -91,11 +101,12 @@ def _load_slab(
     scales = slab.scales + (block_of(step, M.format) * 256).to(gl.uint32)
     for half in gl.static_range(2):
         for group in gl.static_range(4):
-            to = (stage + own.codes) ^ group_swizzle(group, M)
+            to = (stage + (own.codes ^ _FLIP)) ^ (group_swizzle(group, M) + _FLIP)
             _copy(
                 to + (group * GROUP_BYTES + (512 if M.interleaved else 256) * half),
                 codes + 256 * group,
                 is_whole | (group < 2),
+                M.tallest < TALLEST,  # An expert has mostly one short tile. L2 then keeps the rest of the model's step.
             )
         codes += (16 if M.interleaved else 8) * sizes.k
     _copy(stage + own.scales, scales, True)
