@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra import libdevice
 
-from ..common.base import aligned, architecture_of, power_of_two
+from ..common.base import aligned, architecture_of, narrow, power_of_two
 from ..common.problem import as_constants
 from ..common.rounding import widen
 from ..dispatch import has_hopper_kernels
@@ -121,17 +121,17 @@ def route_kernel(
     if is_skipped:
         best, chosen = tl.full(best.shape, -1, tl.int32), tl.zeros_like(chosen)
     tl.store(ids + token * R.top_k + place, best, place < R.top_k)
-    tl.store(weights + token * R.top_k + place, chosen * R.scale, place < R.top_k)
+    tl.store(weights + token * R.top_k + place, narrow(chosen * R.scale, weights.dtype.element_ty), place < R.top_k)
 
 
 def routing_launcher(routing: Routing, tokens: int, experts: int, types: tuple, pdl: bool) -> Start:
-    """`types` are those of the logits, the bias, the padding and the ids."""
+    """`types` are those of the logits, the bias, the padding, the ids and the weights."""
     groups = routing.groups or 1
     shape = power_of_two(groups, 1, MOST_ROUTED), power_of_two(experts // groups, 32 if groups == 1 else 2, MOST_ROUTED)
     places = power_of_two(routing.top_k, 2, MOST_ROUTED)
     sizes = _Sizes(**vars(routing), members=experts // groups, shape=shape, places=places)
     warps = min(max(shape[0] * shape[1] // 128, 1), 8)
-    return launcher(route_kernel, tokens, (*types, torch.float32), (), (as_constants(sizes),), pdl, warps)
+    return launcher(route_kernel, tokens, types, (), (as_constants(sizes),), pdl, warps)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -163,17 +163,18 @@ def route(
     bias: Tensor | None = None,
     is_padding: Tensor | None = None,
     id_type: torch.dtype = torch.int32,
+    weight_type: torch.dtype = torch.float32,
 ) -> tuple[Tensor, Tensor]:
-    """The ids and fp32 weights for `logits` [tokens, experts]. A token that `is_padding` gets -1 and 0."""
+    """The ids and weights for `logits` [tokens, experts]. A token that `is_padding` gets -1 and 0."""
     if not len(logits) or architecture_of(logits.device) == "cpu":
         ids, weights = route_in_torch(routing, logits, bias)
         if is_padding is not None:
             ids, weights = ids.masked_fill(is_padding[:, None], -1), weights.masked_fill(is_padding[:, None], 0)
-        return ids.to(id_type), weights
+        return ids.to(id_type), weights.to(weight_type)
     padding = is_padding if is_padding is None else is_padding.view(torch.uint8)
     inputs = [tensor if tensor is None else aligned(tensor) for tensor in (logits, bias, padding)]
-    types = *(tensor if tensor is None else tensor.dtype for tensor in inputs), id_type
-    ids, weights = (logits.new_empty((len(logits), routing.top_k), dtype=kind) for kind in (id_type, torch.float32))
+    types = *(tensor if tensor is None else tensor.dtype for tensor in inputs), id_type, weight_type
+    ids, weights = (logits.new_empty((len(logits), routing.top_k), dtype=kind) for kind in types[-2:])
     with torch.accelerator.device_index(logits.device.index):
         _start_for(logits.device, routing, *logits.shape, types)(*inputs, ids, weights)
     return ids, weights

@@ -14,6 +14,7 @@ from ...experts import Experts
 from ...linear import Linear
 from ..conversion import marker
 from ..conversion.replace import errors_named
+from ..conversion.routers import take_routers
 from . import files
 from .declared import Scheme
 from .plan import Plan
@@ -134,5 +135,6 @@ class Mxfp4mmQuantizer(HfQuantizer):
             conversion.quantization_operation = None
         self.remove_quantization_config(model)
         model._weight_conversions = conversions
+        take_routers(model)
         marker.record_modes(model)
         return model

@@ -13,6 +13,7 @@ from ...kernels.common.scales import require_format
 from ...linear import Linear
 from . import dense_experts
 from .marker import record_modes
+from .routers import take_routers
 from .selection import select, shared_largest, warn_if_mostly_dense
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -87,6 +88,7 @@ def convert(
                 )
     for name, module in places.items():
         model.set_submodule(name, replacements[module])
+    take_routers(model)
     record_modes(model)
     warn_if_mostly_dense("convert", model)
     return model
