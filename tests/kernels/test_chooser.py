@@ -48,7 +48,7 @@ def test_the_kind_of_plan_for_experts_is_near_the_fastest_that_was_timed():
     losses = []
     with (TIMINGS / "experts-h200.csv").open() as file:
         for row in csv.DictReader(line for line in file if not line.startswith("#")):
-            sizes = {name: int(row[name]) for name in row.keys() - {"format", "skewed", *KINDS}}
+            sizes = {name: int(row[name]) for name in row.keys() & set(Mixture._fields) - {"format"}}
             mixture = Mixture(**sizes, all_experts=sizes["experts"], gate=Gate(), interleaved=False)
             losses.append(float(row[choose_kind(mixture)]) / min(float(row[kind]) for kind in KINDS if row[kind]))
     assert statistics.geometric_mean(losses) < 1.015

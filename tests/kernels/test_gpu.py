@@ -12,6 +12,7 @@ import triton.language as tl
 import mxfp4mm
 from mxfp4mm import reference, submission
 from mxfp4mm.bench import cases, entry
+from mxfp4mm.bench.expected import fault
 from mxfp4mm.bench.offline import plan_of
 from mxfp4mm.kernels import hopper
 from mxfp4mm.kernels.common.problem import Problem
@@ -54,6 +55,16 @@ def test_random_hopper_candidates(seed):
 def test_a_direct_step_shorter_than_a_run_of_scales():
     data = varied(3, 64, 1216, device="cuda")
     assert_right(data, plan_of(HopperDirect(8, 32, 2), (3, 64, 1216)).run(data[0], *data[3:]))
+
+
+@needs_hopper
+@pytest.mark.parametrize("config", [HopperDirect(8, 32, 2), HopperDirect(16, 48, 2, 10)], ids=str)
+def test_a_large_scale_where_the_direct_kernel_loops(config):
+    a, b = varied(3, 128, 1216, device="cuda")[:2]
+    codes, scales = reference.quantize(b)
+    scales[40, 37] = 134
+    output = config.plan(Problem(3, 128, 1216, 128, activation_bits=16)).run(a, *mxfp4mm.pack(codes, scales))
+    assert not fault(output, a, codes, scales, None, 16, a.dtype)
 
 
 def _check_on_two_streams(multiply, shape):

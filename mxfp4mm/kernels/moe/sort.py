@@ -111,7 +111,7 @@ def count_kernel(
     if tl.program_id(0) < programs:
         ours, bins = counters + tl.program_id(0) * bins_for(EXPERTS), tl.arange(0, bins_for(EXPERTS))
         choice = tl.arange(0, BLOCK)
-        expert = expert_of(ids, choice, (choice < choices) & (programs == 1), EXPERTS)
+        expert = expert_of(ids, choice, choice < choices, EXPERTS)  # A lone program needs them after the barrier.
         tl.store(ours + bins, 0)
         _clear(order, tl.program_id(0) * BLOCK, choices + 7 * EXPERTS, programs * BLOCK)
         if programs == 1:
