@@ -6,6 +6,7 @@ those. Torch, and not the portable kernel, is the judge: it needs no compiling, 
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -117,15 +118,18 @@ def dense_trials(device: torch.device, longest: Problem) -> Iterator[Trial]:
 def norm_trials(device: torch.device, like: tuple[int, torch.dtype]) -> Iterator[Trial]:
     """`like` are the rows' width and type."""
     draws, (width, dtype) = _Draws(device), like
-    x, residual, weights = (draws.values(_ROWS, width, dtype=dtype) for _ in range(3))
-    build = functools.partial(hopper.norm_launcher, _ROWS, width, dtype, 1.0)
+    residual, first, second, weights = (draws.values(_ROWS, width, dtype=dtype) for _ in range(4))
 
-    def is_right() -> Tensor:
-        build()(x, residual, weights[0], *(got := x.new_zeros((2, *x.shape))))
-        wanted = torch.nn.functional.rms_norm(x + residual, (width,), weights[0], 1.0), x + residual
+    def is_right(build: Callable, has_second: bool, keeps_sum: bool) -> Tensor:
+        normed, summed = got = first.new_zeros((2, *first.shape))
+        build()(residual, first, second if has_second else None, weights[0], normed, summed if keeps_sum else None)
+        total = residual + first + has_second * second
+        wanted = torch.nn.functional.rms_norm(total, (width,), weights[0], 1.0), keeps_sum * total
         return _agree(got, torch.stack(wanted), 16)
 
-    yield Trial("the norm", build, is_right)
+    for form in itertools.product((False, True), repeat=2):
+        build = functools.partial(hopper.norm_launcher, _ROWS, width, dtype, 1.0, *form)
+        yield Trial("the norm", build, functools.partial(is_right, build, *form))
 
 
 def experts_trials(device: torch.device, longest: Mixture) -> Iterator[Trial]:

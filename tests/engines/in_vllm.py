@@ -46,7 +46,7 @@ def serving(folder, split="tensor", **options):
     """vLLM's settings, as a user's arguments give them."""
     parallel = {"tensor_parallel_size": 2, "enable_expert_parallel": split == "expert"}
     arguments = EngineArgs(
-        str(folder), skip_tokenizer_init=True, enforce_eager=True, max_model_len=64, **parallel | options
+        str(folder), skip_tokenizer_init=True, max_model_len=64, **{"enforce_eager": True} | parallel | options
     )
     settings = arguments.create_engine_config()
     with config.set_current_vllm_config(settings), set_forward_context(None, settings):

@@ -59,7 +59,7 @@ def _work():
             experts(*(tensor.cuda() for tensor in routing))
     for m, n in ((3, 33), (5, 2128), (19, 1040)):
         dense_linear(*(torch.randn(shape, dtype=BF16).cuda() for shape in ((m, 1088), (n, 1088), (n,))))
-    add_norm(*(torch.randn(shape, dtype=BF16).cuda() for shape in ((3, 1088), (3, 1088), (1088,))), 1e-5)
+    add_norm(*(torch.randn(shape, dtype=BF16).cuda() for shape in (*[(3, 1088)] * 3, (1088,))), 1e-5, True)
     torch.cuda.synchronize()
 
 

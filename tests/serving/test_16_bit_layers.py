@@ -1,5 +1,8 @@
 """The layers around the experts that round nothing more: linear ones with 16-bit weights, and norms."""
 
+import itertools
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -14,6 +17,7 @@ from ..support.paths import needs_hopper
 
 BF16, FP16 = torch.bfloat16, torch.float16
 anywhere = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_hopper])])
+NORM_FORMS = list(itertools.product((False, True), repeat=2))
 # M, N and K, with the rows, columns and warps of their tiles.
 SHAPES = {
     (1, 33, 1088): (8, 8, 16),
@@ -71,19 +75,32 @@ def test_a_linear_layer_rounds_once(shape, dtype, has_bias):
 @anywhere
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 @pytest.mark.parametrize("shape", [(0, 1024), (1, 2880), (2, 3, 1088), (300, hopper.WIDEST_NORM)], ids=str)
-def test_a_norm_and_its_sum_round_once(device, dtype, shape):
-    wide, residual, weight = _drawn(dtype, device, (*shape[:-1], shape[-1] + 8), shape, shape[-1:])
-    x = 300 * wide[..., 8:] if len(shape) == 2 else wide[..., 8:]  # Its squares leave fp16, or its rows lie apart.
-    total = x.double() + residual.double()
-    normed, summed = add_norm(x, residual, weight, 0.5)
-    _assert_rounded_once(summed, total, 1e-6)
+@pytest.mark.parametrize(("has_second", "keeps_sum"), NORM_FORMS)
+def test_a_norm_and_its_sum_round_once(device, dtype, shape, has_second, keeps_sum):
+    wide, residual, second, weight = _drawn(dtype, device, (*shape[:-1], shape[-1] + 8), shape, shape, shape[-1:])
+    first = 300 * wide[..., 8:] if len(shape) == 2 else wide[..., 8:]  # Its squares leave fp16, or its rows lie apart.
+    total = residual.double() + first.double() + has_second * second.double()
+    normed, summed = add_norm(residual, first, second if has_second else None, weight, 0.5, keeps_sum)
+    _assert_rounded_once(summed, total if keeps_sum else total.new_empty(0), 1e-6)
     _assert_rounded_once(normed, total * (total.square().mean(-1, True) + 0.5).rsqrt() * weight.double(), 1e-6)
+
+
+@pytest.mark.shared_out
+@pytest.mark.parametrize(("has_second", "keeps_sum"), NORM_FORMS)
+def test_each_form_of_the_norm_reads_only_after_its_wait(has_second, keeps_sum):
+    launches, row = [], torch.empty(0, device="meta")
+    with offline.standing_in(offline.HOPPER, launches.append):
+        start = hopper.norm_launcher(1, 4096, BF16, 0.5, has_second, keeps_sum)
+        start(row, row, row if has_second else None, row, row, row if keeps_sum else None)
+    before, after = Path(launches[0].files["ptx"]).read_text().split("griddepcontrol.wait")
+    assert "ld.global" not in before
+    assert (after.count("ld.global.v4"), after.count("st.global.v4")) == (6 + 2 * has_second, 2 + 2 * keeps_sum)
 
 
 @anywhere
 def test_the_operators_say_what_they_return(device):
     x, residual, weight = _drawn(BF16, device, (3, 1024), (3, 1024), (40, 1024))
-    torch.library.opcheck(add_norm, (x, residual, weight[0], 1e-5))
+    torch.library.opcheck(add_norm, (residual, x, None, weight[0], 1e-5, False))
     torch.library.opcheck(dense_linear, (x, weight, None))
 
 

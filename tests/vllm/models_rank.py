@@ -2,20 +2,21 @@
 
 import contextlib
 import functools
+import os
 import traceback
 from unittest import mock
 
 import torch
 from safetensors.torch import load_file
-from torch._inductor.virtualized import V
-from torch.fx.experimental.proxy_tensor import make_fx
-from vllm.compilation.passes.ir.lowering_pass import VllmIRLoweringPass
+from vllm.compilation.decorators import support_torch_compile
+from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.config import get_current_vllm_config
 from vllm.ir.ops import fused_add_rms_norm
 from vllm.lora.layers import FusedMoEWithLoRA, LoRAMapping
 from vllm.lora.punica_wrapper import get_punica_wrapper
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.fused_moe.router.router_factory import create_fused_moe_router
+from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import ColumnParallelLinear
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.models.deepseek_v4.nvidia import model as v4
@@ -25,7 +26,7 @@ from vllm.models.kimi_k3.nvidia import model as kimi
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from mxfp4mm.serving import dense
+from mxfp4mm.serving import dense, norm
 from mxfp4mm.serving.vllm import plugin
 from mxfp4mm.serving.vllm.dense import offer_dense
 
@@ -110,33 +111,49 @@ def _linear(root):
         return lines
 
 
-def _lowered(*inputs):
-    """Whether vLLM's compiler hands us a norm, and its results beside those of vLLM's own."""
-    graph = make_fx(fused_add_rms_norm.torch_op, tracing_mode="fake")(*inputs)
-    with V.set_fake_mode(next(iter(graph.graph.nodes)).meta["val"].fake_mode):
-        VllmIRLoweringPass(get_current_vllm_config())(graph.graph)
-    graph.recompile()
-    return "mxfp4mm.add_norm" in graph.code, graph(*inputs), fused_add_rms_norm.impls["native"].impl_fn(*inputs)
+@support_torch_compile
+class _Norms(torch.nn.Module):
+    """Three of a model's norms in a row, and one of another width."""
+
+    def __init__(self, *, vllm_config, prefix=""):
+        super().__init__()
+        self.experts = _plain_layer(vllm_config, prefix)
+        self.qkv_proj = ColumnParallelLinear(1024, 1024, prefix="qkv_proj", return_bias=False)
+        self.qkv_proj.cpu_linear = torch.nn.functional.linear
+        self.norms = torch.nn.ModuleList(RMSNorm(width) for width in (1024, 1024, 1024, 512))
+        offer_dense(vllm_config.quant_config.mxfp4mm_ledger, self.qkv_proj)
+
+    def forward(self, x: torch.Tensor, residual: torch.Tensor):
+        residual = residual.clone()
+        for layer in self.norms[:3]:
+            x, residual = layer(self.qkv_proj(x), residual)
+        return x, residual, self.norms[3](x[:, :512] * 2, x[:, 512:] * 2)[0]
+
+
+def _compiled_norms(root, priority):
+    """The forms in which our kernel was called, the results, and the log."""
+
+    def build(settings, prefix):
+        return _Norms(vllm_config=settings, prefix=prefix)
+
+    compilation = {"mode": 3, "backend": "inductor", "cudagraph_mode": "NONE", "compile_sizes": []}
+    with (
+        mock.patch.dict(os.environ, VLLM_CACHE_ROOT=str(root / priority)),
+        mock.patch.object(dense, "_gains", return_value=True),
+        mock.patch.object(FixFunctionalizationPass, "__call__"),  # It names kernels that only vLLM's builds have.
+        fused_add_rms_norm.set_priority([priority]),
+        _built(root, "qwen3_moe", build, enforce_eager=False, compilation_config=compilation) as (block, lines),
+    ):
+        for norm_layer in block.norms:
+            norm_layer.weight.fill_(1)
+        with mock.patch.object(norm, "_outputs", wraps=norm._outputs) as outputs:
+            results = block(*torch.randn((2, 5, 1024), device=DEVICE).bfloat16())
+    return [(call.args[2] is not None, call.args[5]) for call in outputs.call_args_list], results, lines[-1]
 
 
 def _norms(root):
-    """By the case: that of the model, one of another width, Gemma's, and one for which the user chose a kernel."""
-
-    def build(settings, prefix):
-        block = torch.nn.Module()
-        block.experts = _plain_layer(settings, prefix)
-        block.qkv_proj = ColumnParallelLinear(1024, 64, prefix="qkv_proj")
-        offer_dense(settings.quant_config.mxfp4mm_ledger, block.qkv_proj)
-        return block
-
-    def lowered(priority, width=1024, gain_type=torch.bfloat16):
-        x, residual, gains = torch.randn((3, 5, width), device=DEVICE).bfloat16()
-        with fused_add_rms_norm.set_priority(priority), _built(root, "qwen3_moe", build) as (_, lines):
-            return *_lowered(x, residual, gains[0].to(gain_type), 1e-5), lines[-1]
-
     fused_add_rms_norm.register_impl("users")(fused_add_rms_norm.impls["native"].impl_fn)
-    with mock.patch.object(dense, "_gains", return_value=True):
-        return [lowered(["native"], *case) for case in ((), (512,), (1024, torch.float32))] + [lowered(["users"])]
+    return [_compiled_norms(root, priority) for priority in ("native", "users")]
 
 
 def _both_routers(experts, dtype, is_biased, options):

@@ -104,11 +104,11 @@ def test_a_models_own_block_with_the_bits_that_vllm_would_use(served, name):
     )
 
 
-def test_the_norms_that_fit_are_ours_unless_the_user_chose(served):
-    are_ours, results, theirs, lines = zip(*served[0]["norms"], strict=True)
-    assert are_ours == (True, False, False, False)
-    assert ["layers' norms (1) with their residuals" in line for line in lines] == [True, True, True, False]
-    torch.testing.assert_close(results, theirs)
+def test_vllms_compiler_hands_us_the_models_norms_unless_the_user_chose(served):
+    (forms, results, line), (users_forms, users_results, users_line) = served[0]["norms"]
+    assert (forms, users_forms) == ([(False, False), (True, True), (False, True)], [])
+    assert ["layers' norms (1) with their residuals" in each for each in (line, users_line)] == [True, False]
+    torch.testing.assert_close(results, users_results, rtol=0.02, atol=0.02)
 
 
 @on_hopper

@@ -12,8 +12,9 @@ WIDEST_NORM = 8192
 
 @triton.jit
 def add_norm_kernel(
-    x: tl.tensor,
     residual: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
     weight: tl.tensor,
     normed: tl.tensor,
     summed: tl.tensor,
@@ -28,12 +29,18 @@ def add_norm_kernel(
     tl.extra.cuda.gdc_wait()
     column = tl.arange(0, BLOCK)
     at, exists = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
-    total = tl.load(x + at, exists, 0).to(tl.float32) + tl.load(residual + at, exists, 0).to(tl.float32)
+    total = tl.load(residual + at, exists, 0).to(tl.float32) + tl.load(first + at, exists, 0).to(tl.float32)
+    if second is not None:
+        total += tl.load(second + at, exists, 0).to(tl.float32)
     gain = tl.load(weight + column, exists, 0).to(tl.float32)
-    tl.store(summed + at, total, exists)
+    if summed is not None:
+        tl.store(summed + at, total, exists)
     tl.store(normed + at, total * tl.rsqrt(tl.sum(total * total) / WIDTH + epsilon) * gain, exists)
 
 
-def norm_launcher(rows: int, width: int, dtype: torch.dtype, epsilon: float) -> Start:
+def norm_launcher(
+    rows: int, width: int, dtype: torch.dtype, epsilon: float, has_second: bool, keeps_sum: bool
+) -> Start:
+    types = dtype, dtype, dtype if has_second else None, dtype, dtype, dtype if keeps_sum else None
     block = power_of_two(width, 512, WIDEST_NORM)
-    return precompiled(add_norm_kernel, rows, (dtype,) * 5, (epsilon,), (width, block), num_warps=block // 512)
+    return precompiled(add_norm_kernel, rows, types, (epsilon,), (width, block), num_warps=block // 512)

@@ -10,7 +10,7 @@ from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from ..dense import dense_linear, take_dense
 from ..ledger import Ledger
 from ..report import short_name
-from .norms import take_norms
+from .norms import offer_norms
 from .report import ledger_of
 
 
@@ -22,16 +22,17 @@ class Mxfp4mmDenseMethod(UnquantizedLinearMethod):
 
 
 def offer_dense(ledger: Ledger, layer: Any) -> None:
-    ours = Mxfp4mmDenseMethod()
+    ours, settings = Mxfp4mmDenseMethod(), get_current_vllm_config()
 
     def take() -> None:
         """Only now is it known that the model has not given the layer a kernel of its own."""
         if type(layer.quant_method) is UnquantizedLinearMethod and getattr(layer, "out_dtype", None) is None:
             take_dense(ledger.report, short_name(layer.prefix), layer, ours)
-        if layer.quant_method is ours and short_name(layer.prefix) == "qkv_proj":
-            take_norms(ledger.report, layer.weight)
+        if norms and layer.quant_method is ours:
+            norms.take(ledger.report, layer.weight)
 
-    if get_current_vllm_config().kernel_config.linear_backend == "auto":
+    if settings.kernel_config.linear_backend == "auto":
+        norms = short_name(layer.prefix) == "qkv_proj" and offer_norms(settings)
         ledger.when_whole.append(take)
 
 
