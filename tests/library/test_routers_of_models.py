@@ -33,10 +33,11 @@ def _tokens(device="cpu"):
 
 @pytest.fixture
 def calls():
-    """Those of our top-k. The CPU then counts as a device for it."""
+    """Those of our top-k, as if a graph were being captured, on the CPU too."""
     is_plain = routers.is_plain_call
     with (
         mock.patch.object(routers, "route", wraps=routers.route) as route,
+        mock.patch("torch.cuda.is_current_stream_capturing", return_value=True),
         mock.patch.object(routers, "is_plain_call", lambda x, *rest: not x.is_cuda or is_plain(x, *rest)),
     ):
         yield route
@@ -74,10 +75,35 @@ def test_a_router_that_was_changed_runs_its_own_code(change, calls):
     assert not calls.called
 
 
-def test_a_router_keeps_its_gradients(device):
-    router = _router(*TAKEN[0]).to(device)
-    router(_tokens(device))[1][:, 0].sum().backward()
+@torch.no_grad()
+def test_outside_a_graph_it_runs_its_own_code_and_loads_our_kernel_once(calls):
+    router = _router(*TAKEN[0])
+    calls.reset_mock()
+    routers._load_kernel.cache_clear()
+    with mock.patch("torch.cuda.is_current_stream_capturing", return_value=False):
+        outputs = [router(_tokens()) for _ in range(2)]
+    torch.testing.assert_close(outputs, [type(router).forward(router, _tokens())] * 2)
+    assert [call.args[1].shape for call in calls.call_args_list] == [(1, 32)]
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("calls")
+def test_a_router_keeps_its_gradients():
+    router = _router(*TAKEN[0]).cuda()
+    router(_tokens("cuda"))[1][:, 0].sum().backward()
     assert router.weight.grad.any()
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_graph_holds_our_top_k():
+    router, x, graph = _router(*TAKEN[0]).cuda(), _tokens("cuda"), torch.cuda.CUDAGraph()
+    theirs = router(x)
+    with mock.patch.object(routers, "route", wraps=routers.route) as route, torch.cuda.graph(graph):
+        ours = router(x)
+    graph.replay()
+    assert route.call_count == 1
+    torch.testing.assert_close((ours[1], ours[2].sort().values), (theirs[1], theirs[2].sort().values))
 
 
 @pytest.mark.parametrize("copied", [copy.deepcopy, lambda router: pickle.loads(pickle.dumps(router))])

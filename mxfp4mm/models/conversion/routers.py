@@ -20,18 +20,29 @@ def _settings(router: Any) -> Settings:
     return router.top_k, bool(getattr(router, "norm_topk_prob", True))
 
 
+def _top_k(logits: Tensor, settings: Settings, weight_type: torch.dtype | None) -> tuple[Tensor, Tensor]:
+    """The weights and the ids. Without a `weight_type`, the weights have that of the logits."""
+    routing = Routing(settings[0], renormalize=settings[1])
+    return route(routing, logits, id_type=torch.int64, weight_type=weight_type or logits.dtype)[::-1]
+
+
 def _routed(router: Any, x: Tensor, weight_type: torch.dtype | None) -> tuple[Tensor, Tensor, Tensor]:
     logits = linear(x.reshape(-1, x.shape[-1]), router.weight, getattr(router, "bias", None))
-    top_k, renormalize = _settings(router)
-    types: dict = {"id_type": torch.int64, "weight_type": weight_type or logits.dtype}
-    ids, weights = route(Routing(top_k, renormalize=renormalize), logits, **types)
-    return logits, weights, ids
+    return logits, *_top_k(logits, _settings(router), weight_type)
+
+
+@functools.cache
+def _load_kernel(device: torch.device, dtype: torch.dtype, experts: int, *form: Any) -> None:
+    _top_k(torch.zeros((1, experts), dtype=dtype, device=device), *form)
 
 
 def forward(router: Any, probed: Settings, weight_type: torch.dtype | None, hidden_states: Tensor) -> Any:
-    """Pickled models name this. Without a `weight_type`, the weights have that of the logits."""
-    if is_plain_call(hidden_states, *router.parameters()) and not router.training and _settings(router) == probed:
-        return _routed(router, hidden_states, weight_type)
+    """Pickled models name this. Ours only serves graphs, since its launch can cost the host more than torch's few."""
+    if is_plain_call(hidden_states):
+        if not torch.cuda.is_current_stream_capturing():
+            _load_kernel(hidden_states.device, hidden_states.dtype, len(router.weight), probed, weight_type)
+        elif is_plain_call(hidden_states, *router.parameters()) and not router.training and _settings(router) == probed:
+            return _routed(router, hidden_states, weight_type)
     return type(router).forward(router, hidden_states)
 
 
@@ -60,7 +71,7 @@ def _take(router: Any) -> None:
 
 
 def take_routers(model: nn.Module) -> None:
-    """They keep their classes and tensors, and run their own code wherever a call is traced or differentiated."""
+    """They keep their classes and their tensors."""
     blocks = (block for block in model.modules() if isinstance(getattr(block, "experts", None), Experts))
     for child in (child for block in blocks for child in block.children()):
         if hasattr(child, "top_k") and "forward" not in vars(child) and not list(child.children()):
