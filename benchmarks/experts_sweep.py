@@ -43,7 +43,7 @@ def _plans(mixture: Mixture) -> dict[str, functools.partial]:
     rows = mixture.rows_per_expert
     kinds = (kind for kind, tallest in KINDS.items() if tallest / 192 <= rows <= tallest * 2)
     configs = {kind: experts_config(mixture, kind) for kind in kinds}
-    if mixture.activation_bits == 16 and (chosen := choose_experts(mixture)).block_m > 1:
+    if mixture.activation_bits == 16 and (chosen := choose_experts(mixture)).block_m > 1 and chosen.handed:
         configs[_NO_HANDOVER] = chosen._replace(handed=0)
     return {name: functools.partial(build, mixture, config) for name, config in configs.items()}
 

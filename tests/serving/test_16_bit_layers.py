@@ -16,7 +16,6 @@ from mxfp4mm.serving.norm import add_norm
 from ..support.paths import needs_hopper
 
 BF16, FP16 = torch.bfloat16, torch.float16
-anywhere = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_hopper])])
 NORM_FORMS = list(itertools.product((False, True), repeat=2))
 # M, N and K, with the rows, columns and warps of their tiles.
 SHAPES = {
@@ -30,6 +29,7 @@ SHAPES = {
     (33, 2880, 4096): None,
     (16, 5120, 2880): None,
 }
+TAKEN = [shape for shape, tile in SHAPES.items() if tile]
 
 
 def _problem(shape, dtype):
@@ -52,7 +52,7 @@ def test_the_shapes_cover_each_kind_of_tile():
 
 @pytest.mark.shared_out
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
-@pytest.mark.parametrize("shape", [shape for shape, tile in SHAPES.items() if tile], ids=str)
+@pytest.mark.parametrize("shape", TAKEN, ids=str)
 def test_no_tile_spills(shape, dtype):
     launches, problem, tensor = [], _problem(shape, dtype), torch.empty(0, device="meta")
     with offline.standing_in(offline.HOPPER, launches.append):
@@ -63,7 +63,7 @@ def test_no_tile_spills(shape, dtype):
 @pytest.mark.gpu
 @needs_hopper
 @pytest.mark.parametrize(("dtype", "has_bias"), [(BF16, True), (FP16, False)], ids=str)
-@pytest.mark.parametrize("shape", [shape for shape, tile in SHAPES.items() if tile], ids=str)
+@pytest.mark.parametrize("shape", TAKEN, ids=str)
 def test_a_linear_layer_rounds_once(shape, dtype, has_bias):
     m, n, k = shape
     x, weight, bias = _drawn(dtype, "cuda", (1, m, k + 8), (n, k), (n,))
@@ -72,7 +72,6 @@ def test_a_linear_layer_rounds_once(shape, dtype, has_bias):
     _assert_rounded_once(dense_linear(x, weight, bias), wanted, 1e-3)
 
 
-@anywhere
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 @pytest.mark.parametrize("shape", [(0, 1024), (1, 2880), (2, 3, 1088), (300, hopper.WIDEST_NORM)], ids=str)
 @pytest.mark.parametrize(("has_second", "keeps_sum"), NORM_FORMS)
@@ -97,7 +96,6 @@ def test_each_form_of_the_norm_reads_only_after_its_wait(has_second, keeps_sum):
     assert (after.count("ld.global.v4"), after.count("st.global.v4")) == (6 + 2 * has_second, 2 + 2 * keeps_sum)
 
 
-@anywhere
 def test_the_operators_say_what_they_return(device):
     x, residual, weight = _drawn(BF16, device, (3, 1024), (3, 1024), (40, 1024))
     torch.library.opcheck(add_norm, (residual, x, None, weight[0], 1e-5, False))

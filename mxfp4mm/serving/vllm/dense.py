@@ -22,7 +22,11 @@ class Mxfp4mmDenseMethod(UnquantizedLinearMethod):
 
 
 def offer_dense(ledger: Ledger, layer: Any) -> None:
-    ours, settings = Mxfp4mmDenseMethod(), get_current_vllm_config()
+    settings = get_current_vllm_config()
+    if settings.kernel_config.linear_backend != "auto":
+        return
+    ours = Mxfp4mmDenseMethod()
+    norms = offer_norms(settings) if short_name(layer.prefix) == "qkv_proj" else None
 
     def take() -> None:
         """Only now is it known that the model has not given the layer a kernel of its own."""
@@ -31,9 +35,7 @@ def offer_dense(ledger: Ledger, layer: Any) -> None:
         if norms and layer.quant_method is ours:
             norms.take(ledger.report, layer.weight)
 
-    if settings.kernel_config.linear_backend == "auto":
-        norms = short_name(layer.prefix) == "qkv_proj" and offer_norms(settings)
-        ledger.when_whole.append(take)
+    ledger.when_whole.append(take)
 
 
 class GateLinear(gate_linear.GateLinear):
