@@ -57,7 +57,9 @@ def _build_plan(device: torch.device, problem: Problem) -> tuple[Plan, bool]:
         return Plan("empty", lambda a, *_: a.new_empty((0, problem.width))), True
     architecture = architecture_of(device)
     if architecture == "cpu":
-        in_torch = Plan("torch", functools.partial(multiply_in_torch, bits=problem.activation_bits))
+        in_torch = Plan(
+            "torch", functools.partial(multiply_in_torch, bits=problem.activation_bits, repacked=problem.repacked)
+        )
         return _cut_to_width(in_torch, problem), True
     if has_hopper_kernels(architecture):
         return hopper.choose(problem).plan(problem), True
@@ -89,14 +91,16 @@ def warming_rows(most: int) -> list[int]:
     return sorted({rows for top in tops for rows in (top // 2 + 1, top)})
 
 
-def multiply(a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, bits: int, width: int | None) -> Tensor:
+def multiply(
+    a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, bits: int, width: int | None, repacked: bool = False
+) -> Tensor:
     """A new C [M, width], from A [M, K]."""
     key: tuple = (
         a.shape, codes.shape, scales.shape, a.dtype, codes.dtype, scales.dtype, a.device, codes.device, scales.device,
-        None if bias is None else (bias.shape, bias.dtype, bias.device), bits, width,
+        None if bias is None else (bias.shape, bias.dtype, bias.device), bits, width, repacked,
     )  # fmt: skip
     if not (task := _problems.get(key)):
-        task = a.device, describe(a, codes, scales, bias, bits, width)
+        task = a.device, describe(a, codes, scales, bias, bits, width, repacked)
         with _planning:
             _remember(_problems, key, task)
     run = plan_for(*task).run

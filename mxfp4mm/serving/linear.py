@@ -6,12 +6,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from .. import ops
+from ..kernels import dispatch
 from ..kernels.common.problem import Problem
+from ..kernels.common.repacking import can_repack
 from ..kernels.common.scales import VALUES_PER_SCALE
-from ..linear import Linear, as_activations
+from ..linear import as_activations
 from ..schemes import Naming
 from . import nvfp4
+from .operators import opaque_operator
 from .report import Report, short_name
 from .trials import linear_trials
 
@@ -24,9 +26,14 @@ def bias_types(layer: Any) -> set[torch.dtype | None]:
     return {layer.bias.dtype, None} if splits_k else {layer.bias.dtype}
 
 
-def pack_linear(codes: Tensor, scales: Tensor, row_scales: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    packed = Linear.from_quantized(codes, scales, tensor_scale=row_scales if row_scales is None else row_scales[0])
-    return packed.codes, packed.scales
+def _linear(
+    x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, bits: int, width: int, repacked: bool
+) -> Tensor:
+    rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
+    return dispatch.multiply(rows, codes, scales, bias, bits, width, repacked).view(*x.shape[:-1], width)
+
+
+packed_linear = opaque_operator("packed_linear", _linear, lambda x, *rest: x.new_empty((*x.shape[:-1], rest[4])))
 
 
 class PackedLinearMethod:
@@ -44,7 +51,8 @@ class PackedLinearMethod:
         input_size_per_partition: int,
         output_partition_sizes: list[int],
         input_size: int,
-        *_: Any,
+        output_size: int,
+        params_dtype: torch.dtype,
         **rest: Any,
     ) -> None:
         n, k = sum(output_partition_sizes), input_size_per_partition
@@ -55,6 +63,7 @@ class PackedLinearMethod:
                 f"a group of {size} weights that share a scale; choose a tensor-parallel size that divides K / {size}"
             )
         self.in_features, self.out_features, self.widths = k, n, list(output_partition_sizes)
+        self.repacked = can_repack(self.activation_bits, params_dtype)
         shard = {"input_dim": 1, "output_dim": 0, "weight_loader": load}
         codes = torch.zeros((n, k // 2), dtype=torch.uint8)
         scales = torch.zeros((n, k // size), dtype=torch.float8_e4m3fn if self.naming.tensor_scale else torch.uint8)
@@ -74,10 +83,12 @@ class PackedLinearMethod:
     def warm_up(self, layer: Any) -> None:
         codes = self.codes(layer)
         sizes = self.most_tokens, len(codes), 2 * codes.shape[1], self.out_features
+        weights = self.naming.weight_format, self.repacked
         for bias_type in bias_types(layer):
-            longest = Problem(*sizes, layer.params_dtype, self.activation_bits, bias_type, self.naming.weight_format)
+            longest = Problem(*sizes, layer.params_dtype, self.activation_bits, bias_type, *weights)
             self.report.warm_up(short_name(self.prefix), codes.device, linear_trials, longest)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         x, _ = as_activations(x, self.in_features)
-        return ops.linear(x, self.codes(layer), layer.weight_scale, bias, self.activation_bits, self.out_features)
+        settings = self.activation_bits, self.out_features, self.repacked
+        return packed_linear(x, self.codes(layer), layer.weight_scale, bias, *settings)

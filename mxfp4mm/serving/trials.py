@@ -82,7 +82,7 @@ def linear_trials(device: torch.device, longest: Problem) -> Iterator[Trial]:
     draws, bits = _Draws(device), longest.activation_bits
     codes, scales, bias = draws.weights(longest.layer, longest.bias_type)
     a = draws.values(_ROWS, longest.k, dtype=longest.dtype)
-    wanted = multiply_in_torch(a, codes, scales, bits=bits)
+    wanted = multiply_in_torch(a, codes, scales, bits=bits, repacked=longest.repacked)
     wanted = wanted[:, : longest.width] + (0 if bias is None else bias)
 
     def trial(name: object, build: Callable, m: int) -> Trial:

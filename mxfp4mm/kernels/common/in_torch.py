@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from . import base, nvfp4
+from .repacking import restore
 from .rounding import round_in_torch
 from .scales import format_of
 
@@ -20,8 +21,11 @@ def values_of(codes: Tensor, scales: Tensor) -> Tensor:
     return nvfp4.dequantize(row_major, *nvfp4.unshuffle_scales(scales, n, k))
 
 
-def multiply_in_torch(a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None, bits: int = 16) -> Tensor:
+def multiply_in_torch(
+    a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None, bits: int = 16, repacked: bool = False
+) -> Tensor:
     """The sums are float64, and the result has the type of `a`."""
+    codes = restore(codes) if repacked else codes
     if format_of(codes, scales) == "mxfp4":
         return base.multiply_in_torch(a, codes, scales, bias, functools.partial(round_in_torch, bits=bits))
     out = a.new_empty((len(a), len(codes)))

@@ -28,6 +28,7 @@ class Problem(NamedTuple):
     activation_bits: int = 4
     bias_type: torch.dtype | None = None
     format: str = "mxfp4"
+    repacked: bool = False  # the codes, which then need 16 bits of bf16
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -35,7 +36,8 @@ class Problem(NamedTuple):
 
     @property
     def layer(self) -> "Layer":
-        return Layer(self.n, self.k, self.width, self.activation_bits, self.dtype == torch.float16, self.format)
+        is_fp16 = self.dtype == torch.float16
+        return Layer(self.n, self.k, self.width, self.activation_bits, is_fp16, self.format, self.repacked)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Layer:
     bits: int
     fp16: bool
     format: str
+    repacked: bool
 
 
 _Sizes = TypeVar("_Sizes")
@@ -68,9 +71,11 @@ def require_activation_bits(bits: object) -> None:
         raise ValueError(f"activation_bits must be 4, 8 or 16, got {bits!r}")
 
 
-def describe(a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, bits: int, width: int | None) -> Problem:
+def describe(
+    a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, bits: int, width: int | None, repacked: bool
+) -> Problem:
     """The problem that these arguments pose, or an error that names the one at fault."""
-    require_tensor("a", a, ACTIVATION_TYPES)
+    require_tensor("a", a, (torch.bfloat16,) if repacked else ACTIVATION_TYPES)
     require_activation_bits(bits)
     weight_format = format_of(codes, scales) if codes.dim() == scales.dim() == 2 else "mxfp4"
     require_format(weight_format, bits)
@@ -84,4 +89,4 @@ def describe(a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, bits
         require_tensor("bias", bias, (*FLOAT_TYPES, torch.float64))  # A layer's is that after `.double()`.
         if bias.shape != (width,) or bias.device != a.device:
             raise ValueError(f"bias must be [{width}] on {a.device}, got {list(bias.shape)} on {bias.device}")
-    return Problem(m, n, k, width, a.dtype, bits, None if bias is None else bias.dtype, weight_format)
+    return Problem(m, n, k, width, a.dtype, bits, None if bias is None else bias.dtype, weight_format, repacked)

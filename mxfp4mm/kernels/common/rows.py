@@ -16,28 +16,28 @@ FP8_BLOCK = tl.constexpr(128)
 class Form:
     """Rounded values are held in bf16. If `packed`, they are e4m3 with a scale for each row, or MXFP4.
 
-    `reordered` is the order of Hopper's decoder. In 16 bits, place 8 j + i of a group holds its value 4 i + j.
-    e4m3 is padded to whole chunks, in which run 4 j + i of four values is the chunk's run 8 i + j.
+    With a `run`, values take the order of Hopper's decoder, so many at a time. In 16 bits, a group is transposed as
+    rows of four runs. e4m3 is padded to whole chunks, which are transposed as rows of eight.
     """
 
     k: int
     bits: int
     packed: bool
-    reordered: bool
+    run: int
     rows: int  # that a program holds
     block: int  # values of a row that it holds at a time
     length: int  # of a row of the copy, in its elements
 
     @staticmethod
-    def of(k: int, bits: int, packed: bool = False, reordered: bool = False) -> "Form | None":
+    def of(k: int, bits: int, packed: bool = False, run: int = 0) -> "Form | None":
         """None where A serves as it is."""
-        return None if bits == 16 and not reordered else Form.copy(k, bits, packed, reordered)
+        return None if bits == 16 and not run else Form.copy(k, bits, packed, run)
 
     @staticmethod
-    def copy(k: int, bits: int = 16, packed: bool = False, reordered: bool = False) -> "Form":
+    def copy(k: int, bits: int = 16, packed: bool = False, run: int = 0) -> "Form":
         block = power_of_two(k, 128, 8192)
-        length = k if not packed else k // 2 if bits == 4 else 128 * cdiv(k, 128) if reordered else k
-        return Form(k, bits, packed, reordered, max((32768 if INTERPRETED else 4096) // block, 1), block, length)
+        length = k if not packed else k // 2 if bits == 4 else 128 * cdiv(k, 128) if run else k
+        return Form(k, bits, packed, run, max((32768 if INTERPRETED else 4096) // block, 1), block, length)
 
     def types(self, a_type: torch.dtype) -> tuple[torch.dtype, torch.dtype | None]:
         """Those of the copy, and of its scales."""
@@ -54,7 +54,7 @@ class Form:
 @triton.jit
 def _transposed(values: tl.tensor, ACROSS: tl.constexpr, DOWN: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
     """Runs of RUN values, taken as matrices of DOWN by ACROSS runs."""
-    matrices = tl.reshape(values, (values.shape[0] * values.shape[1] // (32 * RUN), DOWN, ACROSS, RUN))
+    matrices = tl.reshape(values, (values.shape[0] * values.shape[1] // (DOWN * ACROSS * RUN), DOWN, ACROSS, RUN))
     return tl.reshape(tl.permute(matrices, (0, 2, 1, 3)), values.shape)
 
 
@@ -111,6 +111,6 @@ def write_rows(
                 copy = narrow(decode(codes, scales), tl.bfloat16)
             else:
                 copy = values
-            if F.reordered:
-                copy = _transposed(copy, 8, 4, 4) if F.packed else _transposed(copy, 4, 8, 1)
+            if F.run:
+                copy = _transposed(copy, 8, 4, F.run) if F.packed else _transposed(copy, 4, 8 // F.run, F.run)
             tl.store(out + first + k, copy, present & (k < F.length - first))

@@ -81,6 +81,7 @@ class Mixture(NamedTuple):
     is_gated: bool = True  # or else the first multiply has only the gate's rows
     format: str = "mxfp4"
     scale: float = 1.0  # of a token's sum
+    repacked: bool = False  # the codes, which then need 16 bits of bf16
 
     @property
     def choices(self) -> int:
@@ -121,6 +122,7 @@ class Mixture(NamedTuple):
             bits=self.activation_bits,
             fp16=self.dtype == torch.float16,
             format=self.format,
+            repacked=self.repacked,
             experts=self.experts,
             top_k=1 if self.capacity else self.top_k,
             gate=gate,

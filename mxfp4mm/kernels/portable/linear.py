@@ -11,6 +11,7 @@ from torch import Tensor
 from ..common.base import INTERPRETED, Plan, cdiv, power_of_two, reduce_kernel
 from ..common.epilogue import load_bias, store
 from ..common.problem import Problem, as_constants
+from ..common.repacking import GATHER, LAST_PAIR_BITS, SHIFT, TINY_BITS, TURN
 from ..common.rounding import widen
 from ..common.rows import Form, write_rows
 from ..common.scales import row_scale_at, scale_at
@@ -31,18 +32,22 @@ def _bfloat16(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def decode_words(words: tl.tensor, scales: tl.tensor, IN_ORDER: tl.constexpr) -> tl.tensor:
+def decode_words(words: tl.tensor, scales: tl.tensor, IN_ORDER: tl.constexpr, REPACKED: tl.constexpr) -> tl.tensor:
     """The values [R, 32 G] of `words` [R, 4 G] and their `scales`: [R, G] in MXFP4, or [R, 2 G] in NVFP4.
 
-    Unless IN_ORDER, nibble 4 h + j goes to 2 j + h.
+    Unless IN_ORDER, a word's value 4 h + j goes to 2 j + h.
     A code `seem` placed as `s000000e em000000` reads as its value times 2^-126. Four codes move at once.
     """
-    SIGNS: tl.constexpr = 0x88008800 - (1 << 32)
-    both = tl.join(words << 8, words) & SIGNS | tl.join(words << 2, words >> 6) & ~SIGNS
-    pairs = tl.join(both << 4, both) & 0x81C081C0 - (1 << 32)
+    if REPACKED:
+        turned = words << TURN | words >> 32 - TURN & (1 << TURN) - 1
+        pairs = tl.join(tl.join(words, turned), tl.join(words << SHIFT, (turned & LAST_PAIR_BITS) * GATHER)) & TINY_BITS
+    else:
+        SIGNS: tl.constexpr = 0x88008800 - (1 << 32)
+        both = tl.join(words << 8, words) & SIGNS | tl.join(words << 2, words >> 6) & ~SIGNS
+        pairs = tl.join(both << 4, both) & TINY_BITS
     tiny = _bfloat16(tl.join(pairs, pairs >> 16))
-    if IN_ORDER:
-        tiny = tl.permute(tiny, (0, 1, 4, 2, 3))
+    if IN_ORDER != REPACKED:
+        tiny = tl.permute(tiny, (0, 1, 3, 4, 2) if REPACKED else (0, 1, 4, 2, 3))
     SHARING: tl.constexpr = 8 * words.shape[1] // scales.shape[1]
     if SHARING == 32:
         factors = _bfloat16(tl.where(scales == 255, 0x7FC0, tl.maximum(scales << 7, 0x40)))
@@ -138,7 +143,7 @@ def general_sums(
             total = tl.dot_scaled(b_codes, b_scales.to(tl.uint8), "e2m1", values.T, None, FORMAT, total)
         else:
             values = widen(values) if INTERPRETED else values
-            weights = decode_words(b_codes, b_scales, not TRANSPOSED).to(values.dtype)
+            weights = decode_words(b_codes, b_scales, not TRANSPOSED, P.repacked).to(values.dtype)
             total = _dot_in_place(weights, values, total) if TRANSPOSED else tl.dot(values, weights.T, total)
 
     if TRANSPOSED and not SCALED_DOT:

@@ -9,11 +9,9 @@ import torch
 from sglang.srt.runtime_context import get_server_args
 from torch import Tensor
 
-from ...experts import pack_experts
-from ...formats import row_major
 from ...schemes import Naming
 from .. import nvfp4
-from ..linear import pack_linear
+from ..packing import pack_weights, unpack_weights
 
 _SCALE_TYPES = {"mxfp4": torch.float8_e8m0fnu, "nvfp4": torch.float8_e4m3fn}
 _updating = threading.Lock()  # Some models load from many threads.
@@ -32,9 +30,17 @@ class Held:
     """
 
     def __init__(
-        self, layer: Any, prefix: str, stem: str, naming: Naming, widths: list[int], scales: str = "weight_scale"
+        self,
+        layer: Any,
+        prefix: str,
+        stem: str,
+        naming: Naming,
+        widths: list[int],
+        repacked: bool,
+        scales: str = "weight_scale",
     ) -> None:
         self.layer, self.prefix, self.stem, self.naming, self.widths = layer, prefix, stem, naming, widths
+        self.repacked = repacked
         self.codes, self.scales = getattr(layer, stem + naming.codes), getattr(layer, stem + scales)
         self.types = torch.uint8, torch.float8_e4m3fn if naming.tensor_scale else torch.uint8
         self.is_dummy = get_server_args().load_format == "dummy"  # That would draw negative scales, but no bytes.
@@ -47,7 +53,7 @@ class Held:
         parts = [codes, scales]
         if self.naming.tensor_scale:
             parts.append(nvfp4.row_scales(self.layer, self.prefix, self.stem, self.naming, self.widths)[experts])
-        return pack_experts(*parts) if codes.dim() == 3 else pack_linear(*parts)
+        return pack_weights(self.repacked, *parts)
 
     def pack(self) -> None:
         if self.is_packed:
@@ -78,7 +84,7 @@ class Held:
         with _updating:
             packed, kept = (self.codes.data[experts], self.scales.data[experts]), parameter.data
             n, half_k = self.shapes[0][-2:]
-            rows = [part.view(torch.uint8) for part in row_major(*packed, n, 2 * half_k)[:2]]
+            rows = unpack_weights(self.repacked, *packed, n, 2 * half_k)
             try:
                 parameter.data = rows[place].view(self.types[place]).expand(self.shapes[place]) if place < 2 else kept
                 load(parameter, loaded, *rest, **options)

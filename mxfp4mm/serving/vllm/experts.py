@@ -15,12 +15,13 @@ from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 from vllm.model_executor.utils import move_parameter, replace_parameter
 
-from ...experts import pack_experts
 from ...kernels.common.base import cdiv
+from ...kernels.common.repacking import can_repack
 from ...kernels.common.rows import FP8_BLOCK
 from ...kernels.moe.problem import Mixture
 from ...schemes import MODELOPT, Naming
 from .. import nvfp4
+from ..packing import pack_weights
 from ..report import Report
 from ..trials import experts_trials
 from .gates import gate_of
@@ -78,6 +79,7 @@ class Mxfp4mmMoEMethod(Mxfp4MoEMethod):
 
     def create_weights(self, layer: Any, **options: Any) -> None:
         super().create_weights(layer, **options)
+        self.repacked = can_repack(self.activation_bits, options["params_dtype"])
         for name in _PROJECTIONS:
             layer.register_parameter(f"{name}_{self.naming.codes}", layer._parameters.pop(f"{name}_weight"))
             if self.moe.has_bias:
@@ -109,7 +111,7 @@ class Mxfp4mmMoEMethod(Mxfp4MoEMethod):
                 move_parameter(layer, f"{name}_{self.naming.codes}", f"{name}_weight")
             codes, scales = getattr(layer, f"{name}_weight").data, getattr(layer, f"{name}_weight_scale").data
             row_scales = take_row_scales(layer, f"{name}_", self.naming, [codes.shape[1] // parts] * parts)
-            codes, scales = pack_experts(codes, scales, *row_scales)
+            codes, scales = pack_weights(self.repacked, codes, scales, *row_scales)
             replace_parameter(layer, f"{name}_weight", codes)
             replace_parameter(layer, f"{name}_weight_scale", scales)
         self.moe_quant_config = self.get_fused_moe_quant_config(layer)
@@ -143,6 +145,7 @@ class Mxfp4mmMoEMethod(Mxfp4MoEMethod):
             is_adapted=moe.is_lora_enabled,
             is_gated=moe.is_act_and_mul,
             format=self.naming.weight_format,
+            repacked=self.repacked,
         )
 
     @property

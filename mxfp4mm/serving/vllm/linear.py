@@ -9,7 +9,8 @@ from vllm.model_executor.utils import move_parameter, replace_parameter, retire_
 
 from ...schemes import Naming
 from .. import nvfp4
-from ..linear import PackedLinearMethod, pack_linear
+from ..linear import PackedLinearMethod
+from ..packing import pack_weights
 
 
 def take_row_scales(layer: Any, stem: str, naming: Naming, widths: list[int]) -> tuple[Tensor, ...]:
@@ -30,7 +31,7 @@ class Mxfp4mmLinearMethod(PackedLinearMethod, LinearMethodBase):
         if self.naming.codes != "weight":  # LoRA and MLA look for that name.
             move_parameter(layer, self.naming.codes, "weight")
         row_scales = take_row_scales(layer, "", self.naming, self.widths)
-        codes, scales = pack_linear(layer.weight.data, layer.weight_scale.data, *row_scales)
+        codes, scales = pack_weights(self.repacked, layer.weight.data, layer.weight_scale.data, *row_scales)
         replace_parameter(layer, "weight", codes)
         replace_parameter(layer, "weight_scale", scales)
         self.warm_up(layer)

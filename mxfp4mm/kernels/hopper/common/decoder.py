@@ -3,13 +3,14 @@
 Hopper has no FP4 tensor cores, but bf16 holds every code times its scale. The kernels compute C
 transposed, with B decoded in registers. Four lanes share a row of B; lane c holds W words.
 In 16 bits, nibble 4 h + 2 u + p of its word w is decoded to place (u, w, p, c, h) along K, most
-significant first. In 8 bits, nibble 4 h + j goes to place (w, h, c, j). Order is free inside a
-sum, so A is put in that order too. Only `decode_in_order` keeps the order of K.
+significant first; of repacked codes, value 4 u + 2 p + h is. In 8 bits, nibble 4 h + j goes to place (w, h, c, j).
+Order is free inside a sum, so A is put in that order too. Only `decode_in_order` keeps the order of K.
 """
 
 import triton.language as tl
 
 from ...common.base import compile_time, gl, gluon_jit
+from ...common.repacking import GATHER, LAST_PAIR_BITS, SHIFT, TINY_BITS, TURN
 from .ptx import pair_fma, pair_mul, ptx, scale_pair, twice, unpair
 
 NVFP4_GAIN = tl.constexpr(7)  # Its values always come too small by this power of two, and exact in either type.
@@ -33,12 +34,14 @@ def largest_small_scale(dtype: object) -> int:
 
 
 @gluon_jit
-def in_decoder_order(pairs: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def in_decoder_order(pairs: tl.tensor, dtype: tl.constexpr, REPACKED: tl.constexpr = False) -> tl.tensor:
     """A's `pairs` [P, R, 16 W] as values [P, 2, R, 16 W]."""
     P: tl.constexpr = pairs.shape[0]
     R: tl.constexpr = pairs.shape[1]
     W: tl.constexpr = pairs.shape[2] // 16
-    return unpair(pairs, dtype).reshape(P, R, 4, W, 2, 2, 2).permute(0, 5, 1, 3, 6, 2, 4).reshape(P, 2, R, 16 * W)
+    values = unpair(pairs, dtype).reshape(P, R, 4, W, 2, 2, 2)
+    values = values.permute(0, 4, 1, 3, 5, 2, 6) if REPACKED else values.permute(0, 5, 1, 3, 6, 2, 4)
+    return values.reshape(P, 2, R, 16 * W)
 
 
 @gluon_jit
@@ -54,14 +57,23 @@ def _tiny_bf16(signs: tl.tensor, magnitudes: tl.tensor) -> tl.tuple:
     from bit 8, and of `magnitudes` from bit 2.
     """
     both = _select_bits(signs, magnitudes, 0x88008800 - (1 << 32))
-    PLACE: tl.constexpr = 0x81C081C0 - (1 << 32)
-    return (both << 4) & PLACE, both & PLACE
+    return (both << 4) & TINY_BITS, both & TINY_BITS
 
 
 @gluon_jit
-def _tiny_pairs(words: tl.tensor, U: tl.constexpr, dtype: tl.constexpr) -> tl.tuple:
-    """The low and the high nibbles of bytes U and U + 2. In fp16, `s000eem0 00000000` reads as a value times 2^-14."""
-    if dtype == gl.float16:
+def _turned(words: tl.tensor, bits: tl.tensor) -> tl.tensor:
+    return gl.inline_asm_elementwise("shf.l.wrap.b32 $0, $1, $1, $2;", "=r,r,r", [words, bits], gl.int32, True, 1)
+
+
+@gluon_jit
+def _tiny_pairs(words: tl.tensor, U: tl.constexpr, dtype: tl.constexpr, REPACKED: tl.constexpr) -> tl.tuple:
+    """The two pairs p of each word's half U. In fp16, `s000eem0 00000000` reads as a value times 2^-14."""
+    if REPACKED and U == 0:
+        pairs = words & TINY_BITS, (words << SHIFT) & TINY_BITS
+    elif REPACKED:
+        turned = _turned(words, TURN)
+        pairs = turned & TINY_BITS, (turned & LAST_PAIR_BITS) * GATHER & TINY_BITS
+    elif dtype == gl.float16:
         SIGNS: tl.constexpr = 0x80808080 - (1 << 32)
         PLACE: tl.constexpr = 0x8E008E00 - (1 << 32)
         low, high = _select_bits(words << 4, words << 1, SIGNS), _select_bits(words, words >> 3, SIGNS)
@@ -130,9 +142,10 @@ def _scaled(
 
 
 @gluon_jit
-def scaled_pairs(words: tl.tensor, factor: tl.tensor, U: tl.constexpr, dtype: tl.constexpr) -> tl.tuple:
-    """Bytes U and U + 2 of each word, times a `plain_factor`, as the pairs p."""
-    low, high = _tiny_pairs(words, U, dtype)
+def scaled_pairs(words: tl.tensor, factor: tl.tensor, U: tl.constexpr, P: tl.constexpr) -> tl.tuple:
+    """Half U of each word, times a `plain_factor`, as the pairs p. `P` says `fp16` and `repacked`."""
+    dtype: tl.constexpr = wide_type(16, P.fp16)
+    low, high = _tiny_pairs(words, U, dtype, P.repacked)
     return pair_mul(low, factor, dtype), pair_mul(high, factor, dtype)
 
 
@@ -143,22 +156,21 @@ def wide_pairs(
     U: tl.constexpr,
     HALF: tl.constexpr,
     SMALL: tl.constexpr,
-    dtype: tl.constexpr,
-    FORMAT: tl.constexpr,
+    P: tl.constexpr,
 ) -> tl.tuple:
-    """Bytes U and U + 2 of each word, times the scale `byte`, as the pairs p.
+    """Half U of each word, times the scale `byte`, as the pairs p. `P` has a `Layer`'s mode.
 
     SMALL is cheaper, but needs scales up to `largest_small_scale`, and leaves out the `small_gain`.
     """
-    return _scaled(_tiny_pairs(words, U, dtype), byte, HALF, SMALL, dtype, FORMAT)
+    dtype: tl.constexpr = wide_type(P.bits, P.fp16)
+    return _scaled(_tiny_pairs(words, U, dtype, P.repacked), byte, HALF, SMALL, dtype, P.format)
 
 
 @gluon_jit
-def decode_words(
-    words: tl.tensor, byte: tl.tensor, U: tl.constexpr, SMALL: tl.constexpr, dtype: tl.constexpr, FORMAT: tl.constexpr
-) -> tl.tensor:
+def decode_words(words: tl.tensor, byte: tl.tensor, U: tl.constexpr, SMALL: tl.constexpr, P: tl.constexpr) -> tl.tensor:
     """`wide_pairs` as values, along two new axes (h, p)."""
-    low, high = wide_pairs(words, byte, U, 0, SMALL, dtype, FORMAT)
+    dtype: tl.constexpr = wide_type(P.bits, P.fp16)
+    low, high = wide_pairs(words, byte, U, 0, SMALL, P)
     return gl.join(unpair(low, dtype), unpair(high, dtype))
 
 
@@ -168,20 +180,29 @@ def _permute_bytes(x: tl.tensor, y: tl.tensor, picks: tl.tensor) -> tl.tensor:
 
 
 @gluon_jit
-def decode_in_order(
-    words: tl.tuple, c: tl.tensor, byte: tl.tensor, PLAIN: tl.constexpr, dtype: tl.constexpr, FORMAT: tl.constexpr
-) -> tl.tuple:
-    """Byte c of each of a group's four words, times the scale `byte`, as four pairs.
+def _repacked_pair(word: tl.tensor, c: tl.tensor) -> tl.tensor:
+    turned = _turned(word, gl.minimum(c * SHIFT, TURN))
+    return (turned & gl.where(c == 3, LAST_PAIR_BITS, -1)) * gl.where(c == 3, GATHER, 1) & TINY_BITS
 
-    That takes a third more instructions than `decode_words`. PLAIN needs scales up to LARGEST_PLAIN_SCALE.
+
+@gluon_jit
+def decode_in_order(words: tl.tuple, c: tl.tensor, byte: tl.tensor, PLAIN: tl.constexpr, P: tl.constexpr) -> tl.tuple:
+    """Pair c of each of a group's four words, times the scale `byte`.
+
+    That takes five instructions a pair. PLAIN needs scales up to LARGEST_PLAIN_SCALE.
     """
-    byte += small_gain(dtype) if PLAIN and FORMAT == "mxfp4" else 0
+    dtype: tl.constexpr = wide_type(16, P.fp16)
+    byte += small_gain(dtype) if PLAIN and P.format == "mxfp4" else 0
     pairs = ()  # type: tuple
     for first in gl.static_range(0, 4, 2):
-        twice = _permute_bytes(words[first], words[first + 1], 0x4400 + c * 0x1111)
-        tiny = _tiny_pairs(twice, 1, dtype) if dtype == gl.float16 else _tiny_bf16(twice, twice << 2)
-        low, high = _scaled(tiny, byte, first // 2, PLAIN, dtype, FORMAT)
-        pairs += (_permute_bytes(low, high, 0x5410), _permute_bytes(low, high, 0x7632))
+        if P.repacked:
+            tiny = _repacked_pair(words[first], c), _repacked_pair(words[first + 1], c)
+            pairs += _scaled(tiny, byte, first // 2, PLAIN, dtype, P.format)
+        else:
+            twice = _permute_bytes(words[first], words[first + 1], 0x4400 + c * 0x1111)
+            tiny = _tiny_pairs(twice, 1, dtype, False) if dtype == gl.float16 else _tiny_bf16(twice, twice << 2)
+            low, high = _scaled(tiny, byte, first // 2, PLAIN, dtype, P.format)
+            pairs += (_permute_bytes(low, high, 0x5410), _permute_bytes(low, high, 0x7632))
     return pairs
 
 

@@ -49,7 +49,7 @@ class HopperDirect:
         layer, registers = problem.layer, register_limit(self.warps, self.ctas)
         tile = self.block_m, self.block_n, first_panel
         scale_type, unrolled = (torch.uint8, Sizes.unrolled) if is_packed else (None, _UNROLLED_WITHOUT_DECODING)
-        mode = layer.k, layer.bits, layer.fp16, layer.format
+        mode = layer.k, layer.bits, layer.fp16, layer.format, layer.repacked
         sizes = as_constants(Sizes(*mode, *tile, ahead, self.pdl, registers, unrolled))
         start = compile_launcher(
             direct_kernel,

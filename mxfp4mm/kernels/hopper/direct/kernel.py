@@ -30,6 +30,7 @@ class Sizes:
     bits: int
     fp16: bool
     format: str
+    repacked: bool
     block_m: int
     block_n: int
     first_panel: int  # the rest of the columns are the second

@@ -148,7 +148,7 @@ def _multiply_panel(
     words = _of_all_threads(words)
     byte = gl.convert_layout(_of_all_threads(scale_bytes), words.type.layout, True)
     for u in gl.static_range(2):
-        weights = decode_words(words, byte, u, SMALL, wide_type(D.bits, D.fp16), D.format).permute(0, 1, 3, 5, 2, 4)
+        weights = decode_words(words, byte, u, SMALL, D).permute(0, 1, 3, 5, 2, 4)
         total = _add_product(weights.reshape(gl.num_warps(), words.shape[1], 32), halves[u], total)
     return total
 

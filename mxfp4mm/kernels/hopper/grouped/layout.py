@@ -68,6 +68,7 @@ class Mode(Budget):
     e4m3: bool
     fp16: bool  # is the type of the 16-bit arithmetic
     format: str
+    repacked: bool
     gate: Gate | None
     is_gated: bool
     interleaved: bool

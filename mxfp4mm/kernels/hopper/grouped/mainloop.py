@@ -140,8 +140,8 @@ def _start_half(
     for group in gl.static_range(2):
         both = _from_group(factors, FIRST + group) if M.format == "mxfp4" else _from_neighbour(factors, group)
         for u in gl.static_range(2):
-            top = scaled_pairs(words[2 * group], twice(both, False), u, dtype)
-            low = scaled_pairs(words[2 * group + 1], twice(both, True), u, dtype)
+            top = scaled_pairs(words[2 * group], twice(both, False), u, M)
+            low = scaled_pairs(words[2 * group + 1], twice(both, True), u, M)
             weights += (top[0], low[0], top[1], low[1])
     if M.format == "mxfp4" and is_large:
         scaled = ()  # type: tuple

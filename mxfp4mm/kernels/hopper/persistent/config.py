@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...common.base import Plan, cdiv, gl, require_config
 from ...common.compiling import compile_launcher
-from ...common.problem import Problem
+from ...common.problem import Problem, as_constants
 from ..common.launch import address, allocator, sm_count
 from ..common.partials import compile_adding, partial_bytes
 from ..common.scheduler import Work, can_cluster, divide
@@ -53,11 +53,12 @@ class HopperPersistent:
         (m, _, k), work = problem.shape, self.work(problem)
         boxes = ([m, k], [k, 1], [BOX_ROWS.value, 64], gl.NVMMASharedLayout(128, 16))
         example = TensorDescriptor(torch.empty(0, dtype=problem.dtype, device="meta"), *boxes)
+        mode = as_constants(dataclasses.replace(problem.layer, n=0, k=0, width=0))
         start = compile_launcher(
             persistent_kernel,
             (min(work.work_tiles, sm_count()), 1, 1),
             (example, torch.uint8, torch.uint8, problem.bias_type, problem.dtype, torch.float32),
-            (*work, problem.format),
+            (*work, mode),
             ALL_BYTES.value,
             self.in_cluster(work),
             num_warps=16,
@@ -74,7 +75,7 @@ class HopperPersistent:
                 torch.cuda.set_device(a.get_device())
             out, partials = new_out(), new_partials() if has_partials else None
             inputs = TensorDescriptor(a, *boxes), codes.data_ptr(), scales.data_ptr(), address(bias)
-            start(*inputs, out.data_ptr(), address(partials) or 0, *work, problem.format)
+            start(*inputs, out.data_ptr(), address(partials) or 0, *work, mode)
             if partials is not None:
                 start_adding(partials.data_ptr(), out.data_ptr())
             return out

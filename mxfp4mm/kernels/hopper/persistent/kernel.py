@@ -71,12 +71,12 @@ def persistent_kernel(
     work_tiles: tl.tensor,
     steps: tl.tensor,
     split_steps: tl.tensor,
-    FORMAT: tl.constexpr,
+    P: tl.constexpr,
 ) -> None:
     """A CTA holds a work tile at a time, and its warps meet only at barriers.
 
     Warps 0 to 7 multiply, 8 to 11 write the tile before to C meanwhile, and 12 to 15 load ahead.
-    The sizes are arguments, so one compiled kernel serves all layers and all M.
+    Of `P`, only the mode counts. The sizes are arguments, so one compiled kernel serves all layers and all M.
     """
     let_next_launch_start()
     work = Work(
@@ -90,10 +90,10 @@ def persistent_kernel(
     shared, warp = ptx("mov.u32 $0, global_smem;", ()), warp_number()
     if warp < 8:
         ptx("setmaxnreg.inc.sync.aligned.u32 216;", ())
-        multiply_tiles(scales, bias, out, partials, shared, work, FORMAT)
+        multiply_tiles(scales, bias, out, partials, shared, work, P)
     else:
         ptx("setmaxnreg.dec.sync.aligned.u32 40;", ())
         if warp < 12:
             _write_tiles(out, shared, work)
         else:
-            load_tiles(codes, scales, shared, work, FORMAT)
+            load_tiles(codes, scales, shared, work, P.format)

@@ -71,40 +71,36 @@ def _read(turn: tl.tensor, step: tl.tensor, place: _Place, FORMAT: tl.constexpr)
 
 
 @gluon_jit
-def _decode(
-    words: tl.tuple, scales: tl.tuple, c: tl.tensor, PLAIN: tl.constexpr, FP16: tl.constexpr, FORMAT: tl.constexpr
-) -> tl.tuple:
+def _decode(words: tl.tuple, scales: tl.tuple, c: tl.tensor, PLAIN: tl.constexpr, P: tl.constexpr) -> tl.tuple:
     """One group of two rows, as pairs [word][row]."""
-    top = decode_in_order(words[0], c, scales[0], PLAIN, wide_type(16, FP16), FORMAT)
-    low = decode_in_order(words[1], c, scales[1], PLAIN, wide_type(16, FP16), FORMAT)
+    top = decode_in_order(words[0], c, scales[0], PLAIN, P)
+    low = decode_in_order(words[1], c, scales[1], PLAIN, P)
     return top[0], low[0], top[1], low[1], top[2], low[2], top[3], low[3]
 
 
 @gluon_jit
-def _mainloop(
-    work_tile: WorkTile, turn: tl.tensor, place: _Place, HEIGHT: tl.constexpr, FP16: tl.constexpr, FORMAT: tl.constexpr
-) -> tl.tuple:
+def _mainloop(work_tile: WorkTile, turn: tl.tensor, place: _Place, HEIGHT: tl.constexpr, P: tl.constexpr) -> tl.tuple:
     """The MMAs of one group run while the next is decoded."""
     READS_EARLY: tl.constexpr = HEIGHT > 192  # Shorter tiles are faster if they start all MMAs before they wait.
-    acc, following = zero_accumulators(HEIGHT), _read(turn, work_tile.first_step, place, FORMAT)
+    acc, following = zero_accumulators(HEIGHT), _read(turn, work_tile.first_step, place, P.format)
     for step in range(work_tile.steps):
         words, scales = following
         ahead = gl.minimum(step + 1, work_tile.steps - 1)
-        if FORMAT == "mxfp4":
+        if P.format == "mxfp4":
             largest = gl.maximum(gl.maximum(scales[0], scales[1]), gl.maximum(scales[2], scales[3]))
             is_large = ptx(WARP_ANY, ((largest > LARGEST_PLAIN_SCALE).to(gl.int32),)) != 0
         rows_at = place.shared + (turn + step & (STAGES - 1)) * STAGE_BYTES + ROWS_AT
         for row in gl.static_range(0, 4, 2):
-            weights = _decode(words[row : row + 2], scales[row : row + 2], place.c, True, FP16, FORMAT)
-            if FORMAT == "mxfp4" and is_large:
-                weights = _decode(words[row : row + 2], scales[row : row + 2], place.c, False, FP16, FORMAT)
+            weights = _decode(words[row : row + 2], scales[row : row + 2], place.c, True, P)
+            if P.format == "mxfp4" and is_large:
+                weights = _decode(words[row : row + 2], scales[row : row + 2], place.c, False, P)
             if row == 2 and READS_EARLY:
-                following = _read(turn + ahead, work_tile.first_step + ahead, place, FORMAT)
-            acc = start_group(acc, weights, rows_at, row // 2, FP16)
+                following = _read(turn + ahead, work_tile.first_step + ahead, place, P.format)
+            acc = start_group(acc, weights, rows_at, row // 2, P.fp16)
             if row == 0:
                 signal(USED + (turn + step - 1 & (STAGES - 1)), USED_THREADS)
         if not READS_EARLY:
-            following = _read(turn + ahead, work_tile.first_step + ahead, place, FORMAT)
+            following = _read(turn + ahead, work_tile.first_step + ahead, place, P.format)
     return finish_mmas(acc)
 
 
@@ -139,10 +135,9 @@ def multiply_tiles(
     partials: tl.tensor,
     shared: tl.tensor,
     work: Work,
-    FORMAT: tl.constexpr,
+    P: tl.constexpr,
 ) -> None:
     """A clustered work tile is its CTA's last."""
-    FP16: tl.constexpr = out.dtype.element_ty == gl.float16
     lane, warp, turn = thread_number() & 31, warp_number(), 0
     scales_at = SCALES_AT + warp // 2 * 128 + lane // 4 * 4 + warp % 2
     place = _Place(shared, shared + warp * 512 + lane // 4 * 16, shared + scales_at, lane % 4)
@@ -155,18 +150,18 @@ def multiply_tiles(
         columns = 16 * warp + lane // 4, 16 * warp + lane // 4 + 8
         if bias is not None:
             biases = load_bias(bias, tile, columns[0], True), load_bias(bias, tile, columns[1], True)
-        if FORMAT == "nvfp4":
+        if P.format == "nvfp4":
             at = row_scale_at(scales, gl.minimum(tile.first_column + columns[0], work.n - 9), work.k)
             row_scales = gl.load(at), gl.load(at + 8)
         needed = gl.maximum(tile.rows + HEIGHT_STEP - 1 & -HEIGHT_STEP, SHORTEST)
         # Each height has its own loop, and its own end: if the accumulators met again, ptxas would wait for every MMA.
         for height in gl.static_range(SHORTEST, TALLEST + 1, HEIGHT_STEP):
             if needed == height:
-                acc = biased(_scaled(_mainloop(work_tile, turn, place, height, FP16, FORMAT), row_scales), biases)
+                acc = biased(_scaled(_mainloop(work_tile, turn, place, height, P), row_scales), biases)
                 if number + gl.num_programs(0) >= work.work_tiles:  # The loaders must end before a cluster can meet.
                     signal(USED + (turn + work_tile.steps - 1 & (STAGES - 1)), USED_THREADS)
                 if number < work.whole_tiles:
-                    _hand_over(acc, tile, shared, FP16)
+                    _hand_over(acc, tile, shared, P.fp16)
                 elif in_cluster():
                     await_signals(MULTIPLIED, MULTIPLIED_THREADS)
                     store_cluster(out, acc, columns, 0, shared, tile, BLOCK_N, 1)

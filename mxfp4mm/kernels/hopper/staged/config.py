@@ -56,7 +56,8 @@ class HopperStaged:
         whole = layer.k % (128 * self.slices) == 0 and layer.n % self.block_n == 0
         tiles = self.block_m, self.block_n, self.slices, self.stages
         mode = (16, layer.fp16) if layer.bits == 16 else (8 if layer.bits == 8 else 16, False)  # 4 bits come as bf16.
-        return Tiling(*mode, layer.format, *tiles, whole, a_stage, b_stage, spare_stage, b_ring, barriers, shared_bytes)
+        memory = a_stage, b_stage, spare_stage, b_ring, barriers, shared_bytes
+        return Tiling(*mode, layer.format, layer.repacked, *tiles, whole, *memory)
 
     def kernel(self, problem: Problem) -> Hashable:
         """Equal for the configs that share a compiled kernel, given the types."""

@@ -53,7 +53,7 @@ def _decode(weights: Weights, lowest: tl.tensor, PLACE: tl.constexpr, T: tl.cons
         decoded = look_up(weights.words[PLACE], e4m3_table(weights.scale - lowest))
     else:
         word = weights.words[PLACE % 4]
-        decoded = wide_pairs(word, weights.scale, PLACE // 4, PLACE // 2 % 2, FAST, wide_type(16, T.fp16), T.format)
+        decoded = wide_pairs(word, weights.scale, PLACE // 4, PLACE // 2 % 2, FAST, T)
     return decoded
 
 

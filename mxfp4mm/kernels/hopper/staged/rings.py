@@ -21,6 +21,7 @@ class Tiling:
     bits: int
     fp16: bool
     format: str
+    repacked: bool
     block_m: int
     block_n: int
     slices: int  # sets of warps that share K inside a CTA; a step is one chunk for each

@@ -1,0 +1,45 @@
+"""Codes with the bits of each word moved, so that eight of them become bf16 in twelve instructions, and not fifteen.
+
+Only servers hold such *repacked* codes; nothing stores them. A word still holds its own eight values, as four pairs
+of neighbours. The first of a pair lies in the low half, and the second sixteen bits on.
+A code `seem` placed as `s000000e em000000` reads as its value times 2^-126. Pair 0 lies so already, and pair 1 after a
+shift by three. Once the word is *turned* left by six, so does pair 2, and a multiply gathers the bits that are left.
+"""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+TINY_BITS = tl.constexpr(0x81C081C0 - (1 << 32))
+SHIFT, TURN = tl.constexpr(3), tl.constexpr(6)
+LAST_PAIR_BITS, GATHER = tl.constexpr(0x001B001B), tl.constexpr(0x4108)  # No two of the products' bits meet.
+
+_TINY, _SCATTERED = (6, 7, 8, 15), (3, 4, 0, 1)  # the places of m, e, e and s
+_PAIRS = ((_TINY, 0), (_TINY, SHIFT.value), (_TINY, TURN.value), (_SCATTERED, TURN.value))
+_PLACES = [(place + half - shift) % 32 for code, shift in _PAIRS for half in (0, 16) for place in code]
+_PIECE = 1 << 22  # words at a time, since temporaries are many times as large
+
+
+def can_repack(activation_bits: int, dtype: torch.dtype) -> bool:
+    """The other decoders, and AMD's tensor cores, want nibbles."""
+    return (activation_bits, dtype) == (16, torch.bfloat16) and not torch.version.hip
+
+
+def _moved(codes: Tensor, places: list[int]) -> Tensor:
+    """Bit i of each word goes to `places[i]`, by a table for each byte."""
+    bits = torch.arange(256)[:, None] >> torch.arange(8) & 1
+    tables = (bits << torch.tensor(places).view(4, 1, 8)).sum(2).to(codes.device, torch.int32)
+    moved = torch.zeros((codes.numel() // 4,), dtype=torch.int32, device=codes.device)
+    for words, old in zip(moved.split(_PIECE), codes.reshape(-1, 4).split(_PIECE), strict=True):
+        for table, byte in zip(tables, old.unbind(1), strict=True):
+            words |= table[byte.int()]
+    return moved.view(torch.uint8).view(codes.shape)
+
+
+def repack(codes: Tensor) -> Tensor:
+    return _moved(codes, _PLACES)
+
+
+def restore(codes: Tensor) -> Tensor:
+    """The inverse of `repack`."""
+    return _moved(codes, [_PLACES.index(place) for place in range(32)])
