@@ -20,7 +20,7 @@ from mxfp4mm.kernels.moe.plan import build
 from mxfp4mm.kernels.moe.problem import Batch, Mixture, Weights
 from mxfp4mm.kernels.moe.scratch import Scratch
 
-ROWS = (0.125, 0.25, 0.5, 1, 2, 4, 8, 16, 24, 32, 48, 64, 128)  # of an expert, in the mean
+ROWS = (0.125, 0.25, 0.5, 1, 2, 3, 4, 6, 8, 16, 24, 32, 48, 64, 128)  # of an expert, in the mean
 _NO_HANDOVER = "chosen_without_handover"
 
 
@@ -28,10 +28,11 @@ def _mixture(shape: Layer, rows: float, bits: int) -> Mixture:
     tokens, sizes = max(round(rows * shape.experts / shape.chosen), 1), (shape.experts, shape.experts, *shape[2:4])
     is_interleaved = shape.activation == "swigluoai"
     mixture = Mixture(tokens, shape.chosen, *sizes, mxfp4mm.Gate(), is_interleaved, bits, is_gated=shape.parts == 2)
-    return mixture._replace(format="nvfp4") if shape.is_nvfp4 else mixture
+    return mixture._replace(format="nvfp4" if shape.is_nvfp4 else "mxfp4", repacked=bits == 16)
 
 
 def _weights(shape: Layer) -> list[Weights]:
+    """Random codes serve in either layout."""
     sizes = (shape.parts * shape.inner, shape.hidden), (shape.hidden, shape.inner)
     draw = random_nvfp4 if shape.is_nvfp4 else random_mxfp4
     drawn = (draw(shape.experts, *size, device="cuda") for size in sizes)

@@ -7,12 +7,14 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .. import Linear, dequantize
+from ..kernels.common.repacking import can_repack, repack
+from ..serving.linear import packed_linear
 from . import baselines, offline
 from .cases import Case
 
@@ -27,6 +29,10 @@ class Mode(NamedTuple):
     activation_bits: int = 4
     dtype: torch.dtype = torch.bfloat16
     bias: bool = False
+
+    @property
+    def repacked(self) -> bool:
+        return can_repack(self.activation_bits, self.dtype)
 
     def __str__(self) -> str:
         return f"{str(self.dtype)[6:]} activations at {self.activation_bits} bits, {'a' if self.bias else 'no'} bias"
@@ -56,7 +62,9 @@ def random_activations(case: Case, mode: Mode) -> Tensor:
 
 def _layer(name: str, weights: Weights, mode: Mode) -> nn.Module:
     if name in (OURS, "floor"):
-        return Linear.from_quantized(*weights, activation_bits=mode.activation_bits)
+        layer: Any = Linear.from_quantized(*weights, activation_bits=mode.activation_bits)
+        layer.codes = repack(layer.codes) if mode.repacked else layer.codes
+        return layer
     dense = dequantize(weights.codes, weights.scales).to(mode.dtype)
     if name == "humming":
         return baselines.humming_layer(dense, mode.activation_bits, weights.bias)
@@ -81,6 +89,9 @@ def calls(name: str, a: Tensor, n: int, mode: Mode, total_bytes: float = WEIGHT_
     copies = layers(name, n, a.shape[1], mode, total_bytes)
     if name == "floor":
         return [baselines.floor_call(a[:1], layer.codes, layer.scales) for layer in copies]
+    if name == OURS:
+        settings = mode.activation_bits, n, mode.repacked
+        return [partial(packed_linear, a, layer.codes, layer.scales, layer.bias, *settings) for layer in copies]
     options = {"tuning_config": baselines.humming_tuning(copies[0], len(a))} if name == "humming" else {}
     return [partial(layer, a, **options) for layer in copies]
 

@@ -9,13 +9,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..kernels.common.problem import ACTIVATION_BITS, Problem
-from ..kernels.hopper import HopperConfig, HopperDirect, HopperPersistent, HopperStaged
+from ..kernels.hopper import HopperConfig, HopperDirect, HopperPersistent, HopperSkinny, HopperStaged
 from .cases import InputError, parse_shape
 
-_KERNELS: dict[str, type] = {"direct": HopperDirect, "staged": HopperStaged, "persistent": HopperPersistent}
-_BITS = {"direct": (4, 16), "staged": ACTIVATION_BITS, "persistent": (16,)}
+_KERNELS: dict[str, type] = {
+    "direct": HopperDirect,
+    "skinny": HopperSkinny,
+    "staged": HopperStaged,
+    "persistent": HopperPersistent,
+}
+_BITS = {"direct": (4,), "skinny": (16,), "staged": ACTIVATION_BITS, "persistent": (16,)}
 _FIELDS = {name: [field.name for field in dataclasses.fields(kind)] for name, kind in _KERNELS.items()}
-_MAY_BE_ZERO = ("prefetch_kib", "pdl", "last_wave")
+_MAY_BE_ZERO = ("pdl", "last_wave")
+_GONE = {"direct": 3, "staged": 5}
 _NEEDED = ["m", "n", "k", "bits", "kernel", "microseconds"]
 
 
@@ -44,8 +50,8 @@ def _parse(row: dict[str, str]) -> Timed:
         raise ValueError(f"there is no {kernel} kernel for {bits} bits and M = {case.m}")
     if not 0 < (microseconds := float(row["microseconds"])) < math.inf:
         raise ValueError(f"{microseconds} is not a time")
-    if texts := row.get("fields", "").split():  # Version 0.2 saved them in order, with an idle one before last_wave.
-        row |= zip(_FIELDS[kernel], [*texts[:-2], texts[-1]] if kernel == "staged" else texts, strict=False)
+    if texts := row.get("fields", "").split():  # Version 0.2 saved them in order, with some that are gone.
+        row |= zip(_FIELDS[kernel], (text for at, text in enumerate(texts) if at != _GONE.get(kernel)), strict=False)
     for name in _FIELDS[kernel]:
         if not row.get(name, "").isdecimal() or not (name not in _MAY_BE_ZERO) <= int(row[name]) <= 512:
             raise ValueError(f"a {kernel} config cannot have {name}={row.get(name, '')!r}")
@@ -68,7 +74,9 @@ def read(path: Path) -> list[Timed]:
             elif any(row) and not row[0].startswith("# "):
                 if len(row) != len(columns):
                     raise ValueError(f"it has {len(row)} values, but follows no such header with {','.join(_NEEDED)}")
-                timings.append(_parse(dict(zip(columns, row, strict=True))))
+                named = dict(zip(columns, row, strict=True))
+                if (named["kernel"], named["bits"]) != ("direct", "16"):  # Version 0.2 had that kernel.
+                    timings.append(_parse(named))
         except (ValueError, InputError) as error:
             raise InputError(f"{path}, line {number}: {error}") from None
     if not timings:

@@ -63,7 +63,8 @@ def _dense(case: Case, titles: Mapping[str, str], mode: Mode, runs: int) -> dict
     leeway = expected.leeway_on_this_gpu(mode.activation_bits)
     fault = expected.fault(calls_of(OURS)[0](), a, *weights, mode.activation_bits, *leeway)
     bias_type = mode.dtype if mode.bias else None
-    plan = dispatch.plan_for(a.device, Problem(*case.shape, case.n, mode.dtype, mode.activation_bits, bias_type))
+    problem = Problem(*case.shape, case.n, mode.dtype, mode.activation_bits, bias_type, repacked=mode.repacked)
+    plan = dispatch.plan_for(a.device, problem)
     fault = fault or (plan.fallback and f"fell back: {plan.fallback}")
     return case._asdict() | _timed(calls_of, titles, plan.path, fault, runs)
 

@@ -73,7 +73,7 @@ def _hopper_configs(problems: list[Problem]) -> Iterator[tuple[hopper.HopperConf
     clustered = set()
     for problem in problems:
         yield (config := hopper.choose(problem)), problem
-        if not isinstance(config, hopper.HopperDirect) and type(config) not in clustered:
+        if isinstance(config, hopper.HopperStaged | hopper.HopperPersistent) and type(config) not in clustered:
             clustered.add(type(config))
             yield dataclasses.replace(config, splits=2), problem._replace(m=min(problem.m, config.block_m))
 

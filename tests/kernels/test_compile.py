@@ -103,6 +103,7 @@ def test_the_tuners_processes_agree_on_cache_keys():
     )
     kernels = [
         "direct.kernel:direct_kernel",
+        "skinny.kernel:skinny_kernel",
         "staged.kernel:staged_kernel",
         "staged.atoms:atom_kernel",
         "persistent.kernel:persistent_kernel",

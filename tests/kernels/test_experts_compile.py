@@ -27,7 +27,7 @@ def _name(mixture):
 
 def _assert_lean(mixture):
     launches = offline.compile_experts(offline.HOPPER, mixture)
-    assert sum(launch.name in ("grouped_kernel", "direct_experts_kernel") for launch in launches) == 2
+    assert sum(launch.name in ("grouped_kernel", "skinny_experts_kernel") for launch in launches) == 2
     assert not any(map(resources.serialises_mmas, launches))
     assert not any(map(resources.misencodes_copies, launches))
     assert not any(map(resources.spills, launches))
@@ -36,14 +36,15 @@ def _assert_lean(mixture):
 @pytest.mark.parametrize(
     "mixture",
     [
-        _gpt_oss(1),
+        _gpt_oss(1)._replace(repacked=True),
+        _gpt_oss(256)._replace(repacked=True),
         _gpt_oss(8, 16, FP16),
         _gpt_oss(8192, 8),
         _kimi(8, 4),
         _kimi(1024, 8),
         _kimi(8192),
         _kimi(16)._replace(inner=128, down_bias_type=BF16),
-        _kimi(24)._replace(inner=256, format="nvfp4"),
+        _kimi(24)._replace(inner=176, format="nvfp4"),
         _gpt_oss(512)._replace(format="nvfp4"),
         _kimi(1)._replace(format="nvfp4", gate=Gate("relu2"), is_gated=False),
     ],

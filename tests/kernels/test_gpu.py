@@ -16,7 +16,8 @@ from mxfp4mm.bench.expected import fault
 from mxfp4mm.bench.offline import plan_of
 from mxfp4mm.kernels import hopper
 from mxfp4mm.kernels.common.problem import Problem
-from mxfp4mm.kernels.hopper import HopperDirect, HopperPersistent, HopperStaged
+from mxfp4mm.kernels.common.repacking import repack
+from mxfp4mm.kernels.hopper import HopperDirect, HopperPersistent, HopperSkinny, HopperStaged
 from mxfp4mm.kernels.hopper.common import launch
 
 from ..support.inputs import PAST_TWO_TO_THE_31, assert_right, ending_in, replace_a, varied
@@ -52,19 +53,34 @@ def test_random_hopper_candidates(seed):
 
 
 @needs_hopper
+@pytest.mark.parametrize("seed", range(48))
+def test_random_skinny_candidates(seed):
+    draw = random.Random(seed)
+    m, n, k = draw.randint(1, 2 ** draw.randint(1, 6)), *(64 * draw.randint(1, 2 ** draw.randint(2, 8)) for _ in "nk")
+    a, b = varied(m, n, k, seed, "cuda")[:2]
+    codes, scales = reference.quantize(b)
+    scales[draw.randrange(n), draw.randrange(k // 32)] = 134
+    problem, bias = Problem(m, n, k, n - 9, a.dtype, 16, a.dtype, repacked=True), b[: n - 9, 0].contiguous()
+    config = draw.choice([config for config in hopper.ranked(problem) if isinstance(config, HopperSkinny)])
+    weight = mxfp4mm.pack(codes, scales)
+    output = config.plan(problem).run(a, repack(weight.codes), weight.scales, bias)
+    assert not fault(output, a, codes[: n - 9], scales[: n - 9], bias, 16, a.dtype), config
+
+
+@needs_hopper
 def test_a_direct_step_shorter_than_a_run_of_scales():
     data = varied(3, 64, 1216, device="cuda")
     assert_right(data, plan_of(HopperDirect(8, 32, 2), (3, 64, 1216)).run(data[0], *data[3:]))
 
 
 @needs_hopper
-@pytest.mark.parametrize("config", [HopperDirect(8, 32, 2), HopperDirect(16, 48, 2, 10)], ids=str)
+@pytest.mark.parametrize("config", [HopperDirect(8, 32, 2), HopperDirect(16, 48, 2)], ids=str)
 def test_a_large_scale_where_the_direct_kernel_loops(config):
     a, b = varied(3, 128, 1216, device="cuda")[:2]
     codes, scales = reference.quantize(b)
     scales[40, 37] = 134
-    output = config.plan(Problem(3, 128, 1216, 128, activation_bits=16)).run(a, *mxfp4mm.pack(codes, scales))
-    assert not fault(output, a, codes, scales, None, 16, a.dtype)
+    output = config.plan(Problem(3, 128, 1216, 128)).run(a, *mxfp4mm.pack(codes, scales))
+    assert not fault(output, a, codes, scales, None, 4, a.dtype)
 
 
 def _check_on_two_streams(multiply, shape):
@@ -121,7 +137,9 @@ def _copy_late(source, target, BLOCK: tl.constexpr):
         HopperStaged(64, 64, 2, 1, 3),
         HopperStaged(16, 64, 1, 2, 3),
         HopperStaged(16, 64, 1, 4, 3),
-        HopperDirect(16, 32, 8, 32, 2, True),
+        HopperDirect(16, 32, 8, 2, True),
+        HopperSkinny(16, 48, 4, 2),
+        HopperSkinny(32, 32, 2, 2, 2),
         HopperPersistent(64),
         HopperPersistent(64, 2),
     ],
@@ -129,7 +147,9 @@ def _copy_late(source, target, BLOCK: tl.constexpr):
 )
 def test_an_input_that_the_launch_before_is_still_writing(config, late):
     shape = (64, 256, 1024)
-    run = config.plan(Problem(*shape, 256, activation_bits=16 if isinstance(config, HopperPersistent) else 4)).run
+    run = config.plan(
+        Problem(*shape, 256, activation_bits=16 if isinstance(config, HopperPersistent | HopperSkinny) else 4)
+    ).run
     data = varied(*shape, device="cuda")
     data[0].copy_(reference.dequantize(*reference.quantize(data[0])))  # Both widths then give one product.
     target = data[late].view(torch.uint8)

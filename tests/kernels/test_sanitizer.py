@@ -12,7 +12,7 @@ import mxfp4mm
 from mxfp4mm import reference, submission
 from mxfp4mm.bench import cases
 from mxfp4mm.kernels.common.problem import Problem
-from mxfp4mm.kernels.hopper import HopperDirect, HopperPersistent, HopperStaged
+from mxfp4mm.kernels.hopper import HopperDirect, HopperPersistent, HopperSkinny, HopperStaged
 from mxfp4mm.kernels.portable.linear import General
 from mxfp4mm.serving.dense import dense_linear
 from mxfp4mm.serving.norm import add_norm
@@ -21,10 +21,10 @@ pytestmark = [pytest.mark.gpu, pytest.mark.sanitize]
 
 BF16, FP16 = torch.bfloat16, torch.float16
 RAGGED = [
-    (HopperDirect(16, 32, 8, 32, 2, True), FP16, 4),
-    (HopperDirect(8, 40, 4, 8, 1, True), BF16, 16),
-    (HopperDirect(16, 48, 2, 8, 1, True), BF16, 16),
-    (HopperDirect(8, 16, 4, 8, 1, True), BF16, 16),
+    (HopperDirect(16, 48, 8, 2, True), FP16, 4),
+    (HopperSkinny(4, 32, 4, 1, 2, 3), FP16, 16),
+    (HopperSkinny(16, 48, 2, 2), BF16, 16),
+    (HopperSkinny(8, 96, 4, 3), BF16, 16),
     (HopperStaged(16, 64, 2, 2, 3), FP16, 16),
     (HopperStaged(32, 128, 1, 1, 4), BF16, 8),
     (HopperStaged(16, 64, 4, 3, 3), BF16, 4),
@@ -54,7 +54,7 @@ def _work():
     for gate, bits, kind in (("silu", 16, "mxfp4"), ("gpt_oss", 8, "mxfp4"), ("silu", 16, "nvfp4")):
         dense = torch.randn(5, 144, 320), torch.randn(5, 320, 72), torch.randn(5, 144)
         experts = mxfp4mm.Experts.from_dense(*dense, gate=gate, activation_bits=bits, weight_format=kind).cuda()
-        for tokens in (1, 9, 60, 1100):  # unsorted, direct, short, and tall with the long sort
+        for tokens in (1, 9, 60, 1100):  # unsorted, skinny, short, and tall with the long sort
             routing = torch.randn(tokens, 320, dtype=BF16), torch.randint(-1, 6, (tokens, 2)), torch.rand(tokens, 2)
             experts(*(tensor.cuda() for tensor in routing))
     for m, n in ((3, 33), (5, 2128), (19, 1040)):

@@ -8,10 +8,12 @@ import torch
 
 from mxfp4mm.bench import offline, resources
 from mxfp4mm.kernels.common.problem import Problem
-from mxfp4mm.kernels.hopper import HopperDirect, HopperPersistent, HopperStaged
-from mxfp4mm.kernels.hopper.heuristics.candidates import candidates, fits_registers
+from mxfp4mm.kernels.common.repacking import can_repack
+from mxfp4mm.kernels.hopper import HopperDirect, HopperPersistent, HopperSkinny, HopperStaged
+from mxfp4mm.kernels.hopper.heuristics.candidates import candidates
 
 TYPES = (torch.float16, torch.bfloat16)
+WIDTHS = (1024, 2048, 4096, 6144, 8192, 10240, 12288, 16384, 24576, 65536)
 STEPS = (8, 4.5, 34, 3, 6.5, 20.5, 7)  # of a direct kernel, which unrolls up to eight
 
 
@@ -20,17 +22,17 @@ def _forms(config, bits):
     depths = [int(64 * config.warps * steps) for steps in STEPS] if isinstance(config, HopperDirect) else [4096, 4160]
     for is_plain, dtype, k in itertools.product((False, True), TYPES, depths):
         n = 32768 + 64 * (not is_plain and isinstance(config, HopperDirect))
-        problem = Problem(config.block_m, n, k, n - 9 * (not is_plain), dtype, bits, None if is_plain else dtype)
+        sizes = config.block_m, n, k, n - 9 * (not is_plain)
         for weight_format in ("mxfp4", "nvfp4") if bits == 16 else ("mxfp4",):
-            if fits_registers(config, problem := problem._replace(format=weight_format)):
-                yield problem
+            for repacked in sorted({False, can_repack(bits, dtype)}):
+                yield Problem(*sizes, dtype, bits, None if is_plain else dtype, weight_format, repacked)
 
 
 def _variants():
     """Each distinct kernel, with its bits."""
     found = {}
-    for bits, power, k in itertools.product((16, 8, 4), range(3, 11), (512, 4096)):
-        for config in candidates(Problem(2**power, 2048, k, 2048, activation_bits=bits)):
+    for bits, power, n, k in itertools.product((16, 8, 4), range(2, 11), WIDTHS, (512, 4096)):
+        for config in candidates(Problem(2**power, n, k, n, activation_bits=bits)):
             if isinstance(config, HopperStaged):
                 found[dataclasses.replace(config, splits=1, last_wave=False), bits] = None
             else:
@@ -42,11 +44,12 @@ def _sample():
     """Every tile once, taking turns through its variants and their forms."""
     by_tile = {}
     for config, bits in _variants():
-        tile = (
-            (config.block_m, config.block_n, config.slices)
-            if isinstance(config, HopperStaged)
-            else (bits, dataclasses.replace(config, prefetch_kib=0) if isinstance(config, HopperDirect) else None)
-        )
+        if isinstance(config, HopperStaged):
+            tile = config.block_m, config.block_n, config.slices
+        elif isinstance(config, HopperSkinny):  # Only those that are short of registers could spill.
+            tile = (config.block_m, config.block_n) if config.warps * config.ctas >= 16 else "roomy"
+        else:
+            tile = config
         by_tile.setdefault(tile, []).append((config, bits))
     for turn, variants in enumerate(by_tile.values()):
         config, bits = variants[turn % len(variants)]
@@ -65,3 +68,4 @@ def test_no_spills_and_mmas_stay_in_flight(config, problem):
     launches = offline.compile_problem(offline.HOPPER, config, problem)
     assert not any(map(resources.spills, launches))
     assert not any(map(resources.waits_for_each_mma, launches))
+    assert not any(map(resources.misencodes_copies, launches))

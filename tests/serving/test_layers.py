@@ -5,17 +5,18 @@ import torch
 
 from mxfp4mm import Gate, reference
 from mxfp4mm.bench import expected
-from mxfp4mm.experts import pack_experts
 from mxfp4mm.kernels.moe.problem import Mixture, Weights
 from mxfp4mm.serving import layers
+from mxfp4mm.serving.packing import pack_weights
 
 from ..support.experts import dense_weights, random_routing
 from ..support.modes import EXPERTS
 
 EXPERT_COUNT, HIDDEN, INNER = 5, 256, 96
 GPT_OSS = Gate(alpha=1.702, gate_limit=7, up_limit=7, up_offset=1)
-everywhere = pytest.mark.parametrize("run", EXPERTS)
-sorted_ways = pytest.mark.parametrize("run", [way for way in EXPERTS if way.id != "hopper-unsorted"])
+WAYS = [way for way in EXPERTS if "repacked" not in way.id]  # These layers repack their own codes.
+everywhere = pytest.mark.parametrize("run", WAYS)
+sorted_ways = pytest.mark.parametrize("run", [way for way in WAYS if way.id != "hopper-unsorted"])
 
 
 def _projections():
@@ -27,10 +28,12 @@ def _projections():
 
 
 def _layer(device, bits, top_k, interleaved=True, **options):
-    up, down = (Weights(*(x.to(device) for x in (*pack_experts(*of[:2]), of[2]))) for of in _projections())
+    up, down = (Weights(*(x.to(device) for x in (*pack_weights(bits == 16, *of[:2]), of[2]))) for of in _projections())
     sizes = 512, top_k, EXPERT_COUNT, 2 * EXPERT_COUNT, HIDDEN, INNER
     types = {"up_bias_type": torch.bfloat16, "down_bias_type": torch.bfloat16}
-    mixture = Mixture(*sizes, GPT_OSS if interleaved else Gate(), interleaved, bits, **types, **options)
+    mixture = Mixture(
+        *sizes, GPT_OSS if interleaved else Gate(), interleaved, bits, repacked=bits == 16, **types, **options
+    )
     return layers.ExpertLayer(mixture, up, down)
 
 

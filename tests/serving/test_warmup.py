@@ -21,9 +21,10 @@ from ..support.paths import dispatching, needs_hopper
 _MIXTURE = Mixture(40, 2, 6, 12, 128, 96, Gate(), False, id_type=torch.int32, down_bias_type=torch.bfloat16)
 LAYERS = {
     "linear": (trials.linear_trials, Problem(20, 128, 192, 100, torch.float16, 16, torch.float16)),
+    "linear-repacked": (trials.linear_trials, Problem(70, 64, 192, 64, activation_bits=16, repacked=True)),
     "linear-8": (trials.linear_trials, Problem(3, 128, 192, 128, activation_bits=8)),
     "experts": (trials.experts_trials, _MIXTURE),
-    "adapted": (trials.experts_trials, _MIXTURE._replace(is_adapted=True)),
+    "adapted": (trials.experts_trials, _MIXTURE._replace(is_adapted=True, repacked=True)),
     "batched": (
         trials.experts_trials,
         _MIXTURE._replace(capacity=40, weight_type=None, activation_bits=8, is_fp8=True),

@@ -9,7 +9,16 @@ from torch import nn
 
 from mxfp4mm import ops, submission
 from mxfp4mm.kernels import dispatch, hopper
-from mxfp4mm.kernels.hopper import HopperDirect, HopperDirectExperts, HopperGrouped, HopperPersistent, HopperStaged
+from mxfp4mm.kernels.common.repacking import can_repack, repack
+from mxfp4mm.kernels.hopper import (
+    HopperDirect,
+    HopperGrouped,
+    HopperPersistent,
+    HopperSkinny,
+    HopperSkinnyExperts,
+    HopperStaged,
+)
+from mxfp4mm.kernels.moe import dispatch as moe
 from mxfp4mm.kernels.moe.plan import Config
 
 from .paths import dispatching, interpreter, needs_hopper, needs_runner_triton, to_gpu
@@ -82,30 +91,59 @@ def _hopper_experts(name, block_m, multiply, down=None):
     return pytest.param(run, id=name, marks=[pytest.mark.gpu, needs_hopper])
 
 
+def _repacked(way):
+    """The same way, with each call's codes as a server would hold them."""
+    multiply, run_experts = dispatch.multiply, moe.run
+
+    def require_mode(bits, dtype):
+        if not can_repack(bits, dtype):
+            pytest.skip("only bf16 with 16 bits has repacked codes")
+
+    def dense(a, codes, scales, bias, bits, width):
+        require_mode(bits, a.dtype)
+        return multiply(a, repack(codes), scales, bias, bits, width, True)
+
+    def experts(mixture, batch, up, down, *rest):
+        require_mode(mixture.activation_bits, mixture.dtype)
+        up, down = (weights._replace(codes=repack(weights.codes)) for weights in (up, down))
+        run_experts(mixture._replace(repacked=True), batch, up, down, *rest)
+
+    def run(function, *arguments):
+        with mock.patch.object(dispatch, "multiply", dense), mock.patch.object(moe, "run", experts):
+            return way.values[0](function, *arguments)
+
+    return pytest.param(run, id=f"{way.id}-repacked", marks=way.marks)
+
+
 ANY_LAYER = [
     pytest.param(in_torch, id="torch"),
     pytest.param(interpreted, id="interpreter", marks=pytest.mark.shared_out),
     pytest.param(on_gpu, id="gpu", marks=pytest.mark.gpu),
     pytest.param(on_other_gpu, id="gpu-portable", marks=pytest.mark.gpu),
 ]
-EXPERTS = [
-    *ANY_LAYER,
-    _hopper_experts("hopper-unsorted", 1, HopperDirectExperts(warps=2, ctas=8)),
-    _hopper_experts("hopper-sorted", 8, HopperDirectExperts(warps=1, ctas=16)),
+_HOPPER_EXPERTS = [
     _hopper_experts(
-        "hopper-wide", 8, HopperDirectExperts(warps=2, ctas=8), HopperDirectExperts(warps=2, ctas=8, block_n=64)
+        "hopper-unsorted", 1, HopperSkinnyExperts(warps=2, ctas=8), HopperSkinnyExperts(warps=2, ctas=8, early=True)
     ),
-    _hopper_experts("hopper-looping", 8, HopperDirectExperts(warps=2, ctas=8, loops=True)),
+    _hopper_experts("hopper-sorted", 8, HopperSkinnyExperts(warps=1, ctas=16)),
+    _hopper_experts("hopper-looping", 8, HopperSkinnyExperts(warps=4, ctas=4, loops=True)),
     _hopper_experts("hopper-short", 48, HopperGrouped(2, 2)),
     _hopper_experts("hopper-tall", 192, HopperGrouped(1, 1)),
+]
+EXPERTS = [*ANY_LAYER, *_HOPPER_EXPERTS, *map(_repacked, _HOPPER_EXPERTS[1:2] + _HOPPER_EXPERTS[3:])]
+_HOPPER_DENSE = [
+    _hopper("hopper-skinny", HopperSkinny(16, 48, 2, 2), (16,)),
+    _hopper("hopper-staged", HopperStaged(64, 128, 1, 1, 3)),
+    _hopper("hopper-persistent", HopperPersistent(48), (16,)),
+    _hopper("hopper-skinny-split", HopperSkinny(4, 32, 4, 1, 2, 3), (16,)),
+    _hopper("hopper-two-runs", HopperDirect(16, 48, 4), (4,)),
+    _hopper("hopper-split", HopperStaged(8, 64, 2, 2, 2)),
+    _hopper("hopper-slices", HopperStaged(16, 64, 4, 3, 3)),
+    _hopper("hopper-persistent-split", HopperPersistent(32, 3), (16,)),
 ]
 DENSE = [
     *ANY_LAYER,
     pytest.param(simulated, id="gfx950", marks=needs_runner_triton),
-    _hopper("hopper-two-runs", HopperDirect(16, 40, 4, 16), (4, 16)),
-    _hopper("hopper-staged", HopperStaged(64, 128, 1, 1, 3)),
-    _hopper("hopper-split", HopperStaged(8, 64, 2, 2, 2)),
-    _hopper("hopper-slices", HopperStaged(16, 64, 4, 3, 3)),
-    _hopper("hopper-persistent", HopperPersistent(48), (16,)),
-    _hopper("hopper-persistent-split", HopperPersistent(32, 3), (16,)),
+    *_HOPPER_DENSE,
+    *map(_repacked, ANY_LAYER[3:] + _HOPPER_DENSE[:3]),
 ]

@@ -3,7 +3,7 @@
 from ..common.base import Plan
 from ..common.problem import Problem
 from .common.ptx import hopper as _gluon_for_hopper
-from .direct import HopperDirect, HopperDirectExperts
+from .direct import HopperDirect
 from .grouped import HopperGrouped
 from .heuristics.candidates import HopperConfig
 from .heuristics.chooser import HOPPER_TABLE, choose, ranked
@@ -11,6 +11,7 @@ from .heuristics.dense import MOST_DENSE_ROWS, choose_dense
 from .heuristics.experts import choose_experts
 from .norm import WIDEST_NORM, norm_launcher
 from .persistent import HopperPersistent
+from .skinny import HopperSkinny, HopperSkinnyExperts
 from .staged import HopperStaged
 
 HAS_GLUON = _gluon_for_hopper is not None
@@ -21,9 +22,10 @@ __all__ = [
     "WIDEST_NORM",
     "HopperConfig",
     "HopperDirect",
-    "HopperDirectExperts",
     "HopperGrouped",
     "HopperPersistent",
+    "HopperSkinny",
+    "HopperSkinnyExperts",
     "HopperStaged",
     "choose",
     "choose_dense",

@@ -23,16 +23,20 @@ class RowTile(NamedTuple):
 
 
 @triton.jit
-def expert_of(ids: tl.tensor, choice: tl.tensor, wanted: tl.tensor, experts: tl.tensor) -> tl.tensor:
+def expert_of(
+    ids: tl.tensor, choice: tl.tensor, wanted: tl.tensor, experts: tl.tensor, FRESH: tl.constexpr = False
+) -> tl.tensor:
     """-1 for an id that names no expert."""
-    expert = tl.load(ids + choice, wanted, 0).to(tl.int64)
+    expert = tl.load(ids + choice, wanted, 0, volatile=FRESH).to(tl.int64)
     return tl.where((expert >= 0) & (expert < experts) & wanted, expert, -1).to(tl.int32)
 
 
 @triton.jit
-def row_tile(ids: tl.tensor, table: tl.tensor, number: tl.tensor, EXPERTS: tl.constexpr) -> RowTile:
+def row_tile(
+    ids: tl.tensor, table: tl.tensor, number: tl.tensor, EXPERTS: tl.constexpr, FRESH: tl.constexpr = False
+) -> RowTile:
     if table is None:
-        expert = expert_of(ids, number, True, EXPERTS)
+        expert = expert_of(ids, number, True, EXPERTS, FRESH)
         tile = RowTile((expert >= 0).to(tl.int32), expert, number, number)
     else:
         entry = table + HEADER + number * ENTRY

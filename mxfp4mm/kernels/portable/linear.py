@@ -39,7 +39,7 @@ def decode_words(words: tl.tensor, scales: tl.tensor, IN_ORDER: tl.constexpr, RE
     A code `seem` placed as `s000000e em000000` reads as its value times 2^-126. Four codes move at once.
     """
     if REPACKED:
-        turned = words << TURN | words >> 32 - TURN & (1 << TURN) - 1
+        turned = words << TURN | (words.to(tl.uint32) >> -TURN + 32).to(tl.int32)
         pairs = tl.join(tl.join(words, turned), tl.join(words << SHIFT, (turned & LAST_PAIR_BITS) * GATHER)) & TINY_BITS
     else:
         SIGNS: tl.constexpr = 0x88008800 - (1 << 32)

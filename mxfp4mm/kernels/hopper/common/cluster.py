@@ -14,12 +14,29 @@ from .ptx import ptx, thread_number
 _MEET = tl.constexpr("""fence.release.sync_restrict::shared::cta.cluster;
     barrier.cluster.arrive.relaxed.aligned;
     barrier.cluster.wait.aligned;""")
-_READ_FOUR = tl.constexpr("ld.shared::cluster.v4.f32 {$0, $1, $2, $3}, [$4];")
+_READ_FOUR = tl.constexpr("ld.shared::cluster.v4.b32 {$0, $1, $2, $3}, [$4];")
 
 
 @gluon_jit
 def in_cluster() -> tl.tensor:
     return ptx("mov.u32 $0, %cluster_nctarank;", ()) > 1
+
+
+@gluon_jit
+def meet_cluster() -> None:
+    ptx(_MEET, ())
+
+
+@gluon_jit
+def _in_memory_of(split: tl.tensor, at: tl.tensor) -> tl.tensor:
+    return ptx("mapa.shared::cluster.u32 $0, $1, $2;", (at, gl.to_tensor(split)))
+
+
+@gluon_jit
+def read_from(split: tl.tensor, at: tl.tensor, further: tl.tensor) -> tl.tuple:
+    """Four words of the shared memory of that CTA."""
+    theirs = _in_memory_of(split, at) + further
+    return gl.inline_asm_elementwise(_READ_FOUR, "=r,=r,=r,=r,r", [theirs], (gl.int32,) * 4, False, 1)
 
 
 @gluon_jit
@@ -59,7 +76,7 @@ def store_cluster(
     AT_ONCE: tl.constexpr = max(min(ROWS // (2 * BAND), 4), 1)
     SHAPE: tl.constexpr = [128 * gl.num_warps() // BLOCK_N, BLOCK_N]
     _leave_accumulators(acc, columns, shared + k_slice * (4 * ROWS * BLOCK_N), BLOCK_N)
-    ptx(_MEET, ())
+    meet_cluster()
 
     layout: tl.constexpr = row_major_layout(SHAPE, 4, gl.num_warps())
     thread, own = thread_number(), gl.zeros(SHAPE, gl.int32, layout)
@@ -70,10 +87,10 @@ def store_cluster(
         for band in gl.static_range(AT_ONCE):
             total, existing = own.to(gl.float32), gl.minimum(first + 2 * BAND * band + row, ROWS - 1)
             for split in gl.static_range(2):
-                theirs = ptx("mapa.shared::cluster.u32 $0, $1, $2;", (at, gl.to_tensor(split)))
+                theirs = _in_memory_of(split, at)
                 for each in gl.static_range(SLICES):
                     total += _read_four(own + (theirs + 4 * BLOCK_N * (each * ROWS + existing)))
             totals += (total,)
         for band in gl.static_range(AT_ONCE):
             store(out, totals[band], tile, own + (first + 2 * BAND * band + row), axis_index(BLOCK_N, 1, 2, layout))
-    ptx(_MEET, ())  # A CTA's shared memory must outlast the other's reads.
+    meet_cluster()  # A CTA's shared memory must outlast the other's reads.

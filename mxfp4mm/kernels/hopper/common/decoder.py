@@ -180,6 +180,15 @@ def _permute_bytes(x: tl.tensor, y: tl.tensor, picks: tl.tensor) -> tl.tensor:
 
 
 @gluon_jit
+def pairs_in_decoder_order(pairs: tl.tuple, P: tl.constexpr) -> tl.tuple:
+    """The four pairs of A that meet one word of B."""
+    if not P.repacked:
+        first, second = _permute_bytes(pairs[0], pairs[2], 0x5410), _permute_bytes(pairs[0], pairs[2], 0x7632)
+        pairs = first, second, _permute_bytes(pairs[1], pairs[3], 0x5410), _permute_bytes(pairs[1], pairs[3], 0x7632)
+    return pairs
+
+
+@gluon_jit
 def _repacked_pair(word: tl.tensor, c: tl.tensor) -> tl.tensor:
     turned = _turned(word, gl.minimum(c * SHIFT, TURN))
     return (turned & gl.where(c == 3, LAST_PAIR_BITS, -1)) * gl.where(c == 3, GATHER, 1) & TINY_BITS

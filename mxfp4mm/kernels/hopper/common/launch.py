@@ -24,6 +24,16 @@ def sm_count() -> int:
     return torch.cuda.get_device_properties().multi_processor_count
 
 
+def register_limit(warps: int, ctas: int) -> int:
+    """Of a thread, if so many CTAs share an SM."""
+    return min(255, 2048 // (warps * ctas) // 8 * 8)
+
+
+def shared_limit(ctas: int) -> int:
+    """The bytes of each of so many CTAs on an SM. The driver takes a KiB more for each."""
+    return (SHARED_BYTES + 1024) // ctas // 128 * 128 - 1024
+
+
 def allocator(rows: int, columns: int, dtype: torch.dtype) -> Callable[[], Tensor]:
     """The host's quickest way to a new matrix on the current device."""
     device = triton.runtime.driver.active.get_active_torch_device()

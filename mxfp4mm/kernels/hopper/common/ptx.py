@@ -56,6 +56,12 @@ def first_lanes(value: tl.tensor) -> tl.tensor:
 
 
 @gluon_jit
+def all_agree(flag: tl.tensor) -> tl.tensor:
+    """The same for a `flag`. Behind a branch that may diverge, ptxas uses no uniform registers."""
+    return ptx(WARP_ANY, (flag.to(gl.int32),)) != 0
+
+
+@gluon_jit
 def warp_number() -> tl.tensor:
     return first_lanes(thread_number() >> 5)
 
@@ -64,6 +70,21 @@ def warp_number() -> tl.tensor:
 def read_four_words(address: tl.tensor) -> tl.tuple:
     """From shared memory."""
     return gl.inline_asm_elementwise(READ_FOUR_WORDS, "=r,=r,=r,=r,r", [address], (gl.int32,) * 4, False, 1)
+
+
+@gluon_jit
+def read_matrices(address: tl.tensor) -> tl.tuple:
+    """Four of 8 by 16 bytes from shared memory. Each lane gives the address of a row, and gets a word of each."""
+    text: tl.constexpr = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
+    return gl.inline_asm_elementwise(text, "=r,=r,=r,=r,r", [address], (gl.int32,) * 4, False, 1)
+
+
+@gluon_jit
+def claim_shared_memory(BYTES: tl.constexpr) -> tl.tensor:
+    """Its address. Gluon drops memory that only PTX uses, so the last eight bytes become a barrier."""
+    memory = gl.allocate_shared_memory(gl.int64, [BYTES // 8, 1], hopper.mbarrier.MBarrierLayout())
+    hopper.mbarrier.init(memory.index(BYTES // 8 - 1), 1)
+    return ptx("mov.u32 $0, global_smem;", ())
 
 
 @gluon_jit

@@ -1,6 +1,5 @@
-"""For little work: straight from memory to registers."""
+"""For little work with 4 bits, and for 16-bit weights: straight from memory to registers."""
 
 from .config import HopperDirect
-from .experts import HopperDirectExperts
 
-__all__ = ["HopperDirect", "HopperDirectExperts"]
+__all__ = ["HopperDirect"]

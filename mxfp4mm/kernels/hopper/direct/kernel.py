@@ -4,12 +4,11 @@ import dataclasses
 
 import triton.language as tl
 
-from ...common.base import axis_index, code_offset, gl, gluon_jit
-from ...common.epilogue import load_bias
-from ...common.scales import row_bytes, row_scale_at, scale_at
+from ...common.base import code_offset, gl, gluon_jit, scale_offset
+from ...common.problem import Layer
 from ...common.tiles import Tile, this_tile
-from ..common.pdl import await_earlier_launches, let_next_launch_start, prefetch
-from ..common.ptx import ptx, thread_number, warp_number
+from ..common.pdl import await_earlier_launches, let_next_launch_start
+from ..common.ptx import ptx
 from ..common.store import store_slices
 from .mainloop import (
     Operands,
@@ -17,27 +16,18 @@ from .mainloop import (
     needs_general_decoder,
     own_indices,
     own_place,
-    own_scale,
     own_steps,
     prefetch_sectors,
-    prefetch_steps,
 )
 
 
 @dataclasses.dataclass(frozen=True)
-class Sizes:
-    k: int
-    bits: int
-    fp16: bool
-    format: str
-    repacked: bool
+class Sizes(Layer):
     block_m: int
     block_n: int
     first_panel: int  # the rest of the columns are the second
-    ahead: int  # steps of B that are on their way to L2
     pdl: bool
     registers: int
-    unrolled: int = 8  # the most steps that go without a loop
 
 
 @gluon_jit
@@ -47,40 +37,16 @@ def _store_panels(out: tl.tensor, slices: tl.tuple, tiles: tl.tuple) -> None:
 
 
 @gluon_jit
-def _columns_of(slices: tl.tensor) -> tl.tensor:
-    layout: tl.constexpr = slices.type.layout
-    return axis_index(slices.shape[2], 2, 3, layout)
-
-
-@gluon_jit
-def _row_scaled(slices: tl.tuple, scales: tl.tensor, bias: tl.tensor, tiles: tl.tuple, K: tl.constexpr) -> tl.tuple:
-    """NVFP4's sums at their true size, and only then with the bias."""
-    scaled = ()  # type: tuple
-    for panel in gl.static_range(len(tiles)):
-        tile, total = tiles[panel], slices[panel]
-        column = _columns_of(total)
-        total *= gl.load(row_scale_at(scales, gl.minimum(tile.first_column + column, tile.width - 1), K))
-        scaled += (total if bias is None else total + load_bias(bias, tile, column, thread_number() < 32),)
-    return scaled
-
-
-@gluon_jit
 def _packed_panel(
-    codes: tl.tensor, scales: tl.tensor, first: tl.tensor, warp: tl.tensor, COLUMNS: tl.constexpr, D: tl.constexpr
+    codes: tl.tensor, scales: tl.tensor, first: tl.tensor, COLUMNS: tl.constexpr, K: tl.constexpr
 ) -> tl.tuple:
-    """The addresses of the panel's first strip, and of this thread's first words and scales."""
+    """The addresses of this thread's first words and scales."""
     r, quarter = own_place()
-    strip = codes + (first & -16) * (D.k // 8)
     eighth, word = own_indices(COLUMNS // 8, 2)
-    words = strip + (quarter // 2 * 64 + (r + (first & 8)) * 4 + quarter % 2 * 2)
-    own_scales = scales + (scale_at(first, 0, D.k, D.format) + own_scale(r, quarter, D))
-    if D.ahead > 0:
-        size = row_bytes(D.k, D.format) * max(COLUMNS, 32)
-        prefetch(scales + scale_at(first & -32, 0, D.k, D.format), size, warp == gl.num_warps() - 1)
-    elif D.format == "nvfp4":
-        ptx("prefetch.global.L2 [$1];", (row_scale_at(scales, first, D.k),))
-    words += code_offset(8 * eighth, 0, D.k) // 4 + word
-    return strip, words, own_scales + scale_at(8 * own_indices(COLUMNS // 8, 1)[0], 0, D.k, D.format)
+    words = codes + (first & -16) * (K // 8) + (quarter // 2 * 64 + (r + (first & 8)) * 4 + quarter % 2 * 2)
+    scales += scale_offset(first, 0, K) + scale_offset(r, quarter // 2, K)
+    words += code_offset(8 * eighth, 0, K) // 4 + word
+    return words, scales + scale_offset(8 * own_indices(COLUMNS // 8, 1)[0], 0, K)
 
 
 @gluon_jit
@@ -115,7 +81,6 @@ def direct_kernel(
     Without `scales`, the `codes` are row-major weights in A's type.
     Only the final sum over the warps goes through shared memory. All tiles' first panels lie before the second ones.
     """
-    WARPS: tl.constexpr = gl.num_warps()
     K: tl.constexpr = D.k
     PANELS: tl.constexpr = (D.first_panel, D.block_n - D.first_panel)
     tile = this_tile(m, width, D.block_m, D.first_panel)
@@ -125,13 +90,12 @@ def direct_kernel(
     tiles = (tile, second) if PANELS[1] > 0 else (tile,)
 
     r, quarter = own_place()
-    warp = warp_number() if D.ahead > 0 else 0
     row, pair = own_indices(D.block_m // 8, 8)
     if scales is None:
         pair, own = _in_two_runs(pair), quarter // 4 * 32 + quarter % 4 * 4
     else:
         own = 8 * quarter
-    strips, words, scale_bytes = (), (), ()  # type: tuple, tuple, tuple
+    words, scale_bytes = (), ()  # type: tuple, tuple
     for panel in gl.static_range(len(tiles)):
         first = gl.minimum(tiles[panel].first_column, width - 1 & -PANELS[panel]) if panel else tile.first_column
         first = first.to(gl.uint32).to(gl.int64)
@@ -139,24 +103,19 @@ def direct_kernel(
             words += (_dense_panel(codes + own, first, width, PANELS[panel], K),)
             prefetch_sectors(words[panel])
         else:
-            strip, own_words, own_scales = _packed_panel(codes, scales, first, warp, PANELS[panel], D)
-            strips, words, scale_bytes = strips + (strip,), words + (own_words,), scale_bytes + (own_scales,)
-        if (D.ahead > 0 or scales is None) and bias is not None:
+            own_words, own_scales = _packed_panel(codes, scales, first, PANELS[panel], K)
+            words, scale_bytes = words + (own_words,), scale_bytes + (own_scales,)
+        if scales is None and bias is not None:
             ptx("prefetch.global.L2 [$1];", (bias + gl.minimum(first, width - 1),))
     row = tile.first_row + gl.minimum(r.to(gl.int32) + 8 * row, tile.rows - 1)
     source = Operands(a + own + row.to(gl.int64) * (K // 2) + pair, words, scale_bytes)
-    if D.ahead > 0:
-        prefetch_steps(strips, source, 0, min(D.ahead, (K + 64 * WARPS - 1) // (64 * WARPS)), warp, D)
 
     steps = own_steps(K)
     if D.pdl:
         await_earlier_launches()
         let_next_launch_start()
-    if D.format == "nvfp4":
-        slices = direct_mainloop(source, strips, None, tiles, steps, D, True)[0]
-        _store_panels(out, _row_scaled(slices, scales, bias, tiles, K), tiles)
-    else:  # The cheaper arithmetic is tried first. A CTA that met a large value writes its tile again.
-        slices, large = direct_mainloop(source, strips, bias, tiles, steps, D, True)
-        _store_panels(out, slices, tiles)
-        if scales is not None and needs_general_decoder(large, D):
-            _store_panels(out, direct_mainloop(source, strips, bias, tiles, steps, D, False)[0], tiles)
+    # The cheaper arithmetic is tried first. A CTA that met a large value writes its tile again.
+    slices, large = direct_mainloop(source, bias, tiles, steps, D, True)
+    _store_panels(out, slices, tiles)
+    if scales is not None and needs_general_decoder(large):
+        _store_panels(out, direct_mainloop(source, bias, tiles, steps, D, False)[0], tiles)

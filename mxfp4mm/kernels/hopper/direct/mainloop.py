@@ -1,16 +1,14 @@
-"""The direct kernels' loop over K."""
+"""The direct kernel's loop over K."""
 
 from typing import NamedTuple
 
 import triton.language as tl
 
-from ...common.base import axis_index, gl, gluon_jit
+from ...common.base import axis_index, gl, gluon_jit, scale_offset
 from ...common.epilogue import load_bias
-from ...common.scales import scale_at
 from ...common.tiles import Tile
 from ..common.decoder import decode_words, in_decoder_order, largest_small_scale, small_gain, wide_type
-from ..common.pdl import prefetch
-from ..common.ptx import SYNC_ANY, WARP_ANY, hopper, pair_larger_magnitude, ptx, thread_number, unpair, warp_number
+from ..common.ptx import SYNC_ANY, WARP_ANY, hopper, pair_larger_magnitude, ptx, thread_number, unpair
 from ..common.rounding import activations, before_rounding
 
 _ADDRESS_REGISTERS = tl.constexpr(30)  # and the decoder's, beside the steps in flight and the accumulators
@@ -88,7 +86,7 @@ def _load_direct(source: Operands, step: tl.tensor, D: tl.constexpr) -> Operands
     a, codes, scales = source
     WARPS: tl.constexpr = gl.num_warps()
     pairs = _load_in_order(a + step * (32 * WARPS), "ld.relaxed.cta.global.v4.b32 {$0, $1, $2, $3}, [$4];", 4)
-    scales_at = scale_at(0, step * (2 * WARPS), D.k, D.format)
+    scales_at = scale_offset(0, step * (2 * WARPS), D.k)
     words, scale_bytes = (), ()  # type: tuple, tuple
     for panel in gl.static_range(len(codes)):
         if len(scales) == 0:
@@ -103,29 +101,6 @@ def _load_direct(source: Operands, step: tl.tensor, D: tl.constexpr) -> Operands
 def prefetch_sectors(pairs: tl.tensor) -> None:
     """Ask L2 for this thread's first step of 16-bit weights. More would delay the launch before."""
     _load_in_order(pairs, "prefetch.global.L2 [$4];", 4)
-
-
-@gluon_jit
-def prefetch_steps(
-    strips: tl.tuple, source: Operands, first: tl.tensor, COUNT: tl.constexpr, warp: tl.tensor, D: tl.constexpr
-) -> None:
-    """The warps share out each panel's strips, whose first words are `strips`, for COUNT steps from `first`."""
-    for panel in gl.static_range(len(strips)):
-        _prefetch_panel(
-            strips[panel], (source.codes[panel].shape[1] + 1) // 2, first, COUNT, warp ^ panel * (gl.num_warps() - 1), D
-        )
-
-
-@gluon_jit
-def _prefetch_panel(
-    codes: tl.tensor, STRIPS: tl.constexpr, first: tl.tensor, COUNT: tl.constexpr, warp: tl.tensor, D: tl.constexpr
-) -> None:
-    WORDS: tl.constexpr = 128 * gl.num_warps()  # of a strip, in a step
-    for turn in gl.static_range(0, COUNT * STRIPS, gl.num_warps()):
-        piece = (turn + warp).to(gl.uint32)
-        word, strip = (first + (piece // STRIPS).to(gl.int32)) * WORDS, piece % STRIPS
-        wanted = (piece < COUNT * STRIPS) & (word < 2 * D.k)
-        prefetch(codes + (strip * (2 * D.k) + word), 4 * gl.minimum(WORDS, 2 * D.k - word), wanted)
 
 
 @gluon_jit
@@ -179,9 +154,9 @@ def _multiply_codes(
     pairs, words, scale_bytes = loaded
     WARPS: tl.constexpr = gl.num_warps()
     pairs = before_rounding(pairs, D)
-    for panel in gl.static_range(len(words) if SMALL and D.format == "mxfp4" else 0):
+    for panel in gl.static_range(len(words) if SMALL else 0):
         large = gl.maximum(large, gl.max(scale_bytes[panel]))
-    if SMALL and D.bits == 4:
+    if SMALL:
         largest = gl.expand_dims(gl.reduce(pairs, 4, pair_larger_magnitude), 4)
         least = gl.inline_asm_elementwise(_LEAST_BINADE, "=r,r", [largest], gl.int32, True, 1)
         pairs = gl.inline_asm_elementwise(_ROUND_SMALL_PAIR, "=r,r,r", [pairs, least], gl.int32, True, 1)
@@ -220,7 +195,6 @@ def _first_total(bias: tl.tensor, tile: Tile, COLUMNS: tl.constexpr, GAIN: tl.co
 @gluon_jit
 def direct_mainloop(
     source: Operands,
-    strips: tl.tuple,
     bias: tl.tensor,
     tiles: tl.tuple,
     steps: tl.tensor,
@@ -229,37 +203,28 @@ def direct_mainloop(
 ) -> tl.tuple:
     """For each panel, every warp's sum over its `steps`, as [warp, row, column]. Loads run ahead of the arithmetic."""
     DENSE: tl.constexpr = len(source.scales) == 0
-    GAIN: tl.constexpr = 2.0 ** small_gain(wide_type(D.bits, D.fp16), D.format) if SMALL and not DENSE else 1.0
+    GAIN: tl.constexpr = 2.0 ** small_gain(gl.bfloat16) if SMALL and not DENSE else 1.0
     total = ()  # type: tuple
     for panel in gl.static_range(len(tiles)):
         total += (_first_total(bias, tiles[panel], 8 * source.codes[panel].shape[1], GAIN, D),)
     large, tile = gl.to_tensor(0), tiles[0]
-    warp = warp_number() if D.ahead > 0 else 0
     SHARED_STEPS: tl.constexpr = D.k // (64 * gl.num_warps())  # Only some warps have a step after these.
     STEPS: tl.constexpr = (D.k + 64 * gl.num_warps() - 1) // (64 * gl.num_warps())
-    ROLLING: tl.constexpr = SMALL and D.ahead > 0 and D.ahead < STEPS
     HELD: tl.constexpr = D.block_m + (8 if DENSE else 3) * D.block_n // 8  # registers for a step
     AHEAD: tl.constexpr = 2 if _ADDRESS_REGISTERS + 3 * HELD + D.block_m * D.block_n // 32 <= D.registers else 1
     # Inside a loop ptxas waits for all loads at once. So a short K is unrolled, if the registers allow.
-    if SMALL and STEPS > 1 and D.unrolled >= STEPS and (AHEAD == 2 or D.block_n < 64):
+    if SMALL and STEPS > 1 and (16 if DENSE else 8) >= STEPS and (AHEAD == 2 or D.block_n < 64):
         queued = ()  # type: tuple
         for step in gl.static_range(STEPS + AHEAD):
             if step < STEPS:
                 queued += (_load_direct(source, step if step < STEPS - 1 else steps - 1, D),)
-            if ROLLING and step + D.ahead < STEPS:
-                prefetch_steps(strips, source, step + D.ahead, 1, warp, D)
             # Every tile has rows. Where registers are short, that branch keeps ptxas from loading further ahead.
             if step >= AHEAD and (step - AHEAD < SHARED_STEPS or steps == STEPS) and (AHEAD == 2 or tile.rows > -step):
                 total, large = _multiply_step(queued[step - AHEAD], total, large, D, SMALL)
-    elif not SMALL and D.unrolled < STEPS:  # This is rare, and a step in flight would make some tiles spill.
-        for step in range(steps):
-            total, large = _multiply_step(_load_direct(source, step, D), total, large, D, SMALL)
     elif steps > 0:
         loaded = _load_direct(source, 0, D)
         for step in range(1, steps):
             following = _load_direct(source, step, D)
-            if ROLLING:
-                prefetch_steps(strips, source, step - 1 + D.ahead, 1, warp, D)
             total, large = _multiply_step(loaded, total, large, D, SMALL)
             loaded = following
         total, large = _multiply_step(loaded, total, large, D, SMALL)
@@ -272,22 +237,11 @@ def direct_mainloop(
     return slices, large
 
 
-def register_limit(warps: int, ctas: int) -> int:
-    """Told that registers are plentiful, ptxas issues the loads early."""
-    return min(255, 2048 // (warps * ctas) // 8 * 8)
-
-
 @gluon_jit
 def own_place() -> tl.tuple:
     """This thread's r, and which quarter of two groups it holds among those of a step."""
     thread = thread_number().to(gl.uint32)
     return thread >> 2 & 7, thread >> 5 << 2 | thread & 3
-
-
-@gluon_jit
-def own_scale(r: tl.tensor, quarter: tl.tensor, D: tl.constexpr) -> tl.tensor:
-    """The byte of this thread's scale in the first step. A quarter is one of NVFP4's halves."""
-    return scale_at(r, quarter // 2, D.k, D.format) + (quarter % 2 * 2 if D.format == "nvfp4" else 0)
 
 
 @gluon_jit
@@ -300,6 +254,6 @@ def own_steps(K: tl.constexpr) -> tl.tensor:
 
 
 @gluon_jit
-def needs_general_decoder(large: tl.tensor, D: tl.constexpr) -> tl.tensor:
+def needs_general_decoder(large: tl.tensor) -> tl.tensor:
     """Whether any thread of the CTA met a value beyond the SMALL arithmetic."""
-    return ptx(SYNC_ANY, ((large > largest_small_scale(wide_type(D.bits, D.fp16))).to(gl.int32),)) != 0
+    return ptx(SYNC_ANY, ((large > largest_small_scale(gl.bfloat16)).to(gl.int32),)) != 0

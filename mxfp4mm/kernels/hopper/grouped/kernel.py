@@ -6,6 +6,7 @@ from ...common.base import compile_time, gl, gluon_jit
 from ...common.scales import row_scale_at
 from ...moe.epilogue import load_expert_bias
 from ..common.barriers import await_phase, await_signals, init_barrier, signal
+from ..common.chunks import own_scale, read_scales, row_place
 from ..common.decoder import NVFP4_GAIN
 from ..common.handover import report_columns
 from ..common.pdl import await_earlier_launches, let_next_launch_start
@@ -55,17 +56,7 @@ def _scale_at(row: tl.tensor, slab: tl.tensor, sizes: Sizes, M: tl.constexpr) ->
     """Where this lane's scale of the expert's `row` lies in its slab, in an even step."""
     first, second = scale_blocks(slab, sizes, M)
     block = gl.where(row >> 5 == first, 0, (row >> 5) - second + 1)
-    own = (thread_number() & 3) * 64 if M.format == "mxfp4" else (thread_number() & 1) * 64 + (thread_number() & 2)
-    return SCALES_AT + block * 256 + own + (row & 15) * 4 + (row >> 4 & 1)
-
-
-@gluon_jit
-def _read_scales(stage: tl.tensor, number: tl.tensor, scales_at: tl.tuple, M: tl.constexpr) -> tl.tuple:
-    scales = ()  # type: tuple
-    for i in gl.static_range(2 if M.format == "mxfp4" else 4):
-        further = 2 * (number & 1) if M.format == "mxfp4" else i // 2 * 128
-        scales += (ptx("ld.shared.u8 $0, [$1];", (stage + further + scales_at[i % 2],)),)
-    return scales
+    return SCALES_AT + block * 256 + own_scale(M) + row_place(row & 31)
 
 
 @gluon_jit
@@ -105,7 +96,7 @@ def _multiply_round(
         stage = ring.at
         await_phase(stage + LOADED_AT, ring.parity)
         if len(acc) > 0:
-            scales = _read_scales(stage, number, scales_at, M)
+            scales = read_scales(stage, number, scales_at, M)
             has_group = number < own_steps
             step = Step(number, stage, stage + codes_at, short_rows, has_group, scales, item.rows, warpgroup)
             if M.e4m3:

@@ -8,6 +8,7 @@ from ...common.base import code_offset, gl, gluon_jit
 from ...common.scales import block_of, scale_at
 from ...moe.tiles import slot_of
 from ..common.barriers import await_signals, signal
+from ..common.copies import FLIP, copy
 from ..common.ptx import ptx, read_four_words, thread_number
 from .layout import (
     GROUP_BYTES,
@@ -36,25 +37,6 @@ from .layout import (
 )
 
 _LEAD = tl.constexpr(3)  # steps before an item's end at which the next is asked for
-_COPY = tl.constexpr("""{
-    .reg .pred wanted;
-    setp.ne.b32 wanted, $3, 0;
-    @wanted cp.async.cg.shared.global [$1], [$2], 16;
-}""")
-_COPY_ONCE = tl.constexpr("""{
-    .reg .pred wanted;
-    .reg .b64 policy;
-    setp.ne.b32 wanted, $3, 0;
-    createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
-    @wanted cp.async.cg.shared.global.L2::cache_hint [$1], [$2], 16, policy;
-}""")
-# ptxas misencodes that copy if it can split a uniform term off the address. An XOR before the sum and after hides it.
-_FLIP = tl.constexpr(128)
-
-
-@gluon_jit
-def _copy(to: tl.tensor, source: tl.tensor, wanted: tl.tensor, IS_READ_ONCE: tl.constexpr = False) -> None:
-    ptx(_COPY_ONCE if IS_READ_ONCE else _COPY, (to, source, gl.cast(wanted, gl.int32)))
 
 
 class _Places(NamedTuple):
@@ -101,17 +83,17 @@ def _load_slab(
     scales = slab.scales + (block_of(step, M.format) * 256).to(gl.uint32)
     for half in gl.static_range(2):
         for group in gl.static_range(4):
-            to = (stage + (own.codes ^ _FLIP)) ^ (group_swizzle(group, M) + _FLIP)
-            _copy(
+            to = (stage + (own.codes ^ FLIP)) ^ (group_swizzle(group, M) + FLIP)
+            copy(
                 to + (group * GROUP_BYTES + (512 if M.interleaved else 256) * half),
                 codes + 256 * group,
                 is_whole | (group < 2),
                 M.tallest < TALLEST,  # An expert has mostly one short tile. L2 then keeps the rest of the model's step.
             )
         codes += (16 if M.interleaved else 8) * sizes.k
-    _copy(stage + own.scales, scales, True)
+    copy(stage + own.scales, scales, True)
     if M.is_gated and not M.interleaved:
-        _copy(stage + own.scales + 256, scales + scale_at(32, 0, sizes.k, M.format), slab.has_third_block)
+        copy(stage + own.scales + 256, scales + scale_at(32, 0, sizes.k, M.format), slab.has_third_block)
 
 
 @gluon_jit
@@ -138,9 +120,9 @@ def _load_rows(
             index = slot_of(item, first + own.q + 4 * i) if M.gate is None else tokens[i]
             source, wanted = a + index.to(gl.uint32).to(gl.int64) * row_bytes, (first + 8 < item.rows) | (i < 2)
             to = (odd if i % 2 else even) + i // 2 * EIGHT_ROWS
-            _copy(to, source, wanted)
+            copy(to, source, wanted)
             if not M.e4m3:
-                _copy(to + 1024, source + 128, wanted & is_whole)
+                copy(to + 1024, source + 128, wanted & is_whole)
         first += 16 * WARPGROUPS
 
 

@@ -2,8 +2,7 @@
 
 A *short* tile, of up to eight rows, has only four accumulators. With 16 bits each warp then multiplies by itself.
 
-Warp w of a warpgroup holds top and low rows 8 w to 8 w + 7 of the slab. Lane 4 r + c reads the scales of group c,
-or in NVFP4 those of half c / 2 of groups c % 2 and c % 2 + 2.
+Warp w of a warpgroup holds top and low rows 8 w to 8 w + 7 of the slab.
 """
 
 from typing import NamedTuple
@@ -12,25 +11,12 @@ import triton.language as tl
 
 from ...common.base import compile_time, gl, gluon_jit
 from ..common.barriers import any_of
-from ..common.decoder import (
-    E4M3_SHIFTS,
-    E4M3_UNIT_SHIFT,
-    FIRST_SHIFT,
-    LARGEST_PLAIN_SCALE,
-    e4m3_table,
-    look_up_by_sign,
-    nvfp4_factors,
-    plain_factor,
-    plain_factors,
-    row_maximum,
-    scaled_pairs,
-    times_any_scale,
-)
-from ..common.ptx import WARP_ANY, ptx, read_four_words, thread_number, twice
+from ..common.chunks import add_group, decode_half, has_large
+from ..common.decoder import E4M3_SHIFTS, E4M3_UNIT_SHIFT, FIRST_SHIFT, e4m3_table, look_up_by_sign, row_maximum
+from ..common.ptx import read_four_words, read_matrices, thread_number
 from ..common.wgmma import by_height, finish_mmas, mma_text, update
 from .layout import GROUP_BYTES, LOW_AT, OWN, ROWS_AT, Sizes, codes_at, group_swizzle
 
-_READ_MATRICES = tl.constexpr("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];")
 # A window may fall this far below its row's highest, or the accumulators would leave fp32.
 _DEEPEST = tl.constexpr(80)
 
@@ -71,11 +57,6 @@ def own_short_rows() -> tl.tensor:
     return (lane & 7) * 128 + (lane >> 3 ^ lane & 7) * 16
 
 
-@gluon_jit
-def _read_matrices(at: tl.tensor) -> tl.tuple:
-    return gl.inline_asm_elementwise(_READ_MATRICES, "=r,=r,=r,=r,r", [at], (gl.int32,) * 4, False, 1)
-
-
 @compile_time
 def _batch_text(acc: int, kind: str, is_exact: bool) -> str:
     """After the accumulators come sixteen words of weights, A's address over 16, the case, and whether to add."""
@@ -99,103 +80,45 @@ def _start_batch(
     return update(_batch_text(len(acc), KIND, M.by_height), acc, weights + others)
 
 
-@compile_time
-def _short_text(kind: str) -> str:
-    """After the accumulators come four words of weights, and two of A."""
-    operands = "{$0, $1, $2, $3}, {$8, $9, $10, $11}, {$12, $13}, {$4, $5, $6, $7}"
-    return f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {operands};"
-
-
 @gluon_jit
-def _add_short(acc: tl.tuple, weights: tl.tuple, a: tl.tensor, step: Step, KIND: tl.constexpr) -> tl.tuple:
-    """As `_start_batch`, with fewer instructions and no waiting. From sixteen rows on, reading A would cost more."""
-    for group in gl.static_range(2):
-        rows = _read_matrices(a + (step.short_rows ^ 64 * group))
-        for u in gl.static_range(2):
-            acc = update(
-                _short_text(KIND), acc, weights[8 * group + 4 * u : 8 * group + 4 * u + 4] + rows[2 * u : 2 * u + 2]
-            )
-    return acc
-
-
-@gluon_jit
-def _from_group(value: tl.tensor, group: tl.tensor) -> tl.tensor:
-    return ptx("shfl.sync.idx.b32 $0, $1, $2, 0x1C1F, -1;", (value, gl.to_tensor(group)))
-
-
-@gluon_jit
-def _from_neighbour(value: tl.tensor, which: tl.tensor) -> tl.tensor:
-    """From the first or the second of this lane's two."""
-    return ptx("shfl.sync.idx.b32 $0, $1, $2, 0x1E1F, -1;", (value, gl.to_tensor(which)))
-
-
-@gluon_jit
-def _start_half(
-    acc: tl.tuple, step: Step, factors: tl.tensor, is_large: tl.tensor, FIRST: tl.constexpr, M: tl.constexpr
-) -> tl.tuple:
-    """Two groups. If a scale `is_large`, the `factors` of this lane's group leave out the scales, which then follow."""
-    dtype: tl.constexpr = gl.float16 if M.fp16 else gl.bfloat16
-    words = _read_matrices(step.codes + FIRST * GROUP_BYTES)
-    weights = ()  # type: tuple
-    for group in gl.static_range(2):
-        both = _from_group(factors, FIRST + group) if M.format == "mxfp4" else _from_neighbour(factors, group)
-        for u in gl.static_range(2):
-            top = scaled_pairs(words[2 * group], twice(both, False), u, M)
-            low = scaled_pairs(words[2 * group + 1], twice(both, True), u, M)
-            weights += (top[0], low[0], top[1], low[1])
-    if M.format == "mxfp4" and is_large:
-        scaled = ()  # type: tuple
-        for group in gl.static_range(2):
-            scales = _from_group(step.scales[0], FIRST + group), _from_group(step.scales[1], FIRST + group)
-            for i in gl.static_range(8):
-                scaled += (times_any_scale(weights[8 * group + i], scales[i % 2], dtype),)
-        weights = scaled
-    KIND: tl.constexpr = "f16" if M.fp16 else "bf16"
+def _start_half(acc: tl.tuple, step: Step, is_large: tl.tensor, FIRST: tl.constexpr, M: tl.constexpr) -> tl.tuple:
+    """Two groups. From sixteen rows on, a warp by itself would spend too much on reading A."""
+    AT: tl.constexpr = ROWS_AT + 512 * FIRST
+    weights = decode_half(step.codes + FIRST * GROUP_BYTES, step.scales, is_large, FIRST, M)
     if len(acc) == 4:
-        acc = _add_short(acc, weights, step.stage + ROWS_AT + 512 * FIRST, step, KIND)
+        for group in gl.static_range(2):
+            pairs = read_matrices(step.stage + AT + (step.short_rows ^ 64 * group))
+            acc = add_group(acc, weights[8 * group : 8 * group + 8], pairs, M)
     else:  # A height's own loop begins with zeros.
-        acc = _start_batch(acc, weights, ROWS_AT + 512 * FIRST, step, M.by_height or step.number + FIRST > 0, KIND, M)
+        keep = M.by_height or step.number + FIRST > 0
+        acc = _start_batch(acc, weights, AT, step, keep, "f16" if M.fp16 else "bf16", M)
     return acc
 
 
 @gluon_jit
-def _add_halves(
-    acc: tl.tuple, step: Step, factors: tl.tuple, is_large: tl.tensor, is_whole: tl.tensor, M: tl.constexpr
-) -> tl.tuple:
-    acc = _start_half(acc, step, factors[0], is_large, 0, M)
+def _add_halves(acc: tl.tuple, step: Step, is_large: tl.tensor, is_whole: tl.tensor, M: tl.constexpr) -> tl.tuple:
+    acc = _start_half(acc, step, is_large, 0, M)
     if len(acc) == 4:
         if is_whole:
-            acc = _start_half(acc, step, factors[1], is_large, 2, M)
+            acc = _start_half(acc, step, is_large, 2, M)
     elif M.registers < 128:  # The second half's weights then take the registers of the first's.
         acc = finish_mmas(acc)
         if is_whole:
-            acc = finish_mmas(_start_half(acc, step, factors[1], is_large, 2, M))
+            acc = finish_mmas(_start_half(acc, step, is_large, 2, M))
     else:
         if is_whole:
-            acc = _start_half(acc, step, factors[1], is_large, 2, M)
+            acc = _start_half(acc, step, is_large, 2, M)
         acc = finish_mmas(acc)
     return acc
 
 
 @gluon_jit
 def wide_step(acc: tl.tuple, step: Step, sizes: Sizes, M: tl.constexpr) -> tl.tuple:
-    """Lane 4 r + c decodes word c of each group of its two rows."""
-    dtype: tl.constexpr = gl.float16 if M.fp16 else gl.bfloat16
-    top, low, is_whole = step.scales[0], step.scales[1], step.number < sizes.k >> 7
-    if M.format == "nvfp4":
-        first, is_large = nvfp4_factors(top + (low << 16), dtype), False
-        second = nvfp4_factors(step.scales[2] + (step.scales[3] << 16), dtype)
-    else:
-        is_large = ptx(WARP_ANY, ((gl.maximum(top, low) > LARGEST_PLAIN_SCALE).to(gl.int32),)) != 0
-        first = plain_factors(top, low, dtype)
-        second = first
+    is_large, is_whole = has_large(step.scales, M), step.number < sizes.k >> 7
     if len(acc) == 4 and is_whole and not is_large:  # One block lets ptxas hide the MMAs' latency.
-        acc = _add_halves(acc, step, (first, second), False, True, M)
+        acc = _add_halves(acc, step, False, True, M)
     else:
-        if M.format == "mxfp4":
-            first = gl.where(is_large, plain_factor(127, dtype), first)
-            second = first
-        acc = _add_halves(acc, step, (first, second), is_large, is_whole, M)
+        acc = _add_halves(acc, step, is_large, is_whole, M)
     return acc
 
 

@@ -3,47 +3,19 @@
 import itertools
 from collections.abc import Iterator
 
-import torch
-
 from ...common.base import cdiv, is_power_of_two, power_of_two
 from ...common.problem import Problem
 from ..common.launch import SHARED_BYTES, sm_count
 from ..direct import HopperDirect
-from ..direct.kernel import Sizes
 from ..persistent import TALLEST, HopperPersistent
+from ..skinny import HopperSkinny
 from ..staged import HopperStaged
 
-HopperConfig = HopperDirect | HopperStaged | HopperPersistent
+HopperConfig = HopperDirect | HopperSkinny | HopperStaged | HopperPersistent
 
-# By rows and columns: warps, KiB to prefetch, and CTAs.
-_DIRECT: dict[int, dict[tuple[int, int], list[tuple[int, int, int]]]] = {
-    16: {
-        (8, 16): [(8, 0, 3), (8, 32, 2), (16, 0, 1), (16, 32, 2)],
-        (8, 32): [(2, 8, 8), (4, 0, 4), (8, 32, 2)],
-        (8, 40): [(16, 0, 1)],
-        (8, 48): [(4, 0, 4), (8, 32, 2), (16, 0, 1)],
-        (8, 64): [(4, 0, 3), (16, 0, 1)],
-        (16, 16): [(8, 0, 2), (8, 32, 2), (16, 0, 1)],
-        (16, 32): [(4, 16, 4), (8, 32, 2), (16, 0, 1)],
-        (16, 40): [(8, 32, 1), (16, 0, 1)],
-        (16, 48): [(2, 10, 6), (8, 64, 1)],
-        (32, 32): [(4, 32, 2), (8, 0, 1)],
-        (32, 40): [(8, 64, 1)],
-    },
-    8: {},
-    4: {
-        (8, 16): [(16, 0, 1)],
-        (8, 32): [(8, 0, 1), (16, 0, 1)],
-        (16, 16): [(16, 0, 1)],
-        (16, 32): [(8, 0, 1)],
-        (16, 48): [(8, 0, 1)],
-        (32, 32): [(8, 0, 1)],
-    },
-}
-# The rows, columns and warps of those that leave no register to spare.
-_FULL = {(8, 64, 16), (16, 40, 16), (16, 48, 2)}
-_FULL_IF_LONG_UNROLLED = {(8, 40, 16), (8, 48, 4), (8, 48, 8), (8, 48, 16), (8, 64, 4), (16, 32, 4)}
-_FULL_WITH_BOTH = (8, 16, 8, 3)  # and its CTAs; only with a bias in fp16, and all steps unrolled
+# Rows, columns and warps.
+_DIRECT = [(8, 16, 16), (8, 32, 8), (8, 32, 16), (16, 16, 16), (16, 32, 8), (16, 48, 8), (32, 32, 8)]
+_ONLY_SKINNY_ROWS, _MOST_SKINNY_ROWS, _WIDEST_SKINNY = 16, 128, 96
 # By rows: columns, slices and stages.
 _STAGED = {
     8: [(64, 1, 4), (64, 2, 4)],
@@ -57,36 +29,54 @@ _SPLITS = (1, 2, 3, 4, 6, 8)
 _MOST_STAGED_OUTPUTS = 3e6  # With more, the persistent kernel has enough tall tiles to be faster.
 
 
-def fits_registers(config: HopperConfig, problem: Problem) -> bool:
-    """A bias, fp16's decoder and NVFP4's row scales take a few more."""
-    if not isinstance(config, HopperDirect):
-        return True
-    tile, steps = (config.block_m, config.block_n, config.warps), cdiv(problem.k, 64 * config.warps)
-    extras = (problem.dtype == torch.float16) + (problem.bias_type is not None)
-    if tile in _FULL:
-        return not extras and (problem.format == "mxfp4" or steps > Sizes.unrolled)
-    if (*tile, config.ctas) == _FULL_WITH_BOTH:
-        return extras < 2 or steps != Sizes.unrolled
-    return not (extras and tile in _FULL_IF_LONG_UNROLLED and 4 < steps <= Sizes.unrolled)
-
-
 def _direct(problem: Problem) -> Iterator[HopperDirect]:
     tallest = power_of_two(problem.m, 8, 256)
-    for (block_m, block_n), variants in _DIRECT[problem.activation_bits].items():
+    for block_m, block_n, warps in _DIRECT if problem.activation_bits == 4 else ():
         tiles = cdiv(problem.m, block_m) * cdiv(problem.n, block_n)
-        for warps, prefetch_kib, ctas in variants:
-            config = HopperDirect(block_m, block_n, warps, prefetch_kib, ctas, problem.activation_bits == 16)
-            if (
-                tallest // 4 <= block_m <= tallest
-                and 64 * warps <= max(problem.k, 512)
-                and (is_power_of_two(block_n, 16) or tiles <= ctas * sm_count())  # The others fill one wave.
-                and fits_registers(config, problem)
-            ):
-                yield config
+        if (
+            tallest // 4 <= block_m <= tallest
+            and 64 * warps <= max(problem.k, 512)
+            and (is_power_of_two(block_n, 16) or tiles <= sm_count())  # The others fill one wave.
+        ):
+            yield HopperDirect(block_m, block_n, warps)
+
+
+def _skinny_tiles(problem: Problem, block_m: int) -> Iterator[HopperSkinny]:
+    """The narrowest that give each SM one CTA, or two; and for a wide layer, small CTAs in waves."""
+    row_tiles = cdiv(problem.m, block_m)
+
+    def narrowest(ctas: int) -> int:
+        return 16 * cdiv(problem.n // 16, max(ctas // row_tiles, 1))
+
+    block_n = narrowest(sm_count())
+    stages = max(64 // block_n, 2)
+    yield from (HopperSkinny(block_m, block_n, warps, 1, 1, stages if warps == 8 else 2) for warps in (8, 16))
+    yield HopperSkinny(block_m, block_n, 8, 2, 1, 3)
+    yield HopperSkinny(block_m, block_n, 8, 2)
+    if problem.k >= 4096:
+        yield HopperSkinny(block_m, narrowest(sm_count() // 2), 8, 1, 2)
+    if block_n > 32:
+        yield from (HopperSkinny(block_m, narrowest(2 * sm_count()), warps, 2) for warps in (4, 8))
+    for width, warps in itertools.product((48, 64, 96), (2, 4) if problem.k <= 1024 else (4,)):
+        if block_n > _WIDEST_SKINNY and block_m <= (16 if problem.k > 1024 else 32):
+            wanted = min(cdiv(row_tiles * cdiv(problem.n, width), sm_count()), 16 // warps)
+            configs = (HopperSkinny(block_m, width, warps, ctas) for ctas in range(wanted, 1, -1))
+            yield from itertools.islice((config for config in configs if config.fits), 1)
+
+
+def _skinny(problem: Problem) -> Iterator[HopperSkinny]:
+    if problem.activation_bits == 16 and problem.m <= _MOST_SKINNY_ROWS:
+        tallest = power_of_two(problem.m, 4, 32)
+        for block_m in (tallest, tallest // 2) if tallest > 8 else (tallest,):
+            for config in dict.fromkeys(_skinny_tiles(problem, block_m)):
+                if config.fits and config.block_n <= min(_WIDEST_SKINNY, problem.n):
+                    yield config
 
 
 def _staged(problem: Problem) -> Iterator[HopperStaged]:
     if problem.activation_bits == 16 and problem.m > 128 and problem.m * problem.n > _MOST_STAGED_OUTPUTS:
+        return
+    if problem.activation_bits == 16 and problem.m <= _ONLY_SKINNY_ROWS:
         return
     tallest = power_of_two(problem.m, 8, 512)
     for block_m, variants in _STAGED.items():
@@ -113,4 +103,4 @@ def _persistent(problem: Problem) -> Iterator[HopperPersistent]:
 
 
 def candidates(problem: Problem) -> list[HopperConfig]:
-    return [*_direct(problem), *_staged(problem), *_persistent(problem)]
+    return [*_direct(problem), *_skinny(problem), *_staged(problem), *_persistent(problem)]

@@ -45,7 +45,7 @@ def _best(problem: Problem, card_size: int, kernels: frozenset[Hashable] | None 
 
 def _choose(problem: Problem) -> HopperConfig:
     """So that a server compiles few kernels, each M gets one of those that serve the ends of its octave."""
-    top, card_size = power_of_two(problem.m, 8, 1 << 31), sm_count()
+    top, card_size = power_of_two(problem.m, 4 if problem.activation_bits == 16 else 8, 1 << 31), sm_count()
     like = problem._replace(m=top, width=problem.n)
     if top <= 128 or problem.activation_bits == 4:
         return _best(like, card_size)

@@ -14,6 +14,7 @@ from ..common.launch import sm_count
 from ..common.scheduler import can_cluster
 from ..direct import HopperDirect
 from ..persistent import HopperPersistent
+from ..skinny import HopperSkinny
 from ..staged import HopperStaged
 from .candidates import HopperConfig
 
@@ -47,7 +48,7 @@ def _direct(config: HopperDirect, problem: Problem) -> Counts:
     room = max(config.ctas, 4 * (64 // cdiv(looping_registers, 8)) // warps if steps > 8 else 0)
     waves, warp_steps = cdiv(in_turn, room), in_turn * k / 64
     resident = (room > in_turn) * k / 64  # Where there is room, CTAs that start early crowd.
-    variant = f"{config.block_m} x {config.block_n}, {warps} warps, {config.prefetch_kib} KiB"
+    variant = f"{config.block_m} x {config.block_n}, {warps} warps"
     return Counts(
         serial={
             "launch": 1,
@@ -60,6 +61,26 @@ def _direct(config: HopperDirect, problem: Problem) -> Counts:
         cache={"activation": ctas * config.block_m * k},
         arithmetic={f"{variant}: warp's step": warp_steps, "decoded column": warp_steps * config.block_n},
         latency={"wave": waves, "step of a column": waves * steps * config.block_n},
+    )
+
+
+def _skinny(config: HopperSkinny, problem: Problem) -> Counts:
+    (m, n, k), ctas = problem.shape, config.tiles(problem) * config.splits
+    in_turn, chunks = cdiv(ctas, sm_count()), cdiv(k, 128 * config.splits)
+    waves, steps = cdiv(in_turn, config.ctas), cdiv(chunks, config.warps)
+    strips, eights = in_turn * chunks * config.block_n / 16, cdiv(config.block_m, 8)
+    return Counts(
+        serial={
+            "launch": 1,
+            "launch that cannot start early": in_turn >= config.ctas,
+            "launch of clusters": config.splits > 1,
+            "added sum": in_turn * config.warps * config.block_n * eights,
+            "column of the first step": config.block_n * config.warps * min(in_turn, config.ctas),
+        },
+        memory={"weight": n * k},
+        cache={"activation": in_turn * chunks * min(m, config.block_m), "copied strip": strips},
+        arithmetic={"decoded strip": strips, "multiplied strip": strips * eights, "chunk": in_turn * chunks},
+        latency={"step": waves * steps / config.stages, "step of a strip": waves * steps * config.block_n},
     )
 
 
@@ -120,6 +141,8 @@ def counts(config: HopperConfig, problem: Problem) -> tuple[str, Counts]:
     bits = problem.activation_bits
     if isinstance(config, HopperDirect):
         return f"direct, {bits} bits", _direct(config, problem)
+    if isinstance(config, HopperSkinny):
+        return f"skinny, {bits} bits", _skinny(config, problem)
     if isinstance(config, HopperStaged):
         return f"staged, {bits} bits", _staged(config, problem)
     return f"persistent, {bits} bits", _persistent(config, problem)

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...common.base import Plan, cdiv, power_of_two, require_config
 from ...common.compiling import compile_launcher
 from ...common.problem import Problem, as_constants
-from ..common.launch import SHARED_BYTES, address, allocator, sm_count
+from ..common.launch import SHARED_BYTES, address, allocator, register_limit, sm_count
 from ..common.partials import compile_adding, partial_bytes
 from ..common.scheduler import Work, can_cluster, divide
 from .atoms import HELD_PIECES, atom_kernel
@@ -98,7 +98,7 @@ class HopperStaged:
             tiling.shared_bytes,
             can_cluster(work),
             num_warps=self.warps,
-            maxnreg=min(255, 2048 // (self.warps * self.together(tiling)) // 8 * 8),
+            maxnreg=register_limit(self.warps, self.together(tiling)),
             launch_pdl=True,
         )
         has_partials = self.has_partials(work)

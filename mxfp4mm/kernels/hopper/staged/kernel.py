@@ -12,26 +12,15 @@ from ..common.pdl import await_earlier_launches, let_next_launch_start, prefetch
 from ..common.ptx import SYNC_ANY, block_barrier, ptx, thread_number, warp_number
 from ..common.scheduler import UNSPECIALISED, Work, work_tile_at
 from ..common.store import store_slices
-from ..common.wgmma import biased
+from ..common.wgmma import biased, joined
 from .mainloop import fast_mainloop, general_mainloop
 from .rings import Place, Source, copy_token_scales, fill_rings, init_atom_barriers, read_token_scales
 
 
 @gluon_jit
-def _joined(own: tl.tuple) -> tl.tensor:
-    """Each thread's `own` scalars, as [thread, 2, 2, ...]. Nothing moves."""
-    if len(own) == 1:
-        THREADS: tl.constexpr = 32 * gl.num_warps()
-        joined = gl.full([THREADS], own[0], gl.float32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-    else:
-        joined = gl.join(_joined(own[0::2]), _joined(own[1::2]))
-    return joined
-
-
-@gluon_jit
 def _as_slices(own: tl.tuple, T: tl.constexpr) -> tl.tensor:
     """The threads' accumulators as [slice, row, column]."""
-    acc = _joined(own).reshape(T.slices, T.block_n // 32, 2, 8, 4, T.block_m // 8, 2, 2)
+    acc = joined(own).reshape(T.slices, T.block_n // 32, 2, 8, 4, T.block_m // 8, 2, 2)
     return acc.permute(0, 5, 4, 7, 1, 6, 2, 3).reshape(T.slices, T.block_m, T.block_n)
 
 

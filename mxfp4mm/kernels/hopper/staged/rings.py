@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from ...common.base import compile_time, gl, gluon_jit
+from ...common.base import gl, gluon_jit
 from ...common.scales import block_of
 from ..common.barriers import await_phase
+from ..common.copies import await_copies
 from ..common.ptx import block_barrier, hopper, ptx, read_four_words
 
 
@@ -107,11 +108,6 @@ def copy_weights(source: Source, first: tl.tensor, stage: tl.tensor, place: Plac
     ptx(_COPY_WEIGHTS, operands)
 
 
-@compile_time
-def _await_copies(pending: int) -> str:
-    return f"cp.async.wait_group {pending}; bar.warp.sync -1;"
-
-
 @gluon_jit
 def read_weights(source: Source, step: tl.tensor, stage: tl.tensor, place: Place, T: tl.constexpr) -> tl.tuple:
     """Wait for a stage of this warp's ring, and read this lane's top and low row."""
@@ -119,7 +115,7 @@ def read_weights(source: Source, step: tl.tensor, stage: tl.tensor, place: Place
     THREADS: tl.constexpr = T.b_stage_bytes // THREAD_WEIGHT_BYTES
     ring = shared + T.b_ring + stage * T.b_stage_bytes
     copier = (thread & -32) + (thread & 3) * 8 + (thread >> 2 & 7)
-    ptx(_await_copies(T.stages - 1), ())
+    await_copies(T.stages - 1)
     scales, slot = ring + 32 * THREADS + 4 * copier, ring + (copier ^ (thread & 3) * 2) * 16
     if T.format == "nvfp4":
         top = Weights(read_four_words(slot), ptx("ld.shared.b32 $0, [$1];", (scales,)))

@@ -1,0 +1,221 @@
+"""The skinny kernel for experts."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+
+from ...common.base import axis_index, compile_time, gl, gluon_jit, require_config, row_major_layout
+from ...common.problem import as_constants
+from ...common.rows import Form
+from ...common.scales import row_scale_at
+from ...moe.epilogue import finish, load_ending
+from ...moe.launch import Start, precompiled
+from ...moe.problem import Mixture, Projection
+from ...moe.tiles import RowTile, row_of_a, row_of_b, row_tile
+from ..common.decoder import NVFP4_GAIN
+from ..common.handover import await_tile, report_columns
+from ..common.launch import register_limit
+from ..common.pdl import await_earlier_launches, let_next_launch_start
+from ..common.ptx import all_agree, block_barrier, claim_shared_memory, thread_number, warp_number
+from ..common.wgmma import joined
+from .mainloop import fill_with_weights, skinny_mainloop
+from .ring import Ring, Source, blocks_at, own_lane, row_at, scale_places, strips_from
+
+BLOCK_M, BLOCK_N = tl.constexpr(8), tl.constexpr(64)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sizes(Projection, Ring):
+    in_halves: bool  # A gate's rows all come first, so a tile has two strips from each half.
+    loops: bool  # whether there may be more row tiles than the grid has
+    starts_early: bool  # on its weights, before the launch ahead has ended
+    ring_bytes: int
+
+
+@compile_time
+def _slices_layout(warps: int) -> Any:
+    return row_major_layout([warps, BLOCK_M.value, BLOCK_N.value], 4, warps, 32, 1)
+
+
+class _Tensors(NamedTuple):
+    a: tl.tensor
+    codes: tl.tensor
+    scales: tl.tensor
+    bias: tl.tensor
+    weights: tl.tensor
+    out: tl.tensor
+
+
+@gluon_jit
+def _result_indices() -> tl.tuple:
+    """The rows and the columns of a tile that a thread finishes."""
+    summed: tl.constexpr = gl.SliceLayout(0, _slices_layout(gl.num_warps()))
+    return axis_index(BLOCK_M, 0, 2, summed), axis_index(BLOCK_N, 1, 2, summed)
+
+
+@gluon_jit
+def _copied_row(turn: tl.tensor) -> tl.tensor:
+    return (own_lane() >> 3).to(gl.int32) + 4 * turn
+
+
+@gluon_jit
+def _source(tensors: _Tensors, tile: RowTile, choices: tl.tuple, first_column: tl.tensor, D: tl.constexpr) -> Source:
+    """A tile that holds only padding reads the one before."""
+    a, codes, scales = tensors[:3]
+    chunk, column = warp_number(), gl.minimum(first_column, D.n - BLOCK_N)
+    first = (tile.expert * (D.n // 32) + (column >> (6 if D.in_halves else 5))).to(gl.uint32) * 32
+    if D.in_halves:
+        HALF: tl.constexpr = D.width // 2
+        strips = strips_from(codes, first, chunk, D.k, 2) + strips_from(codes, first + HALF, chunk, D.k, 2)
+        blocks = (blocks_at(scales, first, HALF, chunk, D.k, D.format),)  # type: tuple
+        if D.blocks > 2:
+            blocks += (blocks_at(scales, first + HALF + 32, 0, chunk, D.k, D.format),)
+        places = scale_places(0, 2) + scale_places(32 + HALF % 32, 2)
+    else:
+        strips, places = strips_from(codes, first, chunk, D.k, 4), scale_places(0, 4)
+        blocks = (blocks_at(scales, first, 32, chunk, D.k, D.format),)
+    rows, has_rows = (), ()  # type: tuple, tuple
+    for turn in gl.static_range(D.rows // 4):
+        row = _copied_row(turn)
+        rows += (row_at(a, row_of_a(None if D.gate is None else choices[turn], tile, row, D), chunk, D.k),)
+        has_rows += (row < tile.rows,)
+    return Source(strips, blocks, rows, has_rows, places, chunk, D.k - 128 * chunk)
+
+
+@gluon_jit
+def _add_warps(acc: tl.tuple, D: tl.constexpr) -> tl.tensor:
+    """The CTA's total as [row, column], with its columns interleaved."""
+    slices = joined(acc[0][0] + acc[1][0] + acc[2][0] + acc[3][0]).reshape(gl.num_warps(), 8, 4, 2, 4, 2)
+    slices = slices.permute(0, 2, 5, 4, 1, 3) if D.in_halves else slices.permute(0, 2, 5, 3, 4, 1)
+    slices = slices.reshape(gl.num_warps(), BLOCK_M, BLOCK_N)
+    block_barrier()  # The sums will overwrite the rings.
+    memory = gl.allocate_shared_memory(gl.float32, slices.shape, gl.SwizzledSharedLayout(8, 2, 4, [2, 1, 0]), slices)
+    return gl.sum(memory.load(_slices_layout(gl.num_warps())), 0)
+
+
+@gluon_jit
+def _choices(order: tl.tensor, number: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """They are loaded beside the tile, and not after it: a CTA is too brief for two trips to memory."""
+    return number + 0 * row if order is None else gl.load(order + BLOCK_M * number + row, volatile=True)
+
+
+@gluon_jit
+def _work_on(
+    number: tl.tensor,
+    first_column: tl.tensor,
+    tensors: _Tensors,
+    routes: tl.tuple,
+    handed: tl.tensor,
+    ring: tl.tensor,
+    D: tl.constexpr,
+) -> tl.tensor:
+    """Whether row tile `number` had rows."""
+    ids, table, order = routes
+    row, column = _result_indices()
+    if D.gate is None:  # The down multiply needs them to write, and the up multiply to read.
+        choices = _choices(order, number, row)
+    else:
+        choices = ()
+        for turn in gl.static_range(D.rows // 4):
+            choices += (_choices(order, number, _copied_row(turn)),)
+    tile = row_tile(ids, table, number, D.experts, D.starts_early)
+    if all_agree(tile.rows > 0):
+        source = _source(tensors, tile, choices, first_column, D)
+        if D.starts_early:
+            fill_with_weights(ring, source, D)
+            _take_turn()
+        column += first_column
+        ending = load_ending(tensors.bias, tensors.weights, choices, tile, row, column, D)
+        if D.format == "nvfp4":
+            at = row_scale_at(tensors.scales, tile.expert.to(gl.int64) * D.n + row_of_b(column, D), D.k)
+            row_scales = gl.load(at, ending.is_real, 0)
+        total = _add_warps(skinny_mainloop(source, ring, D, D.starts_early), D)
+        finish(tensors.out, total * (row_scales * 2.0**NVFP4_GAIN) if D.format == "nvfp4" else total, ending, D)
+        if D.gate is not None and table is not None and number < handed:
+            block_barrier()
+            report_columns(table, number, BLOCK_N // (2 if D.is_gated else 1), thread_number())
+    elif D.starts_early:
+        _take_turn()
+    return tile.rows > 0
+
+
+@gluon_jit
+def _take_turn() -> None:
+    await_earlier_launches()
+    let_next_launch_start()
+
+
+@gluon_jit(do_not_specialize=["most_tiles", "handed"])
+def skinny_experts_kernel(
+    a: tl.tensor,
+    a_scales: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    weights: tl.tensor,
+    ids: tl.tensor,
+    table: tl.tensor,
+    order: tl.tensor,
+    out: tl.tensor,
+    most_tiles: tl.tensor,
+    handed: tl.tensor,
+    D: tl.constexpr,
+) -> None:
+    """A CTA holds 64 columns of a row tile. Each warp holds them all, for its own chunks."""
+    COLUMN_TILES: tl.constexpr = D.out_width * (2 if D.is_gated else 1) // BLOCK_N
+    HANDED_TO: tl.constexpr = D.gate is None and table is not None
+    number, first_column = gl.program_id(0) // COLUMN_TILES, gl.program_id(0) % COLUMN_TILES * BLOCK_N
+    ring = claim_shared_memory(gl.num_warps() * D.ring_bytes + 8) + warp_number() * D.ring_bytes
+    tensors, routes = _Tensors(a, codes, scales, bias, weights, out), (ids, table, order)
+    if HANDED_TO:
+        await_tile(table, number, handed, D.k)
+        let_next_launch_start()
+    elif not D.starts_early:
+        _take_turn()
+    if D.loops:
+        while number < most_tiles:
+            had_rows = _work_on(number, first_column, tensors, routes, handed, ring, D)
+            number = gl.where(had_rows, number + gl.num_programs(0) // COLUMN_TILES, most_tiles)
+            block_barrier()  # The rings will overwrite the sums.
+            if HANDED_TO:
+                await_tile(table, number, handed, D.k)
+    else:
+        _work_on(number, first_column, tensors, routes, handed, ring, D)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HopperSkinnyExperts:
+    """Small CTAs with a short start. Rounded activations are multiplied in bf16."""
+
+    warps: int  # that share K
+    ctas: int  # that the registers must let share an SM
+    stages: int = 2
+    early: bool = False
+    loops: bool = False  # Its grid then holds the likely row tiles, and not the most.
+
+    def form(self, projection: Projection) -> Form | None:
+        return Form.of(projection.k, projection.bits)
+
+    def launcher(self, mixture: Mixture, projection: Projection, block_m: int, handed: int) -> Start:
+        require_config(
+            self,
+            block_m=(block_m in (1, 8), "1 or 8"),
+            loops=(block_m > 1 or not self.loops, "False without a sort"),
+        )
+        p = dataclasses.replace(projection, bits=16, fp16=projection.fp16 and projection.bits == 16)
+        in_halves, most_tiles = p.is_gated and not p.interleaved, mixture.most_tiles(block_m)
+        ring = Ring(4, 2 + (in_halves and p.width % 64 > 0), max(block_m, 4), self.stages, p.k % 128 == 0)
+        own: dict = {"in_halves": in_halves, "loops": self.loops, "starts_early": self.early, "ring_bytes": ring.bytes}
+        tiles = mixture.most_tiles(block_m, mixture.likely_choices) if self.loops else most_tiles
+        return precompiled(
+            skinny_experts_kernel,
+            tiles * (p.columns // BLOCK_N.value),
+            (torch.uint8, None, torch.uint8, torch.uint8, *mixture.pointer_types(p, block_m)),
+            (most_tiles, handed),
+            (as_constants(_Sizes(**vars(p), **vars(ring), **own)),),
+            shared_bytes=self.warps * ring.bytes + 8,
+            num_warps=self.warps,
+            maxnreg=register_limit(self.warps, self.ctas),
+        )

@@ -1,0 +1,79 @@
+"""The skinny kernels' loop over K. A CTA's warps take turns, a chunk each."""
+
+import triton.language as tl
+
+from ...common.base import gl, gluon_jit
+from ..common.chunks import add_group, decode_half, has_large, own_scale, read_scales
+from ..common.copies import await_copies
+from ..common.decoder import pairs_in_decoder_order
+from ..common.ptx import ptx, read_four_words, thread_number
+from ..common.wgmma import zero_accumulators
+from .ring import Source, fill, stage_bytes
+
+
+@gluon_jit
+def _add_half(
+    acc: tl.tuple,
+    at: tl.tuple,
+    scales: tl.tuple,
+    is_large: tl.tensor,
+    HALF: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tuple:
+    """`at` is where this lane reads the codes, and an even and an odd group of A."""
+    EIGHTS: tl.constexpr = len(acc[0])
+    pairs, added = (), ()  # type: tuple, tuple
+    for i in gl.static_range(2 * EIGHTS):
+        pairs += (pairs_in_decoder_order(read_four_words(at[1 + i % 2] + 128 * T.rows * HALF + i // 2 * 1024), T),)
+    for strip in gl.static_range(T.strips):
+        weights, sums = decode_half(at[0] + 1024 * strip + 512 * HALF, scales[strip], is_large, 2 * HALF, T), ()  # type: tuple, tuple
+        for eight in gl.static_range(EIGHTS):
+            first = add_group(acc[strip][eight], weights[:8], pairs[2 * eight], T)
+            sums += (add_group(first, weights[8:], pairs[2 * eight + 1], T),)
+        added += (sums,)
+    return added
+
+
+@gluon_jit
+def _add_step(
+    acc: tl.tuple, stage: tl.tensor, own: tl.tuple, source: Source, step: tl.tensor, T: tl.constexpr
+) -> tl.tuple:
+    chunk, scales, every = source.chunk + step * gl.num_warps(), (), ()  # type: tl.tensor, tuple, tuple
+    for strip in gl.static_range(T.strips):
+        scales += (read_scales(stage + own[3], chunk, source.scale_places[strip], T),)
+        every += scales[strip]
+    is_large, is_whole = has_large(every, T), T.whole or source.left - step * (128 * gl.num_warps()) > 64
+    at = stage + own[0], stage + own[1], stage + own[2]
+    if is_whole and not is_large:  # One block lets ptxas hide the MMAs' latency.
+        acc = _add_half(_add_half(acc, at, scales, False, 0, T), at, scales, False, 1, T)
+    else:
+        acc = _add_half(acc, at, scales, is_large, 0, T)
+        if is_whole:
+            acc = _add_half(acc, at, scales, is_large, 1, T)
+    return acc
+
+
+@gluon_jit
+def fill_with_weights(ring: tl.tensor, source: Source, T: tl.constexpr) -> None:
+    for step in gl.static_range(T.stages):
+        fill(ring + step * stage_bytes(T.strips, T.blocks, T.rows), source, step, thread_number() & 31, T, True, False)
+
+
+@gluon_jit
+def skinny_mainloop(source: Source, ring: tl.tensor, T: tl.constexpr, HAS_WEIGHTS: tl.constexpr = False) -> tl.tuple:
+    """This warp's sums, as [strip][eight rows of A][four accumulators]. Those of rows that it lacks are arbitrary."""
+    BYTES: tl.constexpr = stage_bytes(T.strips, T.blocks, T.rows)
+    lane = thread_number() & 31
+    for step in gl.static_range(T.stages):
+        fill(ring + step * BYTES, source, step, lane, T, not HAS_WEIGHTS)
+    row = lane >> 2 & min(T.rows, 8) - 1
+    even = stage_bytes(T.strips, T.blocks, 0) + row * 128 + (row & 1) * 64 + (lane & 3) * 16
+    own = 16 * lane, even, even ^ 64, 1024 * T.strips + own_scale(T) + (lane >> 2) * 4
+    acc, stage = ((zero_accumulators(8),) * ((T.rows + 7) // 8),) * T.strips, ring
+    for step in range((source.left + 128 * gl.num_warps() - 1) // (128 * gl.num_warps())):
+        await_copies(T.stages - 1)
+        acc = _add_step(acc, stage, own, source, step, T)
+        ptx("bar.warp.sync -1;", ())  # Other lanes have read what this one overwrites.
+        fill(stage, source, step + T.stages, lane, T)
+        stage = gl.where(stage == ring + (T.stages - 1) * BYTES, ring, stage + BYTES)
+    return acc

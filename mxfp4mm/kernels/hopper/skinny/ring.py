@@ -1,0 +1,128 @@
+"""A warp's own ring of stages in shared memory. No other warp touches it, so it needs no barriers.
+
+A stage holds a chunk: each strip's codes and then blocks of scales, both as they lie in memory; then the rows of A, as
+[half of the chunk][row][128 bytes], with the halves of each odd row swapped so that reads miss each other's banks.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import triton.language as tl
+
+from ...common.base import code_offset, compile_time, gl, gluon_jit
+from ...common.scales import block_of, scale_at
+from ..common.chunks import row_place
+from ..common.copies import FLIP, copy
+from ..common.ptx import ptx, thread_number
+
+
+@dataclasses.dataclass(frozen=True)
+class Ring:
+    strips: int
+    blocks: int  # of scales, each for 32 rows of B
+    rows: int  # of A: four, or a multiple of eight
+    stages: int
+    whole: bool  # K has no half chunk
+
+    @property
+    def bytes(self) -> int:
+        return self.stages * stage_bytes.fn(self.strips, self.blocks, self.rows)
+
+
+@compile_time
+def stage_bytes(strips: int, blocks: int, rows: int) -> int:
+    return 1024 * strips + 256 * (blocks + rows)
+
+
+class Source(NamedTuple):
+    """The addresses of the 16 bytes that a lane copies first, from its warp's first chunk."""
+
+    strips: tl.tuple
+    blocks: tl.tuple  # Each half of the warp copies one block of a pair.
+    rows: tl.tuple  # Each eighth copies one row of four.
+    has_rows: tl.tuple
+    scale_places: tl.tuple  # those of each strip's top and low row, from that of row r of the first block
+    chunk: tl.tensor
+    left: tl.tensor  # values of K, from that chunk on
+
+
+@gluon_jit
+def own_lane() -> tl.tensor:
+    return (thread_number() & 31).to(gl.uint32)
+
+
+@gluon_jit
+def strips_from(codes: tl.tensor, row: tl.tensor, chunk: tl.tensor, k: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    lane, strips = own_lane(), ()  # type: tl.tensor, tuple
+    codes += code_offset((row + (lane & 15)).to(gl.int64), 4 * chunk.to(gl.uint32) + (lane >> 4), k)
+    for strip in gl.static_range(COUNT):
+        strips += (codes + gl.cast(strip * 8 * k, gl.uint32),)
+    return strips
+
+
+@gluon_jit
+def blocks_at(
+    scales: tl.tensor, row: tl.tensor, apart: tl.tensor, chunk: tl.tensor, k: tl.tensor, FORMAT: tl.constexpr
+) -> tl.tensor:
+    """The block that holds a `row`, and that of the row so far `apart`."""
+    lane = own_lane()
+    scales += scale_at(((row + (lane >> 4) * apart) >> 5 << 5).to(gl.int64), 0, k, FORMAT)
+    return scales + (block_of(chunk.to(gl.uint32), FORMAT) * 256 + (lane & 15) * 16)
+
+
+@gluon_jit
+def scale_places(first: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """For so many strips, from the `first` row among those of a stage's blocks. Mostly these are constants."""
+    r, places = thread_number() >> 2 & 7, ()  # type: tl.tensor, tuple
+    for strip in gl.static_range(COUNT):
+        top, further = first + strip % 2 * 16 + r, strip // 2 * 256 - 4 * r
+        places += ((row_place(top) + further, row_place(top + 8) + further),)
+    return places
+
+
+@gluon_jit
+def row_at(a: tl.tensor, row: tl.tensor, chunk: tl.tensor, k: tl.tensor) -> tl.tensor:
+    return a + row.to(gl.int64) * (2 * k) + (256 * chunk.to(gl.uint32) + (own_lane() & 7) * 16)
+
+
+@gluon_jit
+def _copy_half(
+    stage: tl.tensor,
+    source: Source,
+    chunks: tl.tensor,
+    lane: tl.tensor,
+    HALF: tl.constexpr,
+    T: tl.constexpr,
+    WEIGHTS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    to = stage + (16 * lane ^ FLIP) ^ FLIP
+    for strip in gl.static_range(T.strips if WEIGHTS else 0):
+        copy(to + 1024 * strip + 512 * HALF, source.strips[strip] + 1024 * chunks + 512 * HALF, True, True)
+    to = stage + (16 * lane ^ (lane & 8) * 8) + stage_bytes(T.strips, T.blocks, 0) + 512 * HALF * len(source.rows)
+    for i in gl.static_range(len(source.rows) if ROWS else 0):
+        copy(to + 512 * i, source.rows[i] + 256 * chunks + 128 * HALF, source.has_rows[i])
+
+
+@gluon_jit
+def fill(
+    stage: tl.tensor,
+    source: Source,
+    step: tl.tensor,
+    lane: tl.tensor,
+    T: tl.constexpr,
+    WEIGHTS: tl.constexpr = True,
+    ROWS: tl.constexpr = True,
+) -> None:
+    """Start copying the chunk of a `step`, if K reaches it."""
+    chunks = gl.cast(step * gl.num_warps(), gl.uint32).to(gl.int64)
+    left = source.left - step * (128 * gl.num_warps())
+    if left > 0:
+        for i in gl.static_range(len(source.blocks) if WEIGHTS else 0):
+            at = source.blocks[i] + block_of(chunks, T.format) * 256
+            copy(stage + 16 * lane + 1024 * T.strips + 512 * i, at, (lane < 16) | (2 * i + 1 < T.blocks))
+        _copy_half(stage, source, chunks, lane, 0, T, WEIGHTS, ROWS)
+        if T.whole or left > 64:
+            _copy_half(stage, source, chunks, lane, 1, T, WEIGHTS, ROWS)
+    if ROWS:
+        ptx("cp.async.commit_group;", ())

@@ -1,0 +1,45 @@
+"""Repacked codes hold the same values, and come back whole."""
+
+import pytest
+import torch
+
+import mxfp4mm
+from mxfp4mm.bench.expected import fault
+from mxfp4mm.kernels.common import repacking
+from mxfp4mm.serving.linear import packed_linear
+from mxfp4mm.serving.packing import pack_weights, unpack_weights
+
+from ..support.modes import ANY_LAYER
+
+
+def test_each_bit_has_its_own_place(monkeypatch):
+    monkeypatch.setattr(repacking, "_PIECE", 5)
+    one_bit_each = (1 << torch.arange(32)).int().view(torch.uint8).view(2, 64)
+    moved = repacking.repack(one_bit_each)
+    assert sorted(moved.view(torch.int32).flatten()) == sorted(one_bit_each.view(torch.int32).flatten())
+    assert not torch.equal(moved, one_bit_each)
+    assert torch.equal(repacking.restore(moved), one_bit_each)
+
+
+@pytest.mark.parametrize("shape", [(70, 96), (3, 40, 160)])
+@pytest.mark.parametrize("repacked", [False, True])
+def test_an_engine_gets_back_what_it_loaded(shape, repacked):
+    quantized = mxfp4mm.quantize(torch.randn(shape))
+    assert all(map(torch.equal, unpack_weights(repacked, *pack_weights(repacked, *quantized), *shape[-2:]), quantized))
+
+
+def _multiplied(a, codes, scales):
+    return packed_linear(a, *pack_weights(True, codes, scales), None, 16, len(codes), True)
+
+
+@pytest.mark.parametrize("run", ANY_LAYER)
+@pytest.mark.parametrize("m", [3, 70])
+def test_every_code_in_every_place(run, m):
+    a, codes = torch.randn(m, 192).bfloat16(), torch.randint(256, (70, 96), dtype=torch.uint8)
+    scales = torch.randint(120, 136, (70, 6), dtype=torch.uint8)
+    assert not fault(run(_multiplied, a, codes, scales), a, codes, scales, None, 16, a.dtype)
+
+
+def test_fp16_is_refused():
+    with pytest.raises(TypeError, match=r"a must be .*bfloat16"):
+        _multiplied(torch.zeros(1, 64).half(), *mxfp4mm.quantize(torch.zeros(64, 64)))
