@@ -22,7 +22,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.sanitize]
 BF16, FP16 = torch.bfloat16, torch.float16
 RAGGED = [
     (HopperDirect(16, 48, 8, 2, True), FP16, 4),
-    (HopperSkinny(4, 32, 4, 1, 2, 3), FP16, 16),
+    (HopperSkinny(4, 32, 4, 1, 2), FP16, 16),
     (HopperSkinny(16, 48, 2, 2), BF16, 16),
     (HopperSkinny(8, 96, 4, 3), BF16, 16),
     (HopperStaged(16, 64, 2, 2, 3), FP16, 16),

@@ -122,9 +122,7 @@ ANY_LAYER = [
     pytest.param(on_other_gpu, id="gpu-portable", marks=pytest.mark.gpu),
 ]
 _HOPPER_EXPERTS = [
-    _hopper_experts(
-        "hopper-unsorted", 1, HopperSkinnyExperts(warps=2, ctas=8), HopperSkinnyExperts(warps=2, ctas=8, early=True)
-    ),
+    _hopper_experts("hopper-unsorted", 1, HopperSkinnyExperts(warps=2, ctas=8)),
     _hopper_experts("hopper-sorted", 8, HopperSkinnyExperts(warps=1, ctas=16)),
     _hopper_experts("hopper-looping", 8, HopperSkinnyExperts(warps=4, ctas=4, loops=True)),
     _hopper_experts("hopper-short", 48, HopperGrouped(2, 2)),
@@ -135,7 +133,7 @@ _HOPPER_DENSE = [
     _hopper("hopper-skinny", HopperSkinny(16, 48, 2, 2), (16,)),
     _hopper("hopper-staged", HopperStaged(64, 128, 1, 1, 3)),
     _hopper("hopper-persistent", HopperPersistent(48), (16,)),
-    _hopper("hopper-skinny-split", HopperSkinny(4, 32, 4, 1, 2, 3), (16,)),
+    _hopper("hopper-skinny-split", HopperSkinny(4, 32, 4, 1, 2), (16,)),
     _hopper("hopper-two-runs", HopperDirect(16, 48, 4), (4,)),
     _hopper("hopper-split", HopperStaged(8, 64, 2, 2, 2)),
     _hopper("hopper-slices", HopperStaged(16, 64, 4, 3, 3)),

@@ -23,20 +23,16 @@ class RowTile(NamedTuple):
 
 
 @triton.jit
-def expert_of(
-    ids: tl.tensor, choice: tl.tensor, wanted: tl.tensor, experts: tl.tensor, FRESH: tl.constexpr = False
-) -> tl.tensor:
+def expert_of(ids: tl.tensor, choice: tl.tensor, wanted: tl.tensor, experts: tl.tensor) -> tl.tensor:
     """-1 for an id that names no expert."""
-    expert = tl.load(ids + choice, wanted, 0, volatile=FRESH).to(tl.int64)
+    expert = tl.load(ids + choice, wanted, 0).to(tl.int64)
     return tl.where((expert >= 0) & (expert < experts) & wanted, expert, -1).to(tl.int32)
 
 
 @triton.jit
-def row_tile(
-    ids: tl.tensor, table: tl.tensor, number: tl.tensor, EXPERTS: tl.constexpr, FRESH: tl.constexpr = False
-) -> RowTile:
+def row_tile(ids: tl.tensor, table: tl.tensor, number: tl.tensor, EXPERTS: tl.constexpr) -> RowTile:
     if table is None:
-        expert = expert_of(ids, number, True, EXPERTS, FRESH)
+        expert = expert_of(ids, number, True, EXPERTS)
         tile = RowTile((expert >= 0).to(tl.int32), expert, number, number)
     else:
         entry = table + HEADER + number * ENTRY

@@ -49,15 +49,12 @@ def _skinny_tiles(problem: Problem, block_m: int) -> Iterator[HopperSkinny]:
         return 16 * cdiv(problem.n // 16, max(ctas // row_tiles, 1))
 
     block_n = narrowest(sm_count())
-    stages = max(64 // block_n, 2)
-    yield from (HopperSkinny(block_m, block_n, warps, 1, 1, stages if warps == 8 else 2) for warps in (8, 16))
-    yield HopperSkinny(block_m, block_n, 8, 2, 1, 3)
-    yield HopperSkinny(block_m, block_n, 8, 2)
+    yield from (HopperSkinny(block_m, block_n, warps, ctas) for warps, ctas in ((8, 1), (16, 1), (8, 2)))
     if problem.k >= 4096:
         yield HopperSkinny(block_m, narrowest(sm_count() // 2), 8, 1, 2)
     if block_n > 32:
         yield from (HopperSkinny(block_m, narrowest(2 * sm_count()), warps, 2) for warps in (4, 8))
-    for width, warps in itertools.product((48, 64, 96), (2, 4) if problem.k <= 1024 else (4,)):
+    for width, warps in itertools.product((48, 64, 80, 96), (2, 4) if problem.k <= 1024 else (4,)):
         if block_n > _WIDEST_SKINNY and block_m <= (16 if problem.k > 1024 else 32):
             wanted = min(cdiv(row_tiles * cdiv(problem.n, width), sm_count()), 16 // warps)
             configs = (HopperSkinny(block_m, width, warps, ctas) for ctas in range(wanted, 1, -1))

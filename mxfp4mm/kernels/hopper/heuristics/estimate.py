@@ -72,15 +72,16 @@ def _skinny(config: HopperSkinny, problem: Problem) -> Counts:
     return Counts(
         serial={
             "launch": 1,
-            "launch that cannot start early": in_turn >= config.ctas,
+            "launch that cannot start early": (in_turn >= config.ctas) / steps,
             "launch of clusters": config.splits > 1,
             "added sum": in_turn * config.warps * config.block_n * eights,
-            "column of the first step": config.block_n * config.warps * min(in_turn, config.ctas),
+            "step beside an early CTA": (in_turn < config.ctas) * steps,
+            "step of a partial wave": steps * _emptiness(ctas, config.ctas),
         },
         memory={"weight": n * k},
         cache={"activation": in_turn * chunks * min(m, config.block_m), "copied strip": strips},
         arithmetic={"decoded strip": strips, "multiplied strip": strips * eights, "chunk": in_turn * chunks},
-        latency={"step": waves * steps / config.stages, "step of a strip": waves * steps * config.block_n},
+        latency={"step": waves * steps, "step of a strip": waves * steps * config.block_n},
     )
 
 

@@ -23,14 +23,13 @@ class HopperSkinny:
     warps: int  # that share K
     ctas: int  # that share an SM, those of the next launch too
     splits: int = 1  # Two form a cluster.
-    stages: int = 2
 
     def ring(self, k: int = 0) -> Ring:
-        return Ring(self.block_n // 16, cdiv(self.block_n, 32), self.block_m, self.stages, k % 128 == 0)
+        return Ring.of(self.block_n // 16, cdiv(self.block_n, 32), self.block_m, k)
 
     @property
     def fits(self) -> bool:
-        return self.warps * self.ring().bytes + 8 <= shared_limit(self.ctas)
+        return self.warps * self.ring().ring_bytes + 8 <= shared_limit(self.ctas)
 
     def tiles(self, problem: Problem) -> int:
         return cdiv(problem.m, self.block_m) * cdiv(problem.n, self.block_n)
@@ -42,7 +41,7 @@ class HopperSkinny:
         (m, n, k), layer, ring = problem.shape, problem.layer, self.ring(problem.k)
         require_config(
             self,
-            block_m=(self.block_m in (4, 8, 16, 24, 32), "4, or a multiple of 8 up to 32"),
+            block_m=(self.block_m in (4, 8, 16, 32), "a power of two from 4 to 32"),
             block_n=(self.block_n in range(16, min(n, 128) + 1, 16), f"a multiple of 16, up to 128 and N={n}"),
             warps=(self.warps in (2, 4, 8, 16), "a power of two from 2 to 16"),
             ctas=(self.fits, "few enough for the shared memory"),
@@ -50,9 +49,9 @@ class HopperSkinny:
             activation_bits=(problem.activation_bits == 16, "16"),
         )
         # With room for one more, early launches would crowd on a few SMs.
-        shared_bytes = max(self.warps * ring.bytes, shared_limit(self.ctas + 1)) + 8
+        shared_bytes = max(self.warps * ring.ring_bytes, shared_limit(self.ctas + 1)) + 8
         mode: dict = {"fp16": layer.fp16, "format": layer.format, "repacked": layer.repacked}
-        tiling = Tiling(**vars(ring), **mode, splits=self.splits, ring_bytes=ring.bytes, shared_bytes=shared_bytes)
+        tiling = Tiling(**vars(ring), **mode, splits=self.splits, shared_bytes=shared_bytes)
         sizes = m, n, k, problem.width, cdiv(m, self.block_m), as_constants(tiling)
         start = compile_launcher(
             skinny_kernel,

@@ -20,7 +20,7 @@ from ..common.launch import register_limit
 from ..common.pdl import await_earlier_launches, let_next_launch_start
 from ..common.ptx import all_agree, block_barrier, claim_shared_memory, thread_number, warp_number
 from ..common.wgmma import joined
-from .mainloop import fill_with_weights, skinny_mainloop
+from .mainloop import skinny_mainloop
 from .ring import Ring, Source, blocks_at, own_lane, row_at, scale_places, strips_from
 
 BLOCK_M, BLOCK_N = tl.constexpr(8), tl.constexpr(64)
@@ -30,8 +30,6 @@ BLOCK_M, BLOCK_N = tl.constexpr(8), tl.constexpr(64)
 class _Sizes(Projection, Ring):
     in_halves: bool  # A gate's rows all come first, so a tile has two strips from each half.
     loops: bool  # whether there may be more row tiles than the grid has
-    starts_early: bool  # on its weights, before the launch ahead has ended
-    ring_bytes: int
 
 
 @compile_time
@@ -120,31 +118,20 @@ def _work_on(
         choices = ()
         for turn in gl.static_range(D.rows // 4):
             choices += (_choices(order, number, _copied_row(turn)),)
-    tile = row_tile(ids, table, number, D.experts, D.starts_early)
+    tile = row_tile(ids, table, number, D.experts)
     if all_agree(tile.rows > 0):
         source = _source(tensors, tile, choices, first_column, D)
-        if D.starts_early:
-            fill_with_weights(ring, source, D)
-            _take_turn()
         column += first_column
         ending = load_ending(tensors.bias, tensors.weights, choices, tile, row, column, D)
         if D.format == "nvfp4":
             at = row_scale_at(tensors.scales, tile.expert.to(gl.int64) * D.n + row_of_b(column, D), D.k)
             row_scales = gl.load(at, ending.is_real, 0)
-        total = _add_warps(skinny_mainloop(source, ring, D, D.starts_early), D)
+        total = _add_warps(skinny_mainloop(source, ring, D), D)
         finish(tensors.out, total * (row_scales * 2.0**NVFP4_GAIN) if D.format == "nvfp4" else total, ending, D)
         if D.gate is not None and table is not None and number < handed:
             block_barrier()
             report_columns(table, number, BLOCK_N // (2 if D.is_gated else 1), thread_number())
-    elif D.starts_early:
-        _take_turn()
     return tile.rows > 0
-
-
-@gluon_jit
-def _take_turn() -> None:
-    await_earlier_launches()
-    let_next_launch_start()
 
 
 @gluon_jit(do_not_specialize=["most_tiles", "handed"])
@@ -171,9 +158,9 @@ def skinny_experts_kernel(
     tensors, routes = _Tensors(a, codes, scales, bias, weights, out), (ids, table, order)
     if HANDED_TO:
         await_tile(table, number, handed, D.k)
-        let_next_launch_start()
-    elif not D.starts_early:
-        _take_turn()
+    else:
+        await_earlier_launches()
+    let_next_launch_start()
     if D.loops:
         while number < most_tiles:
             had_rows = _work_on(number, first_column, tensors, routes, handed, ring, D)
@@ -191,8 +178,6 @@ class HopperSkinnyExperts:
 
     warps: int  # that share K
     ctas: int  # that the registers must let share an SM
-    stages: int = 2
-    early: bool = False
     loops: bool = False  # Its grid then holds the likely row tiles, and not the most.
 
     def form(self, projection: Projection) -> Form | None:
@@ -206,16 +191,15 @@ class HopperSkinnyExperts:
         )
         p = dataclasses.replace(projection, bits=16, fp16=projection.fp16 and projection.bits == 16)
         in_halves, most_tiles = p.is_gated and not p.interleaved, mixture.most_tiles(block_m)
-        ring = Ring(4, 2 + (in_halves and p.width % 64 > 0), max(block_m, 4), self.stages, p.k % 128 == 0)
-        own: dict = {"in_halves": in_halves, "loops": self.loops, "starts_early": self.early, "ring_bytes": ring.bytes}
+        ring = Ring.of(4, 2 + (in_halves and p.width % 64 > 0), max(block_m, 4), p.k)
         tiles = mixture.most_tiles(block_m, mixture.likely_choices) if self.loops else most_tiles
         return precompiled(
             skinny_experts_kernel,
             tiles * (p.columns // BLOCK_N.value),
             (torch.uint8, None, torch.uint8, torch.uint8, *mixture.pointer_types(p, block_m)),
             (most_tiles, handed),
-            (as_constants(_Sizes(**vars(p), **vars(ring), **own)),),
-            shared_bytes=self.warps * ring.bytes + 8,
+            (as_constants(_Sizes(**vars(p), **vars(ring), in_halves=in_halves, loops=self.loops)),),
+            shared_bytes=self.warps * ring.ring_bytes + 8,
             num_warps=self.warps,
             maxnreg=register_limit(self.warps, self.ctas),
         )

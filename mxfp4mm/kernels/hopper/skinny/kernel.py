@@ -24,7 +24,6 @@ class Tiling(Ring):
     format: str
     repacked: bool
     splits: int
-    ring_bytes: int
     shared_bytes: int
 
 

@@ -8,7 +8,7 @@ from ..common.copies import await_copies
 from ..common.decoder import pairs_in_decoder_order
 from ..common.ptx import ptx, read_four_words, thread_number
 from ..common.wgmma import zero_accumulators
-from .ring import Source, fill, stage_bytes
+from .ring import STAGES, Source, fill
 
 
 @gluon_jit
@@ -54,26 +54,19 @@ def _add_step(
 
 
 @gluon_jit
-def fill_with_weights(ring: tl.tensor, source: Source, T: tl.constexpr) -> None:
-    for step in gl.static_range(T.stages):
-        fill(ring + step * stage_bytes(T.strips, T.blocks, T.rows), source, step, thread_number() & 31, T, True, False)
-
-
-@gluon_jit
-def skinny_mainloop(source: Source, ring: tl.tensor, T: tl.constexpr, HAS_WEIGHTS: tl.constexpr = False) -> tl.tuple:
+def skinny_mainloop(source: Source, ring: tl.tensor, T: tl.constexpr) -> tl.tuple:
     """This warp's sums, as [strip][eight rows of A][four accumulators]. Those of rows that it lacks are arbitrary."""
-    BYTES: tl.constexpr = stage_bytes(T.strips, T.blocks, T.rows)
     lane = thread_number() & 31
-    for step in gl.static_range(T.stages):
-        fill(ring + step * BYTES, source, step, lane, T, not HAS_WEIGHTS)
+    for step in gl.static_range(STAGES):
+        fill(ring + step * T.stage_bytes, source, step, lane, T)
     row = lane >> 2 & min(T.rows, 8) - 1
-    even = stage_bytes(T.strips, T.blocks, 0) + row * 128 + (row & 1) * 64 + (lane & 3) * 16
+    even = T.rows_at + row * 128 + (row & 1) * 64 + (lane & 3) * 16
     own = 16 * lane, even, even ^ 64, 1024 * T.strips + own_scale(T) + (lane >> 2) * 4
     acc, stage = ((zero_accumulators(8),) * ((T.rows + 7) // 8),) * T.strips, ring
     for step in range((source.left + 128 * gl.num_warps() - 1) // (128 * gl.num_warps())):
-        await_copies(T.stages - 1)
+        await_copies(STAGES - 1)
         acc = _add_step(acc, stage, own, source, step, T)
         ptx("bar.warp.sync -1;", ())  # Other lanes have read what this one overwrites.
-        fill(stage, source, step + T.stages, lane, T)
-        stage = gl.where(stage == ring + (T.stages - 1) * BYTES, ring, stage + BYTES)
+        fill(stage, source, step + STAGES, lane, T)
+        stage = gl.where(stage == ring + (STAGES - 1) * T.stage_bytes, ring, stage + T.stage_bytes)
     return acc

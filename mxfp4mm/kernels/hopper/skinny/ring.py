@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from ...common.base import code_offset, compile_time, gl, gluon_jit
+from ...common.base import code_offset, gl, gluon_jit
 from ...common.scales import block_of, scale_at
 from ..common.chunks import row_place
 from ..common.copies import FLIP, copy
 from ..common.ptx import ptx, thread_number
+
+STAGES = tl.constexpr(2)  # More warps do more for an SM than more stages.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,17 +23,16 @@ class Ring:
     strips: int
     blocks: int  # of scales, each for 32 rows of B
     rows: int  # of A: four, or a multiple of eight
-    stages: int
-    whole: bool  # K has no half chunk
+    whole: bool  # K has no half chunk.
+    rows_at: int  # in a stage
+    stage_bytes: int
+    ring_bytes: int
 
-    @property
-    def bytes(self) -> int:
-        return self.stages * stage_bytes.fn(self.strips, self.blocks, self.rows)
-
-
-@compile_time
-def stage_bytes(strips: int, blocks: int, rows: int) -> int:
-    return 1024 * strips + 256 * (blocks + rows)
+    @staticmethod
+    def of(strips: int, blocks: int, rows: int, k: int) -> "Ring":
+        rows_at = 1024 * strips + 256 * blocks
+        stage_bytes = rows_at + 256 * rows
+        return Ring(strips, blocks, rows, k % 128 == 0, rows_at, stage_bytes, STAGES.value * stage_bytes)
 
 
 class Source(NamedTuple):
@@ -87,42 +88,26 @@ def row_at(a: tl.tensor, row: tl.tensor, chunk: tl.tensor, k: tl.tensor) -> tl.t
 
 @gluon_jit
 def _copy_half(
-    stage: tl.tensor,
-    source: Source,
-    chunks: tl.tensor,
-    lane: tl.tensor,
-    HALF: tl.constexpr,
-    T: tl.constexpr,
-    WEIGHTS: tl.constexpr,
-    ROWS: tl.constexpr,
+    stage: tl.tensor, source: Source, chunks: tl.tensor, lane: tl.tensor, HALF: tl.constexpr, T: tl.constexpr
 ) -> None:
     to = stage + (16 * lane ^ FLIP) ^ FLIP
-    for strip in gl.static_range(T.strips if WEIGHTS else 0):
+    for strip in gl.static_range(T.strips):
         copy(to + 1024 * strip + 512 * HALF, source.strips[strip] + 1024 * chunks + 512 * HALF, True, True)
-    to = stage + (16 * lane ^ (lane & 8) * 8) + stage_bytes(T.strips, T.blocks, 0) + 512 * HALF * len(source.rows)
-    for i in gl.static_range(len(source.rows) if ROWS else 0):
+    to = stage + (16 * lane ^ (lane & 8) * 8) + T.rows_at + 128 * T.rows * HALF
+    for i in gl.static_range(T.rows // 4):
         copy(to + 512 * i, source.rows[i] + 256 * chunks + 128 * HALF, source.has_rows[i])
 
 
 @gluon_jit
-def fill(
-    stage: tl.tensor,
-    source: Source,
-    step: tl.tensor,
-    lane: tl.tensor,
-    T: tl.constexpr,
-    WEIGHTS: tl.constexpr = True,
-    ROWS: tl.constexpr = True,
-) -> None:
+def fill(stage: tl.tensor, source: Source, step: tl.tensor, lane: tl.tensor, T: tl.constexpr) -> None:
     """Start copying the chunk of a `step`, if K reaches it."""
     chunks = gl.cast(step * gl.num_warps(), gl.uint32).to(gl.int64)
     left = source.left - step * (128 * gl.num_warps())
     if left > 0:
-        for i in gl.static_range(len(source.blocks) if WEIGHTS else 0):
+        for i in gl.static_range(len(source.blocks)):
             at = source.blocks[i] + block_of(chunks, T.format) * 256
             copy(stage + 16 * lane + 1024 * T.strips + 512 * i, at, (lane < 16) | (2 * i + 1 < T.blocks))
-        _copy_half(stage, source, chunks, lane, 0, T, WEIGHTS, ROWS)
+        _copy_half(stage, source, chunks, lane, 0, T)
         if T.whole or left > 64:
-            _copy_half(stage, source, chunks, lane, 1, T, WEIGHTS, ROWS)
-    if ROWS:
-        ptx("cp.async.commit_group;", ())
+            _copy_half(stage, source, chunks, lane, 1, T)
+    ptx("cp.async.commit_group;", ())
