@@ -133,7 +133,7 @@ def atom_kernel(
     await_earlier_launches()
     let_next_launch_start()
     first_row, sizes = gl.program_id(0) * (1 if P.bits == 8 else 8), _Sizes(k, chunks, block_m)
-    row_in_tile = first_row & (block_m - 1)
+    row_in_tile = first_row % block_m
     rows = m - (first_row - row_in_tile)
     atoms += (first_row - row_in_tile).to(gl.int64) * chunks * 128
     a += first_row.to(gl.int64) * (k // 64 * 32)

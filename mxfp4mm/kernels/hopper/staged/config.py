@@ -79,7 +79,7 @@ class HopperStaged:
         """One allocation holds the atoms and any token scales, then any partials."""
         require_config(
             self,
-            block_m=(self.block_m in (8, 16, 32, 64, 128, 256), "a power of two from 8 to 256"),
+            block_m=(self.block_m in range(8, 257, 8), "a multiple of 8 up to 256"),
             block_n=(self.block_n in (64, 128, 256, 512), "a power of two from 64 to 512"),
             slices=(self.warps in (4, 8, 16, 32), "a power of two that keeps a CTA within 32 warps"),
             splits=(self.splits >= 1, "at least 1"),

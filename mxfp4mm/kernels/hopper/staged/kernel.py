@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from ...common.base import code_offset, gl, gluon_jit, scale_offset
+from ...common.base import code_offset, compile_time, gl, gluon_jit, scale_offset
 from ...common.epilogue import load_bias
 from ...common.scales import block_of, row_bytes, row_scale_at
 from ...common.tiles import Tile, first_weight_row
@@ -17,11 +17,24 @@ from .mainloop import fast_mainloop, general_mainloop
 from .rings import Place, Source, copy_token_scales, fill_rings, init_atom_barriers, read_token_scales
 
 
+@compile_time
+def _power_within(count: int) -> int:
+    return 1 << count.bit_length() - 1
+
+
 @gluon_jit
-def _as_slices(own: tl.tuple, T: tl.constexpr) -> tl.tensor:
-    """The threads' accumulators as [slice, row, column]."""
-    acc = joined(own).reshape(T.slices, T.block_n // 32, 2, 8, 4, T.block_m // 8, 2, 2)
-    return acc.permute(0, 5, 4, 7, 1, 6, 2, 3).reshape(T.slices, T.block_m, T.block_n)
+def _store(out: tl.tensor, own: tl.tuple, tile: Tile, T: tl.constexpr) -> None:
+    """The threads' accumulators, a power of two of rows at a time."""
+    ROWS: tl.constexpr = _power_within(2 * len(own))
+    acc = joined(own[: ROWS // 2]).reshape(T.slices, T.block_n // 32, 2, 8, 4, ROWS // 8, 2, 2)
+    store_slices(out, acc.permute(0, 5, 4, 7, 1, 6, 2, 3).reshape(T.slices, ROWS, T.block_n), tile)
+    if 2 * len(own) > ROWS:
+        _store(
+            out,
+            own[ROWS // 2 :],
+            Tile(tile.first_row + ROWS, tile.rows - ROWS, tile.first_column, tile.width, tile.split),
+            T,
+        )
 
 
 @gluon_jit
@@ -138,7 +151,7 @@ def staged_kernel(
     if bias is not None:
         acc = biased(acc, (load_bias(bias, tile, top, k_slice == 0), load_bias(bias, tile, top + 16, k_slice == 0)))
     if number < whole_tiles:
-        store_slices(out, _as_slices(acc, T), tile)
+        _store(out, acc, tile, T)
     elif in_cluster():
         store_cluster(out, acc, (top, top + 16), k_slice, place.shared, tile, T.block_n, T.slices)
     else:
