@@ -24,8 +24,9 @@ def add_norm_kernel(
 ) -> None:
     """A program holds a token's row. It lets the next launch start even before its own wait."""
     tl.extra.cuda.gdc_launch_dependents()
-    sector = tl.minimum(16 * tl.arange(0, BLOCK // 16), WIDTH - 1)
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [weight + sector], tl.int32, False, 1)
+    if tl.program_id(0) == 0:  # Many would queue for the same lines.
+        sector = tl.minimum(16 * tl.arange(0, BLOCK // 16), WIDTH - 1)
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [weight + sector], tl.int32, False, 1)
     tl.extra.cuda.gdc_wait()
     column = tl.arange(0, BLOCK)
     at, exists = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH

@@ -49,7 +49,7 @@ def _skinny_tiles(problem: Problem, block_m: int) -> Iterator[HopperSkinny]:
         return 16 * cdiv(problem.n // 16, max(ctas // row_tiles, 1))
 
     block_n = narrowest(sm_count())
-    yield from (HopperSkinny(block_m, block_n, warps, ctas) for warps, ctas in ((8, 1), (16, 1), (8, 2)))
+    yield from (HopperSkinny(block_m, block_n, warps, 1) for warps in (8, 16))
     if problem.k >= 4096:
         yield HopperSkinny(block_m, narrowest(sm_count() // 2), 8, 1, 2)
     if block_n > 32:
@@ -91,6 +91,12 @@ def _staged(problem: Problem) -> Iterator[HopperStaged]:
                 yield config
 
 
+def _staged_thirds(problem: Problem) -> Iterator[HopperStaged]:
+    """Where N is a third of what the card holds, as 5,120 is, three row tiles fill it in one wave."""
+    if problem.activation_bits == 16 and sm_count() // cdiv(problem.n, 128) == 3 and 192 < problem.m <= 512:
+        yield HopperStaged(88, 128, 1, 1, 4) if problem.m <= 256 else HopperStaged(176, 128, 1, 1, 3)
+
+
 def _persistent(problem: Problem) -> Iterator[HopperPersistent]:
     if problem.activation_bits == 16 and problem.m > 128:
         for block_m, splits in itertools.product(range(128, TALLEST.value + 1, 32), _SPLITS):
@@ -100,4 +106,4 @@ def _persistent(problem: Problem) -> Iterator[HopperPersistent]:
 
 
 def candidates(problem: Problem) -> list[HopperConfig]:
-    return [*_direct(problem), *_skinny(problem), *_staged(problem), *_persistent(problem)]
+    return [*_direct(problem), *_skinny(problem), *_staged(problem), *_staged_thirds(problem), *_persistent(problem)]

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...common.base import cdiv
+from ...common.base import cdiv, is_power_of_two
 from ...common.problem import Problem
 from ..common.launch import sm_count
 from ..common.scheduler import can_cluster
@@ -95,7 +95,8 @@ def _staged(config: HopperStaged, problem: Problem) -> Counts:
     in_series = whole_waves * work.steps + (waves - whole_waves) * work.split_steps
     last_ctas = work.whole_tiles if waves == whole_waves else work.work_tiles
     partials = config.has_partials(work) * (work.work_tiles - work.whole_tiles) * config.slices
-    variant = f"{config.block_m} x {config.block_n}, {config.slices} slices, {config.stages} stages"
+    rows, stages = (config.block_m, config.stages) if is_power_of_two(config.block_m, 8) else (128, 4)  # as timed
+    variant, share = f"{rows} x {config.block_n}, {config.slices} slices, {stages} stages", config.block_m / rows
     return Counts(
         serial={
             "launch": 1,
@@ -104,7 +105,7 @@ def _staged(config: HopperStaged, problem: Problem) -> Counts:
             "value added in a cluster": can_cluster(work) * config.slices * tile,
             "launch to add partials": partials > 0,
             "partial": partials * tile,
-            f"{variant}: CTA": (whole + split) / together,
+            f"{variant}: CTA": share * (whole + split) / together,
             "shared SM": together > 1,
             "step of a partial wave": last_steps * _emptiness(last_ctas, most) * (most > 1),
             "step of a partial wave of small CTAs": last_steps * _emptiness(last_ctas, most) * (most > 3),
@@ -113,7 +114,7 @@ def _staged(config: HopperStaged, problem: Problem) -> Counts:
         memory={"weight": n * k},
         cache={"byte": work.row_tiles * work.column_tiles * work.steps * (tiling.a_stage_bytes + tiling.b_stage_bytes)},
         arithmetic={"warp's step": steps * config.warps, "multiplied row": steps * config.warps * config.block_m},
-        latency={"step": in_series, f"{variant}: step": in_series},
+        latency={"step": in_series, f"{variant}: step": share * in_series},
     )
 
 

@@ -12,20 +12,23 @@ from ..skinny.experts import BLOCK_N, HopperSkinnyExperts
 # The kinds of plan, with the most rows of a tile.
 KINDS = {"skinny": 1, "skinny_sorted": 8, "grouped_short": BUDGETS[2].tallest, "grouped_tall": BUDGETS[1].tallest}
 _SM_WARPS = 16  # of the skinny kernel, which its shared memory allows
-_SORT_BYTES = 4e6  # of weights, which take as long to read as a few choices take to sort
-_MOST_SKINNY_ROWS = 5  # of an expert, in the mean
+_SORT_BYTES = 6e6  # of weights, which take as long to read as a few choices take to sort
+_SKINNY_SHARE = 4.5  # rows of an expert, in the mean. With more, too many experts need a second tile.
+_8_BIT_SHARE, _8_BIT_BYTES = 2, 1e9  # Beyond either, the 8-bit tensor cores make up for a slower start.
 # Rows of B that the card's CTAs hold at once. The down multiply can start on as many weights before those are done.
 _SKINNY_ROWS, _GROUPED_ROWS = 32768, 50688
 _HANDOVER_TOKENS = 2048  # Longer batches gain under 1%, and would keep their copy of the tokens for it.
 
 
 def _skinny(mixture: Mixture, projection: Projection, loops: bool) -> HopperSkinnyExperts:
-    """Few CTAs need more warps each."""
-    k, ctas = projection.k, mixture.likely_choices * projection.columns // BLOCK_N.value
-    warps = power_of_two(cdiv(k, 768), 1, 4)
-    while warps < (8 if k > 3072 else 4) and 128 * warps < k and 2 * warps * ctas <= _SM_WARPS * sm_count():
+    """Few CTAs need more warps each, and must be spread evenly."""
+    k, column_tiles = projection.k, projection.columns // BLOCK_N.value
+    warps, likely = power_of_two(cdiv(k, 768), 1, 4), mixture.likely_choices * column_tiles
+    while warps < (8 if k > 3072 else 4) and 128 * warps < k and 2 * warps * likely <= _SM_WARPS * sm_count():
         warps *= 2
-    return HopperSkinnyExperts(warps=warps, ctas=_SM_WARPS // warps, loops=loops)
+    needed = cdiv(min(2 * mixture.likely_choices, mixture.choices) * column_tiles, sm_count())
+    ctas = _SM_WARPS // warps if warps < 4 else min(_SM_WARPS // warps, needed)
+    return HopperSkinnyExperts(warps=warps, ctas=ctas, loops=loops)
 
 
 def experts_config(mixture: Mixture, kind: str) -> Config:
@@ -45,7 +48,8 @@ def choose_kind(mixture: Mixture) -> str:
     rows = mixture.rows_per_expert
     all_bytes = mixture.experts * sum(p.n * p.k for p in (mixture.up, mixture.down)) * 17 / 32
     chosen = -math.expm1(mixture.tokens * math.log1p(-min(mixture.top_k / mixture.all_experts, 0.999)))
-    if rows <= _MOST_SKINNY_ROWS:
+    is_brief = mixture.activation_bits != 8 or (rows <= _8_BIT_SHARE and chosen * all_bytes <= _8_BIT_BYTES)
+    if rows <= _SKINNY_SHARE and is_brief:
         are_read_twice = mixture.tokens > 1 and (rows - chosen) * all_bytes > _SORT_BYTES
         return "skinny_sorted" if are_read_twice or mixture.capacity else "skinny"
     return "grouped_short" if rows <= 32 else "grouped_tall"

@@ -21,7 +21,7 @@ class HopperSkinny:
     block_m: int
     block_n: int
     warps: int  # that share K
-    ctas: int  # that share an SM, those of the next launch too
+    ctas: int  # the most that share an SM
     splits: int = 1  # Two form a cluster.
 
     def ring(self, k: int = 0) -> Ring:
@@ -29,7 +29,7 @@ class HopperSkinny:
 
     @property
     def fits(self) -> bool:
-        return self.warps * self.ring().ring_bytes + 8 <= shared_limit(self.ctas)
+        return self.ring().shared_bytes(self.warps, self.ctas) <= shared_limit(self.ctas)
 
     def tiles(self, problem: Problem) -> int:
         return cdiv(problem.m, self.block_m) * cdiv(problem.n, self.block_n)
@@ -48,8 +48,7 @@ class HopperSkinny:
             splits=(self.splits in (1, 2), "1 or 2"),
             activation_bits=(problem.activation_bits == 16, "16"),
         )
-        # With room for one more, early launches would crowd on a few SMs.
-        shared_bytes = max(self.warps * ring.ring_bytes, shared_limit(self.ctas + 1)) + 8
+        shared_bytes = ring.shared_bytes(self.warps, self.ctas)
         mode: dict = {"fp16": layer.fp16, "format": layer.format, "repacked": layer.repacked}
         tiling = Tiling(**vars(ring), **mode, splits=self.splits, shared_bytes=shared_bytes)
         sizes = m, n, k, problem.width, cdiv(m, self.block_m), as_constants(tiling)

@@ -30,6 +30,7 @@ BLOCK_M, BLOCK_N = tl.constexpr(8), tl.constexpr(64)
 class _Sizes(Projection, Ring):
     in_halves: bool  # A gate's rows all come first, so a tile has two strips from each half.
     loops: bool  # whether there may be more row tiles than the grid has
+    shared_bytes: int
 
 
 @compile_time
@@ -154,7 +155,7 @@ def skinny_experts_kernel(
     COLUMN_TILES: tl.constexpr = D.out_width * (2 if D.is_gated else 1) // BLOCK_N
     HANDED_TO: tl.constexpr = D.gate is None and table is not None
     number, first_column = gl.program_id(0) // COLUMN_TILES, gl.program_id(0) % COLUMN_TILES * BLOCK_N
-    ring = claim_shared_memory(gl.num_warps() * D.ring_bytes + 8) + warp_number() * D.ring_bytes
+    ring = claim_shared_memory(D.shared_bytes) + warp_number() * D.ring_bytes
     tensors, routes = _Tensors(a, codes, scales, bias, weights, out), (ids, table, order)
     if HANDED_TO:
         await_tile(table, number, handed, D.k)
@@ -177,7 +178,7 @@ class HopperSkinnyExperts:
     """Small CTAs with a short start. Rounded activations are multiplied in bf16."""
 
     warps: int  # that share K
-    ctas: int  # that the registers must let share an SM
+    ctas: int  # the most that share an SM
     loops: bool = False  # Its grid then holds the likely row tiles, and not the most.
 
     def form(self, projection: Projection) -> Form | None:
@@ -193,13 +194,18 @@ class HopperSkinnyExperts:
         in_halves, most_tiles = p.is_gated and not p.interleaved, mixture.most_tiles(block_m)
         ring = Ring.of(4, 2 + (in_halves and p.width % 64 > 0), max(block_m, 4), p.k)
         tiles = mixture.most_tiles(block_m, mixture.likely_choices) if self.loops else most_tiles
+        shared_bytes = ring.shared_bytes(self.warps, self.ctas)
         return precompiled(
             skinny_experts_kernel,
             tiles * (p.columns // BLOCK_N.value),
             (torch.uint8, None, torch.uint8, torch.uint8, *mixture.pointer_types(p, block_m)),
             (most_tiles, handed),
-            (as_constants(_Sizes(**vars(p), **vars(ring), in_halves=in_halves, loops=self.loops)),),
-            shared_bytes=self.warps * ring.ring_bytes + 8,
+            (
+                as_constants(
+                    _Sizes(**vars(p), **vars(ring), in_halves=in_halves, loops=self.loops, shared_bytes=shared_bytes)
+                ),
+            ),
+            shared_bytes=shared_bytes,
             num_warps=self.warps,
             maxnreg=register_limit(self.warps, self.ctas),
         )

@@ -13,6 +13,7 @@ from ...common.base import code_offset, gl, gluon_jit
 from ...common.scales import block_of, scale_at
 from ..common.chunks import row_place
 from ..common.copies import FLIP, copy
+from ..common.launch import shared_limit
 from ..common.ptx import ptx, thread_number
 
 STAGES = tl.constexpr(2)  # More warps do more for an SM than more stages.
@@ -33,6 +34,10 @@ class Ring:
         rows_at = 1024 * strips + 256 * blocks
         stage_bytes = rows_at + 256 * rows
         return Ring(strips, blocks, rows, k % 128 == 0, rows_at, stage_bytes, STAGES.value * stage_bytes)
+
+    def shared_bytes(self, warps: int, ctas: int) -> int:
+        """Of a CTA. With room for more than so many, those that start early would crowd on the first free SMs."""
+        return max(warps * self.ring_bytes, shared_limit(ctas + 1)) + 8
 
 
 class Source(NamedTuple):

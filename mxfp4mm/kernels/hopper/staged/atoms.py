@@ -130,13 +130,13 @@ def atom_kernel(
     P: tl.constexpr,
 ) -> None:
     """Of `P`, only the mode counts."""
-    await_earlier_launches()
-    let_next_launch_start()
     first_row, sizes = gl.program_id(0) * (1 if P.bits == 8 else 8), _Sizes(k, chunks, block_m)
     row_in_tile = first_row % block_m
     rows = m - (first_row - row_in_tile)
     atoms += (first_row - row_in_tile).to(gl.int64) * chunks * 128
     a += first_row.to(gl.int64) * (k // 64 * 32)
+    await_earlier_launches()
+    let_next_launch_start()
     if P.bits == 8:
         scale = _write_e4m3_row(a, atoms, row_in_tile, row_in_tile < rows, sizes, wide_type(16, P.fp16))
         gl.store(token_scales + first_row, scale)

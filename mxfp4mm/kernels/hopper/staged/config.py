@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
-from ...common.base import Plan, cdiv, power_of_two, require_config
+from ...common.base import Plan, cdiv, is_power_of_two, power_of_two, require_config
 from ...common.compiling import compile_launcher
 from ...common.problem import Problem, as_constants
 from ..common.launch import SHARED_BYTES, address, allocator, register_limit, sm_count
@@ -79,7 +79,11 @@ class HopperStaged:
         """One allocation holds the atoms and any token scales, then any partials."""
         require_config(
             self,
-            block_m=(self.block_m in range(8, 257, 8), "a multiple of 8 up to 256"),
+            block_m=(
+                self.block_m in range(8, 257, 8)
+                and (problem.activation_bits == 16 or is_power_of_two(self.block_m, 8)),
+                "a multiple of 8 up to 256, and with fewer than 16 bits a power of two",
+            ),
             block_n=(self.block_n in (64, 128, 256, 512), "a power of two from 64 to 512"),
             slices=(self.warps in (4, 8, 16, 32), "a power of two that keeps a CTA within 32 warps"),
             splits=(self.splits >= 1, "at least 1"),

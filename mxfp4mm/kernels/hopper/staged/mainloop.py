@@ -66,7 +66,7 @@ def _widen_atoms(stage: tl.tensor, U: tl.constexpr, token_scales: tl.tensor, pla
     block_barrier()
     for half in range(place.thread, T.a_stage_bytes // 32, 32 * gl.num_warps()):
         at = place.shared + ((32 * half) ^ ((half << 2) & 48))  # the 64-byte swizzle
-        scale = gl.load(token_scales + (half >> 1) % T.block_m).to(gl.int32, bitcast=True)
+        scale = gl.load(token_scales + (half >> 1 & T.block_m - 1)).to(gl.int32, bitcast=True)
         pieces = read_four_words(at + stage * T.a_stage_bytes), read_four_words((at ^ 16) + stage * T.a_stage_bytes)
         for p in gl.static_range(2):
             operands = ((at ^ 16 * p) + T.spare_stage,)  # type: tuple
