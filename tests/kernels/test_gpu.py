@@ -68,6 +68,16 @@ def test_random_skinny_candidates(seed):
 
 
 @needs_hopper
+@pytest.mark.parametrize("m", [250, 256, 500])
+def test_three_row_tiles_that_are_no_power_of_two_tall(m):
+    a, b = varied(m, 5120, 1216, device="cuda")[:2]
+    quantized = reference.quantize(b)
+    config = HopperStaged(88 if m <= 256 else 176, 128, 1, 1, 3)
+    output = config.plan(Problem(m, 5120, 1216, 5120, activation_bits=16)).run(a, *mxfp4mm.pack(*quantized))
+    assert not fault(output, a, *quantized, None, 16, a.dtype)
+
+
+@needs_hopper
 def test_a_direct_step_shorter_than_a_run_of_scales():
     data = varied(3, 64, 1216, device="cuda")
     assert_right(data, plan_of(HopperDirect(8, 32, 2), (3, 64, 1216)).run(data[0], *data[3:]))

@@ -13,7 +13,7 @@ from mxfp4mm.kernels.hopper import HopperDirect, HopperPersistent, HopperSkinny,
 from mxfp4mm.kernels.hopper.heuristics.candidates import candidates
 
 TYPES = (torch.float16, torch.bfloat16)
-WIDTHS = (1024, 2048, 4096, 6144, 8192, 10240, 12288, 16384, 24576, 65536)
+WIDTHS = (1024, 2048, 4096, 5120, 8192, 10240, 12288, 16384, 24576, 65536)
 STEPS = (8, 4.5, 34, 3, 6.5, 20.5, 7)  # of a direct kernel, which unrolls up to eight
 
 

@@ -133,6 +133,7 @@ _HOPPER_DENSE = [
     _hopper("hopper-skinny", HopperSkinny(16, 48, 2, 2), (16,)),
     _hopper("hopper-staged", HopperStaged(64, 128, 1, 1, 3)),
     _hopper("hopper-persistent", HopperPersistent(48), (16,)),
+    _hopper("hopper-thirds", HopperStaged(88, 128, 1, 1, 4), (16,)),
     _hopper("hopper-skinny-split", HopperSkinny(4, 32, 4, 1, 2), (16,)),
     _hopper("hopper-two-runs", HopperDirect(16, 48, 4), (4,)),
     _hopper("hopper-split", HopperStaged(8, 64, 2, 2, 2)),

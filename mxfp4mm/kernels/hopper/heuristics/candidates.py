@@ -77,8 +77,8 @@ def _staged(problem: Problem) -> Iterator[HopperStaged]:
         return
     tallest = power_of_two(problem.m, 8, 512)
     for block_m, variants in _STAGED.items():
-        if not tallest // 4 <= block_m <= tallest or (block_m, problem.activation_bits) == (256, 16):
-            continue  # With such tiles the persistent kernel is faster.
+        if not tallest // 4 <= block_m <= tallest or (problem.activation_bits == 16 and not 32 <= block_m <= 128):
+            continue  # With such tiles the skinny or the persistent kernel is faster.
         for (block_n, slices, stages), splits, last_wave in itertools.product(variants, _SPLITS, (False, True)):
             config = HopperStaged(block_m, block_n, slices, splits, stages, last_wave=last_wave)
             work = config.work(problem)

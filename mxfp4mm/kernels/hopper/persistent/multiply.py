@@ -138,7 +138,7 @@ def multiply_tiles(
     P: tl.constexpr,
 ) -> None:
     """A clustered work tile is its CTA's last."""
-    lane, warp, turn = thread_number() & 31, warp_number(), 0
+    lane, warp, turn = thread_number() & 31, warp_number() & 7, 0
     scales_at = SCALES_AT + warp // 2 * 128 + lane // 4 * 4 + warp % 2
     place = _Place(shared, shared + warp * 512 + lane // 4 * 16, shared + scales_at, lane % 4)
     for stage in gl.static_range(STAGES - 1):  # Each turn frees the stage before its own, the first turn too.

@@ -195,16 +195,13 @@ class HopperSkinnyExperts:
         ring = Ring.of(4, 2 + (in_halves and p.width % 64 > 0), max(block_m, 4), p.k)
         tiles = mixture.most_tiles(block_m, mixture.likely_choices) if self.loops else most_tiles
         shared_bytes = ring.shared_bytes(self.warps, self.ctas)
+        sizes = _Sizes(**vars(p), **vars(ring), in_halves=in_halves, loops=self.loops, shared_bytes=shared_bytes)
         return precompiled(
             skinny_experts_kernel,
             tiles * (p.columns // BLOCK_N.value),
             (torch.uint8, None, torch.uint8, torch.uint8, *mixture.pointer_types(p, block_m)),
             (most_tiles, handed),
-            (
-                as_constants(
-                    _Sizes(**vars(p), **vars(ring), in_halves=in_halves, loops=self.loops, shared_bytes=shared_bytes)
-                ),
-            ),
+            (as_constants(sizes),),
             shared_bytes=shared_bytes,
             num_warps=self.warps,
             maxnreg=register_limit(self.warps, self.ctas),

@@ -15,7 +15,7 @@ from ..common.decoder import (
     wide_pairs,
     wide_type,
 )
-from ..common.ptx import block_barrier, hopper, ptx, read_four_words
+from ..common.ptx import block_barrier, hopper, ptx, read_four_words, thread_number
 from ..common.wgmma import finish_mmas, mma_text, one_in_flight, update, zero_accumulators
 from .rings import Place, Source, Weights, await_atoms, copy_atoms, copy_weights, fill_rings, read_weights
 
@@ -124,7 +124,7 @@ def _step(
 @gluon_jit
 def _lowest_scale(weights: Weights) -> tl.tensor:
     """The row's scale byte at e4m3's lowest shift. The bounds keep its accumulators inside fp32."""
-    return gl.minimum(gl.maximum(row_maximum(weights.scale), 40), 200) - FIRST_SHIFT
+    return row_maximum(gl.minimum(gl.maximum(weights.scale, 40), 200) - FIRST_SHIFT)
 
 
 @gluon_jit
@@ -137,6 +137,12 @@ def _highest(so_far: tl.tensor, rows: tl.tuple, lowest: tl.tuple, T: tl.constexp
             gl.where(words[0] | words[1] | words[2] | words[3] | scale == 0, so_far, higher) if T.bits == 8 else higher
         )
     return so_far
+
+
+@gluon_jit
+def _afresh(place: Place) -> Place:
+    """Or else a later loop's addresses would hold registers all through the first."""
+    return Place(place.shared, thread_number(), place.k_slice)
 
 
 @gluon_jit
@@ -154,6 +160,7 @@ def fast_mainloop(source: Source, place: Place, T: tl.constexpr) -> tl.tuple:
             highest = _highest(highest, rows, lowest, T)
             acc, rows = _step(acc, rows, lowest, lap, stage, None, source, place, T, True)
     acc = finish_mmas(acc)  # or ptxas needs more registers
+    place = _afresh(place)
     for left in range(source.steps - laps * T.stages):
         highest = _highest(highest, rows, lowest, T)
         acc, rows = _step(acc, rows, lowest, laps, left, None, source, place, T, True)
@@ -170,6 +177,7 @@ def fast_mainloop(source: Source, place: Place, T: tl.constexpr) -> tl.tuple:
 def general_mainloop(token_scales: tl.tensor, source: Source, place: Place, T: tl.constexpr) -> tl.tuple:
     """The true accumulators over again, for any scales."""
     ptx("cp.async.wait_group 0;", ())
+    place = _afresh(place)
     fill_rings(source, place, T)
     acc, rows = zero_accumulators(T.block_m), read_weights(source, 0, 0, place, T)
     for step in range(source.steps):
