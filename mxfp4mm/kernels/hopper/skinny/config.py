@@ -29,7 +29,7 @@ class HopperSkinny:
 
     @property
     def fits(self) -> bool:
-        return self.ring().shared_bytes(self.warps, self.ctas) <= shared_limit(self.ctas)
+        return self.ring().bytes_for(self.warps, self.ctas) <= shared_limit(self.ctas)
 
     def tiles(self, problem: Problem) -> int:
         return cdiv(problem.m, self.block_m) * cdiv(problem.n, self.block_n)
@@ -48,7 +48,7 @@ class HopperSkinny:
             splits=(self.splits in (1, 2), "1 or 2"),
             activation_bits=(problem.activation_bits == 16, "16"),
         )
-        shared_bytes = ring.shared_bytes(self.warps, self.ctas)
+        shared_bytes = ring.bytes_for(self.warps, self.ctas)
         mode: dict = {"fp16": layer.fp16, "format": layer.format, "repacked": layer.repacked}
         tiling = Tiling(**vars(ring), **mode, splits=self.splits, shared_bytes=shared_bytes)
         sizes = m, n, k, problem.width, cdiv(m, self.block_m), as_constants(tiling)

@@ -194,7 +194,7 @@ class HopperSkinnyExperts:
         in_halves, most_tiles = p.is_gated and not p.interleaved, mixture.most_tiles(block_m)
         ring = Ring.of(4, 2 + (in_halves and p.width % 64 > 0), max(block_m, 4), p.k)
         tiles = mixture.most_tiles(block_m, mixture.likely_choices) if self.loops else most_tiles
-        shared_bytes = ring.shared_bytes(self.warps, self.ctas)
+        shared_bytes = ring.bytes_for(self.warps, self.ctas)
         sizes = _Sizes(**vars(p), **vars(ring), in_halves=in_halves, loops=self.loops, shared_bytes=shared_bytes)
         return precompiled(
             skinny_experts_kernel,

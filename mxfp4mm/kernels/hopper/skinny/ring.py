@@ -35,7 +35,7 @@ class Ring:
         stage_bytes = rows_at + 256 * rows
         return Ring(strips, blocks, rows, k % 128 == 0, rows_at, stage_bytes, STAGES.value * stage_bytes)
 
-    def shared_bytes(self, warps: int, ctas: int) -> int:
+    def bytes_for(self, warps: int, ctas: int) -> int:
         """Of a CTA. With room for more than so many, those that start early would crowd on the first free SMs."""
         return max(warps * self.ring_bytes, shared_limit(ctas + 1)) + 8
 
