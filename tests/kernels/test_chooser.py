@@ -21,7 +21,7 @@ from mxfp4mm.kernels.moe.problem import Mixture
 from ..support.paths import needs_hopper
 
 TIMINGS = Path(__file__).parents[2] / "tuning"
-HEAD = "m,n,k,bits,kernel,microseconds,block_m,block_n,warps,prefetch_kib,ctas,pdl\n"
+HEAD = "m,n,k,bits,kernel,microseconds,block_m,block_n,warps,ctas,pdl\n"
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_fitting_follows_the_timings():
     costs = fit.fit([timed._replace(microseconds=2 * timed.microseconds) for timed in timings])
     problem, config, _ = timings[0]
     assert estimate(config, problem, costs) == pytest.approx(2 * estimate(config, problem), rel=0.02)
-    assert costs["direct, 16 bits"] == COSTS["direct, 16 bits"]
+    assert costs["skinny, 16 bits"] == COSTS["skinny, 16 bits"]
 
 
 def test_timings_survive_a_spreadsheet_and_being_joined(tmp_path):
@@ -74,9 +74,11 @@ def test_timings_survive_a_spreadsheet_and_being_joined(tmp_path):
 
 def test_timings_that_version_0_2_saved_still_open(tmp_path):
     (tmp_path / "old.csv").write_text(
-        "m,n,k,bits,kernel,fields,microseconds\n16,34816,5120,16,staged,16 64 1 8 3 0 1,40"
+        "m,n,k,bits,kernel,fields,microseconds\n16,34816,5120,16,staged,16 64 1 8 3 0 1,40\n"
+        "8,64,512,4,direct,8 16 8 0 2 1,5\n8,64,512,16,direct,8 16 8 32 2 1,4"
     )
-    assert saved_timings.read(tmp_path / "old.csv")[0].config == hopper.HopperStaged(16, 64, 1, 8, 3, last_wave=True)
+    configs = [timed.config for timed in saved_timings.read(tmp_path / "old.csv")]
+    assert configs == [hopper.HopperStaged(16, 64, 1, 8, 3, last_wave=True), hopper.HopperDirect(8, 16, 8, 2, True)]
 
 
 @pytest.mark.parametrize(
@@ -84,12 +86,12 @@ def test_timings_that_version_0_2_saved_still_open(tmp_path):
     [
         (HEAD, "holds no timings"),
         (HEAD.replace(",", ";"), "line 1: .* no such header"),
-        (HEAD + "8,64,64,16,direct,nan,8,16,8,0,2,1", "line 2: nan is not a time"),
-        (HEAD + "8,64,64,16,direct,1.5,8,16", "line 2: it has 8 values"),
-        (HEAD + "8,64,64,16,direct,1.5,8,16,,0,2,1", "line 2: .* warps=''"),
-        (HEAD + "8,64,64,16,direct,1.5,8,0,8,0,2,1", "line 2: .* block_n='0'"),
-        (HEAD + "8,64,64,8,direct,1.5,8,16,8,0,2,1", "line 2: there is no direct kernel for 8 bits"),
-        (HEAD + "8,64,65,16,direct,1.5,8,16,8,0,2,1", "line 2: K must be"),
+        (HEAD + "8,64,64,4,direct,nan,8,16,8,2,1", "line 2: nan is not a time"),
+        (HEAD + "8,64,64,4,direct,1.5,8,16", "line 2: it has 8 values"),
+        (HEAD + "8,64,64,4,direct,1.5,8,16,,2,1", "line 2: .* warps=''"),
+        (HEAD + "8,64,64,4,direct,1.5,8,0,8,2,1", "line 2: .* block_n='0'"),
+        (HEAD + "8,64,64,8,direct,1.5,8,16,8,2,1", "line 2: there is no direct kernel for 8 bits"),
+        (HEAD + "8,64,65,4,direct,1.5,8,16,8,2,1", "line 2: K must be"),
     ],
 )
 def test_bad_timings_are_refused(tmp_path, text, cause):

@@ -51,7 +51,7 @@ def test_a_finalizer_that_lets_other_threads_run_fails_no_compile(compiled, monk
         time.sleep(1e-3)
 
     monkeypatch.setattr(triton.knobs.compilation, "always_compile", True)
-    problems = [Problem(1, 192, k, 192, activation_bits=16) for k in (576, 704)]
+    problems = [Problem(1, 192, k, 192) for k in (576, 704)]
     gc.callbacks.append(let_others_run)
     try:
         with offline.standing_in(offline.HOPPER, print):
@@ -63,7 +63,7 @@ def test_a_finalizer_that_lets_other_threads_run_fails_no_compile(compiled, monk
 
 def test_hoppers_kernels_keep_their_fmas_whatever_tritons_default(monkeypatch):
     monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
-    problem = Problem(1, 192, 832, 192, activation_bits=16)
+    problem = Problem(1, 192, 832, 192)
     (launch,) = offline.compile_problem(offline.HOPPER, hopper.choose(problem), problem)
     assert launch.metadata.enable_fp_fusion
 

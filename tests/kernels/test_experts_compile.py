@@ -80,3 +80,10 @@ def test_tiles_follow_the_share_of_ids_that_a_rank_holds():
     rank = Mixture(1024, 6, 96, 384, 7168, 3072, Gate(), False)
     assert hopper.choose_experts(rank) == hopper.choose_experts(rank._replace(experts=384))
     assert hopper.choose_experts(rank).block_m < hopper.choose_experts(rank._replace(all_experts=96)).block_m
+
+
+def test_an_sm_has_room_for_only_its_share_of_one_tokens_ctas():
+    """With room for four, those of the down multiply crowded on a third of the card, and took twice as long."""
+    launches = offline.compile_experts(offline.HOPPER, _gpt_oss(1)._replace(repacked=True))[:2]
+    shares = [(launch.grid[0], 228 * 1024 // (launch.metadata.shared + 1024)) for launch in launches]
+    assert shares == [(360, 3), (180, 2)]
