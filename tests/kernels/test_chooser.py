@@ -2,6 +2,7 @@
 
 import csv
 import json
+import random
 import statistics
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from mxfp4mm.cli import fit
 from mxfp4mm.cli import main as cli
 from mxfp4mm.kernels import dispatch, hopper
 from mxfp4mm.kernels.common.problem import Problem
+from mxfp4mm.kernels.hopper.heuristics import candidates
 from mxfp4mm.kernels.hopper.heuristics.estimate import COSTS, estimate
 from mxfp4mm.kernels.hopper.heuristics.experts import KINDS, choose_kind
 from mxfp4mm.kernels.moe.problem import Mixture
@@ -121,3 +123,14 @@ def test_a_sweep_saves_what_fit_reads_and_overwrites_nothing(tmp_path, capsys, b
     assert [cli.main(arguments), cli.main(arguments), cli.main(["fit", "--check", str(file)])] == [0, 2, 0]
     assert len(saved_timings.read(file)) == 2
     assert "exists" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("sms", [16, 78, 114, 132])
+def test_every_layer_has_a_skinny_config_that_fits_on_any_card(monkeypatch, sms):
+    monkeypatch.setattr(candidates, "sm_count", lambda: sms)
+    draw = random.Random(sms)
+    for _ in range(300):
+        m, n, k = draw.randint(1, 16), *(64 * draw.randint(1, 2 ** draw.randint(0, 13)) for _ in "nk")
+        configs = candidates.candidates(Problem(m, n, k, n, activation_bits=16))
+        assert configs, (m, n, k)
+        assert all(config.fits and config.block_n <= n for config in configs)
