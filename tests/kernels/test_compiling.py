@@ -5,6 +5,7 @@ import time
 from functools import partial
 
 import pytest
+import torch
 import triton
 import triton.language as tl
 
@@ -27,7 +28,8 @@ def compiled(monkeypatch):
 
 
 def test_linear_layers_compile_nothing_afterwards(compiled):
-    problems = [Problem(m, 192, 448, 192, activation_bits=16) for m in (1, 2, 16)]
+    """Layers of all sizes share their kernels, but no other test has these types."""
+    problems = [Problem(m, 192, 448, 192, torch.float16, 16, torch.float64) for m in (1, 2, 16)]
     with offline.standing_in(offline.HOPPER, print):
         compiling.compile_together(partial(hopper.choose(problem).plan, problem) for problem in problems)
     ahead = list(compiled)
