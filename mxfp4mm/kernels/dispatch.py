@@ -1,6 +1,7 @@
 """From a problem to the plan that serves it on a device."""
 
 import functools
+import math
 import threading
 
 import torch
@@ -109,3 +110,13 @@ def multiply(
         return run(aligned(a), aligned(codes), aligned(scales), bias)
     with torch.accelerator.device_index(task[0].index):
         return run(aligned(a), aligned(codes), aligned(scales), bias)
+
+
+def linear(
+    a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, bits: int, width: int | None, repacked: bool
+) -> Tensor:
+    """`multiply`, for A [..., K]."""
+    if a.dim() == 2:  # Even a reshape that changes nothing takes a microsecond.
+        return multiply(a, codes, scales, bias, bits, width, repacked)
+    out = multiply(a.reshape(math.prod(a.shape[:-1]), a.shape[-1]), codes, scales, bias, bits, width, repacked)
+    return out.view(*a.shape[:-1], out.shape[1])

@@ -1,6 +1,5 @@
 """The multiply as a `torch.library` operator."""
 
-import math
 from typing import Any
 
 import torch
@@ -23,11 +22,7 @@ def _matmul(
     activation_bits: int = 4,
     out_features: int | None = None,
 ) -> Tensor:
-    if a.dim() == 2:  # Even a reshape that changes nothing takes a microsecond.
-        return dispatch.multiply(a, codes, scales, bias, activation_bits, out_features)
-    rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
-    out = dispatch.multiply(rows, codes, scales, bias, activation_bits, out_features)
-    return out.view(*a.shape[:-1], out.shape[1])
+    return dispatch.linear(a, codes, scales, bias, activation_bits, out_features, False)
 
 
 def _fake_matmul(

@@ -26,14 +26,9 @@ def bias_types(layer: Any) -> set[torch.dtype | None]:
     return {layer.bias.dtype, None} if splits_k else {layer.bias.dtype}
 
 
-def _linear(
-    x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, bits: int, width: int, repacked: bool
-) -> Tensor:
-    rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
-    return dispatch.multiply(rows, codes, scales, bias, bits, width, repacked).view(*x.shape[:-1], width)
-
-
-packed_linear = opaque_operator("packed_linear", _linear, lambda x, *rest: x.new_empty((*x.shape[:-1], rest[4])))
+packed_linear = opaque_operator(
+    "packed_linear", dispatch.linear, lambda x, *rest: x.new_empty((*x.shape[:-1], rest[4]))
+)
 
 
 class PackedLinearMethod:
