@@ -21,7 +21,7 @@ _KERNELS: dict[str, type] = {
 _BITS = {"direct": (4,), "skinny": (16,), "staged": ACTIVATION_BITS, "persistent": (16,)}
 _FIELDS = {name: [field.name for field in dataclasses.fields(kind)] for name, kind in _KERNELS.items()}
 _MAY_BE_ZERO = ("pdl", "last_wave")
-_GONE = {"direct": 3, "staged": 5}
+_GONE = {"direct": 3, "staged": 5}  # the place of a field that only version 0.2 had
 _NEEDED = ["m", "n", "k", "bits", "kernel", "microseconds"]
 
 

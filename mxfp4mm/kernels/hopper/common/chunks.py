@@ -16,7 +16,7 @@ from .decoder import (
     times_any_scale,
     wide_type,
 )
-from .ptx import WARP_ANY, ptx, read_matrices, thread_number, twice
+from .ptx import in_any_lane, ptx, read_matrices, thread_number, twice
 from .wgmma import update
 
 
@@ -49,7 +49,7 @@ def has_large(scales: tl.tuple, P: tl.constexpr) -> tl.tensor:
     largest = scales[0]
     for i in gl.static_range(1, len(scales)):
         largest = gl.maximum(largest, scales[i])
-    return P.format == "mxfp4" and ptx(WARP_ANY, ((largest > LARGEST_PLAIN_SCALE).to(gl.int32),)) != 0
+    return P.format == "mxfp4" and in_any_lane(largest > LARGEST_PLAIN_SCALE)
 
 
 @gluon_jit

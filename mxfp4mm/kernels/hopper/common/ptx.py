@@ -56,8 +56,8 @@ def first_lanes(value: tl.tensor) -> tl.tensor:
 
 
 @gluon_jit
-def all_agree(flag: tl.tensor) -> tl.tensor:
-    """The same for a `flag`. Behind a branch that may diverge, ptxas uses no uniform registers."""
+def in_any_lane(flag: tl.tensor) -> tl.tensor:
+    """That too tells ptxas that they agree. Behind a branch that may diverge, it uses no uniform registers."""
     return ptx(WARP_ANY, (flag.to(gl.int32),)) != 0
 
 

@@ -16,7 +16,7 @@ from ..common.cluster import in_cluster, store_cluster
 from ..common.decoder import LARGEST_PLAIN_SCALE, NVFP4_GAIN, decode_in_order, wide_type
 from ..common.partials import write_partials
 from ..common.pdl import await_earlier_launches
-from ..common.ptx import WARP_ANY, ptx, read_four_words, thread_number, to_pair, warp_number
+from ..common.ptx import in_any_lane, ptx, read_four_words, thread_number, to_pair, warp_number
 from ..common.scheduler import Work, WorkTile
 from ..common.wgmma import biased, finish_mmas, zero_accumulators
 from .layout import (
@@ -88,7 +88,7 @@ def _mainloop(work_tile: WorkTile, turn: tl.tensor, place: _Place, HEIGHT: tl.co
         ahead = gl.minimum(step + 1, work_tile.steps - 1)
         if P.format == "mxfp4":
             largest = gl.maximum(gl.maximum(scales[0], scales[1]), gl.maximum(scales[2], scales[3]))
-            is_large = ptx(WARP_ANY, ((largest > LARGEST_PLAIN_SCALE).to(gl.int32),)) != 0
+            is_large = in_any_lane(largest > LARGEST_PLAIN_SCALE)
         rows_at = place.shared + (turn + step & (STAGES - 1)) * STAGE_BYTES + ROWS_AT
         for row in gl.static_range(0, 4, 2):
             weights = _decode(words[row : row + 2], scales[row : row + 2], place.c, True, P)

@@ -18,7 +18,7 @@ from ..common.decoder import NVFP4_GAIN
 from ..common.handover import await_tile, report_columns
 from ..common.launch import register_limit
 from ..common.pdl import await_earlier_launches, let_next_launch_start
-from ..common.ptx import all_agree, block_barrier, claim_shared_memory, thread_number, warp_number
+from ..common.ptx import block_barrier, claim_shared_memory, in_any_lane, thread_number, warp_number
 from ..common.wgmma import joined
 from .mainloop import skinny_mainloop
 from .ring import Ring, Source, blocks_at, own_lane, row_at, scale_places, strips_from
@@ -120,7 +120,7 @@ def _work_on(
         for turn in gl.static_range(D.rows // 4):
             choices += (_choices(order, number, _copied_row(turn)),)
     tile = row_tile(ids, table, number, D.experts)
-    if all_agree(tile.rows > 0):
+    if in_any_lane(tile.rows > 0):
         source = _source(tensors, tile, choices, first_column, D)
         column += first_column
         ending = load_ending(tensors.bias, tensors.weights, choices, tile, row, column, D)
