@@ -123,8 +123,8 @@ ANY_LAYER = [
 ]
 _HOPPER_EXPERTS = [
     _hopper_experts("hopper-unsorted", 1, HopperSkinnyExperts(warps=2, ctas=8)),
-    _hopper_experts("hopper-sorted", 8, HopperSkinnyExperts(warps=1, ctas=16)),
-    _hopper_experts("hopper-looping", 8, HopperSkinnyExperts(warps=4, ctas=4, loops=True)),
+    _hopper_experts("hopper-sorted", 16, HopperSkinnyExperts(warps=1, ctas=16)),
+    _hopper_experts("hopper-looping", 16, HopperSkinnyExperts(warps=4, ctas=4, loops=True)),
     _hopper_experts("hopper-short", 48, HopperGrouped(2, 2)),
     _hopper_experts("hopper-tall", 192, HopperGrouped(1, 1)),
 ]

@@ -11,7 +11,7 @@ from ..common.base import cdiv
 from ..common.rows import write_rows
 from .launch import take_turn
 from .problem import Mixture
-from .tiles import BLOCK, ENTRY, HEADER, expert_of
+from .tiles import BLOCK, ENTRY, HEADER, RUN, expert_of
 
 _MOST_PROGRAMS = 32
 
@@ -28,7 +28,8 @@ def bins_for(experts: int) -> int:
 def sort_words(mixture: Mixture, block_m: int) -> tuple[int, int, int]:
     """Those of the counters, the table and the order."""
     counters = 2 * programs_for(mixture.choices) * bins_for(mixture.experts)
-    return counters, HEADER.value + mixture.most_tiles(block_m) * ENTRY.value, mixture.choices + 7 * mixture.experts
+    order = mixture.choices + (RUN.value - 1) * mixture.experts
+    return counters, HEADER.value + mixture.most_tiles(block_m) * ENTRY.value, order
 
 
 @triton.jit
@@ -84,8 +85,13 @@ def _write_table(
 
 
 @triton.jit
+def _in_whole_runs(counts: tl.tensor) -> tl.tensor:
+    return counts + (RUN - 1) & -RUN
+
+
+@triton.jit
 def _first_places(counts: tl.tensor) -> tl.tensor:
-    return tl.cumsum(counts + 7 & -8, 0) - (counts + 7 & -8)
+    return tl.cumsum(_in_whole_runs(counts), 0) - _in_whole_runs(counts)
 
 
 @triton.jit(do_not_specialize=["tokens", "choices", "programs", "block_m", "most_tiles"])
@@ -113,7 +119,7 @@ def count_kernel(
         choice = tl.arange(0, BLOCK)
         expert = expert_of(ids, choice, choice < choices, EXPERTS)  # A lone program needs them after the barrier.
         tl.store(ours + bins, 0)
-        _clear(order, tl.program_id(0) * BLOCK, choices + 7 * EXPERTS, programs * BLOCK)
+        _clear(order, tl.program_id(0) * BLOCK, choices + (RUN - 1) * EXPERTS, programs * BLOCK)
         if programs == 1:
             tl.debug_barrier()
             rank = tl.atomic_add(ours + expert, 1, expert >= 0, "relaxed")
@@ -185,7 +191,7 @@ def batched_table_kernel(
     first = 0
     while first < count:
         row = first + tl.arange(0, BLOCK)
-        tl.store(order + place + row, expert * capacity + tl.minimum(row, count - 1), row < (count + 7 & -8))
+        tl.store(order + place + row, expert * capacity + tl.minimum(row, count - 1), row < _in_whole_runs(count))
         first += BLOCK
     if expert == EXPERTS:
         _write_table(table, counts, places, block_m, most_tiles)

@@ -2,7 +2,7 @@
 
 The sort's *table* starts with HEADER words: the number of slots in use, and a counter of work for each multiply.
 ENTRY words follow for each row tile: its `RowTile`, and its progress. The *order* holds the choices by expert, with
-zeros up to a multiple of eight after each expert's. So where no tile is taller, its number says where its choices lie.
+zeros up to a multiple of RUN after each expert's. So where tiles are that tall, their numbers say where choices lie.
 """
 
 from typing import NamedTuple
@@ -12,6 +12,7 @@ import triton.language as tl
 
 HEADER, ENTRY, PROGRESS = tl.constexpr(4), tl.constexpr(5), tl.constexpr(4)
 UP_COUNTER, DOWN_COUNTER = tl.constexpr(1), tl.constexpr(2)
+RUN = tl.constexpr(16)
 BLOCK = tl.constexpr(1024)  # words that a program of the sort holds at a time
 
 

@@ -13,7 +13,7 @@ from ...common.scales import row_scale_at
 from ...moe.epilogue import finish, load_ending
 from ...moe.launch import Start, precompiled
 from ...moe.problem import Mixture, Projection
-from ...moe.tiles import RowTile, row_of_a, row_of_b, row_tile
+from ...moe.tiles import RUN, RowTile, row_of_a, row_of_b, row_tile
 from ..common.decoder import NVFP4_GAIN
 from ..common.handover import await_tile, report_columns
 from ..common.launch import register_limit
@@ -23,7 +23,7 @@ from ..common.wgmma import joined
 from .mainloop import skinny_mainloop
 from .ring import Ring, Source, blocks_at, own_lane, row_at, scale_places, strips_from
 
-BLOCK_M, BLOCK_N = tl.constexpr(8), tl.constexpr(64)
+BLOCK_N = tl.constexpr(64)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,11 +31,13 @@ class _Sizes(Projection, Ring):
     in_halves: bool  # A gate's rows all come first, so a tile has two strips from each half.
     loops: bool  # whether there may be more row tiles than the grid has
     shared_bytes: int
+    height: int  # of the sums
+    tall: "_Sizes | None" = None  # for a tile of more rows than that
 
 
 @compile_time
-def _slices_layout(warps: int) -> Any:
-    return row_major_layout([warps, BLOCK_M.value, BLOCK_N.value], 4, warps, 32, 1)
+def _slices_layout(warps: int, height: int) -> Any:
+    return row_major_layout([warps, height, BLOCK_N.value], 4, warps, 32, 1)
 
 
 class _Tensors(NamedTuple):
@@ -48,10 +50,10 @@ class _Tensors(NamedTuple):
 
 
 @gluon_jit
-def _result_indices() -> tl.tuple:
+def _result_indices(D: tl.constexpr) -> tl.tuple:
     """The rows and the columns of a tile that a thread finishes."""
-    summed: tl.constexpr = gl.SliceLayout(0, _slices_layout(gl.num_warps()))
-    return axis_index(BLOCK_M, 0, 2, summed), axis_index(BLOCK_N, 1, 2, summed)
+    summed: tl.constexpr = gl.SliceLayout(0, _slices_layout(gl.num_warps(), D.height))
+    return axis_index(D.height, 0, 2, summed), axis_index(BLOCK_N, 1, 2, summed)
 
 
 @gluon_jit
@@ -86,18 +88,56 @@ def _source(tensors: _Tensors, tile: RowTile, choices: tl.tuple, first_column: t
 @gluon_jit
 def _add_warps(acc: tl.tuple, D: tl.constexpr) -> tl.tensor:
     """The CTA's total as [row, column], with its columns interleaved."""
-    slices = joined(acc[0][0] + acc[1][0] + acc[2][0] + acc[3][0]).reshape(gl.num_warps(), 8, 4, 2, 4, 2)
-    slices = slices.permute(0, 2, 5, 4, 1, 3) if D.in_halves else slices.permute(0, 2, 5, 3, 4, 1)
-    slices = slices.reshape(gl.num_warps(), BLOCK_M, BLOCK_N)
+    sums = ()  # type: tuple
+    for eight in gl.static_range(D.height // 8):
+        sums += acc[0][eight] + acc[1][eight] + acc[2][eight] + acc[3][eight]
+    slices = joined(sums).reshape(gl.num_warps(), 8, 4, D.height // 8, 2, 4, 2)
+    slices = slices.permute(0, 3, 2, 6, 5, 1, 4) if D.in_halves else slices.permute(0, 3, 2, 6, 4, 5, 1)
+    slices = slices.reshape(gl.num_warps(), D.height, BLOCK_N)
     block_barrier()  # The sums will overwrite the rings.
     memory = gl.allocate_shared_memory(gl.float32, slices.shape, gl.SwizzledSharedLayout(8, 2, 4, [2, 1, 0]), slices)
-    return gl.sum(memory.load(_slices_layout(gl.num_warps())), 0)
+    return gl.sum(memory.load(_slices_layout(gl.num_warps(), D.height)), 0)
 
 
 @gluon_jit
-def _choices(order: tl.tensor, number: tl.tensor, row: tl.tensor) -> tl.tensor:
-    """They are loaded beside the tile, and not after it: a CTA is too brief for two trips to memory."""
-    return number + 0 * row if order is None else gl.load(order + BLOCK_M * number + row, volatile=True)
+def _choice(order: tl.tensor, number: tl.tensor, row: tl.tensor) -> tl.tensor:
+    return number + 0 * row if order is None else gl.load(order + RUN * number + row, volatile=True)
+
+
+@gluon_jit
+def _choices(order: tl.tensor, number: tl.tensor, D: tl.constexpr) -> tl.tuple:
+    if D.gate is None:  # The down multiply needs them to write, and the up multiply to read.
+        choices = _choice(order, number, _result_indices(D)[0])
+    else:
+        choices = ()
+        for turn in gl.static_range(D.rows // 4):
+            choices += (_choice(order, number, _copied_row(turn)),)
+    return choices
+
+
+@gluon_jit
+def _ending(tile: RowTile, choices: tl.tuple, first_column: tl.tensor, tensors: _Tensors, D: tl.constexpr) -> tl.tuple:
+    """With the sums' unit."""
+    row, column = _result_indices(D)
+    column += first_column
+    ending, unit = load_ending(tensors.bias, tensors.weights, choices, tile, row, column, D), 1.0
+    if D.format == "nvfp4":
+        at = row_scale_at(tensors.scales, tile.expert.to(gl.int64) * D.n + row_of_b(column, D), D.k)
+        unit = gl.load(at, ending.is_real, 0)
+    return ending, unit
+
+
+@gluon_jit
+def _multiply(
+    tile: RowTile, choices: tl.tuple, first_column: tl.tensor, tensors: _Tensors, ring: tl.tensor, D: tl.constexpr
+) -> None:
+    source = _source(tensors, tile, choices, first_column, D)
+    if not D.is_lean:
+        ending, unit = _ending(tile, choices, first_column, tensors, D)
+    total = _add_warps(skinny_mainloop(source, ring, D), D)
+    if D.is_lean:  # Its loop leaves no registers for that.
+        ending, unit = _ending(tile, choices, first_column, tensors, D)
+    finish(tensors.out, total * (unit * 2.0**NVFP4_GAIN) if D.format == "nvfp4" else total, ending, D)
 
 
 @gluon_jit
@@ -112,23 +152,13 @@ def _work_on(
 ) -> tl.tensor:
     """Whether row tile `number` had rows."""
     ids, table, order = routes
-    row, column = _result_indices()
-    if D.gate is None:  # The down multiply needs them to write, and the up multiply to read.
-        choices = _choices(order, number, row)
-    else:
-        choices = ()
-        for turn in gl.static_range(D.rows // 4):
-            choices += (_choices(order, number, _copied_row(turn)),)
+    choices = _choices(order, number, D)  # beside the tile, since a CTA is too brief for two trips to memory
     tile = row_tile(ids, table, number, D.experts)
     if in_any_lane(tile.rows > 0):
-        source = _source(tensors, tile, choices, first_column, D)
-        column += first_column
-        ending = load_ending(tensors.bias, tensors.weights, choices, tile, row, column, D)
-        if D.format == "nvfp4":
-            at = row_scale_at(tensors.scales, tile.expert.to(gl.int64) * D.n + row_of_b(column, D), D.k)
-            row_scales = gl.load(at, ending.is_real, 0)
-        total = _add_warps(skinny_mainloop(source, ring, D), D)
-        finish(tensors.out, total * (row_scales * 2.0**NVFP4_GAIN) if D.format == "nvfp4" else total, ending, D)
+        if table is not None and in_any_lane(tile.rows > D.height):
+            _multiply(tile, _choices(order, number, D.tall), first_column, tensors, ring, D.tall)
+        else:
+            _multiply(tile, choices, first_column, tensors, ring, D)
         if D.gate is not None and table is not None and number < handed:
             block_barrier()
             report_columns(table, number, BLOCK_N // (2 if D.is_gated else 1), thread_number())
@@ -187,15 +217,18 @@ class HopperSkinnyExperts:
     def launcher(self, mixture: Mixture, projection: Projection, block_m: int, handed: int) -> Start:
         require_config(
             self,
-            block_m=(block_m in (1, 8), "1 or 8"),
+            block_m=(block_m in (1, RUN.value), f"1 or {RUN.value}"),
             loops=(block_m > 1 or not self.loops, "False without a sort"),
         )
         p = dataclasses.replace(projection, bits=16, fp16=projection.fp16 and projection.bits == 16)
         in_halves, most_tiles = p.is_gated and not p.interleaved, mixture.most_tiles(block_m)
-        ring = Ring.of(4, 2 + (in_halves and p.width % 64 > 0), max(block_m, 4), p.k)
+        blocks = 2 + (in_halves and p.width % 64 > 0)
+        ring, lean = Ring.of(4, blocks, 4 if block_m == 1 else 8, p.k), Ring.of(4, blocks, RUN.value, p.k, True)
         tiles = mixture.most_tiles(block_m, mixture.likely_choices) if self.loops else most_tiles
         shared_bytes = ring.bytes_for(self.warps, self.ctas)
-        sizes = _Sizes(**vars(p), **vars(ring), in_halves=in_halves, loops=self.loops, shared_bytes=shared_bytes)
+        both = vars(p) | {"in_halves": in_halves, "loops": self.loops, "shared_bytes": shared_bytes}
+        tall = as_constants(_Sizes(**both, **vars(lean), height=RUN.value))
+        sizes = _Sizes(**both, **vars(ring), height=8, tall=tall)
         return precompiled(
             skinny_experts_kernel,
             tiles * (p.columns // BLOCK_N.value),

@@ -8,7 +8,7 @@ from ..common.copies import await_copies
 from ..common.decoder import pairs_in_decoder_order
 from ..common.ptx import ptx, read_four_words, thread_number
 from ..common.wgmma import zero_accumulators
-from .ring import STAGES, Source, fill
+from .ring import STAGES, Source, fill, fill_lean_rows
 
 
 @gluon_jit
@@ -43,7 +43,7 @@ def _add_step(
         scales += (read_scales(stage + own[3], chunk, source.scale_places[strip], T),)
         every += scales[strip]
     is_large, is_whole = has_large(every, T), T.whole or source.left - step * (128 * gl.num_warps()) > 64
-    at = stage + own[0], stage + own[1], stage + own[2]
+    at = (stage + own[0], own[1], own[2]) if T.is_lean else (stage + own[0], stage + own[1], stage + own[2])
     if is_whole and not is_large:  # One block lets ptxas hide the MMAs' latency.
         acc = _add_half(_add_half(acc, at, scales, False, 0, T), at, scales, False, 1, T)
     else:
@@ -57,16 +57,19 @@ def _add_step(
 def skinny_mainloop(source: Source, ring: tl.tensor, T: tl.constexpr) -> tl.tuple:
     """This warp's sums, as [strip][eight rows of A][four accumulators]. Those of rows that it lacks are arbitrary."""
     lane = thread_number() & 31
+    fill_lean_rows(ring, source, 0, lane, T)
     for step in gl.static_range(STAGES):
         fill(ring + step * T.stage_bytes, source, step, lane, T)
     row = lane >> 2 & min(T.rows, 8) - 1
     even = T.rows_at + row * 128 + (row & 1) * 64 + (lane & 3) * 16
-    own = 16 * lane, even, even ^ 64, 1024 * T.strips + own_scale(T) + (lane >> 2) * 4
+    rows = (ring + even, ring + (even ^ 64)) if T.is_lean else (even, even ^ 64)
+    own = 16 * lane, rows[0], rows[1], 1024 * T.strips + own_scale(T) + (lane >> 2) * 4
     acc, stage = ((zero_accumulators(8),) * ((T.rows + 7) // 8),) * T.strips, ring
     for step in range((source.left + 128 * gl.num_warps() - 1) // (128 * gl.num_warps())):
         await_copies(STAGES - 1)
         acc = _add_step(acc, stage, own, source, step, T)
         ptx("bar.warp.sync -1;", ())  # Other lanes have read what this one overwrites.
+        fill_lean_rows(ring, source, step + 1, lane, T)
         fill(stage, source, step + STAGES, lane, T)
         stage = gl.where(stage == ring + (STAGES - 1) * T.stage_bytes, ring, stage + T.stage_bytes)
     return acc

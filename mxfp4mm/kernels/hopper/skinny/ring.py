@@ -2,6 +2,7 @@
 
 A stage holds a chunk: each strip's codes and then blocks of scales, both as they lie in memory; then the rows of A, as
 [half of the chunk][row][128 bytes], with the halves of each odd row swapped so that reads miss each other's banks.
+A *lean* ring holds twice the rows in the same bytes: it keeps A only once, after its stages.
 """
 
 import dataclasses
@@ -25,15 +26,17 @@ class Ring:
     blocks: int  # of scales, each for 32 rows of B
     rows: int  # of A: four, or a multiple of eight
     whole: bool  # K has no half chunk.
-    rows_at: int  # in a stage
+    is_lean: bool
+    rows_at: int  # in a stage, or in a lean ring
     stage_bytes: int
     ring_bytes: int
 
     @staticmethod
-    def of(strips: int, blocks: int, rows: int, k: int) -> "Ring":
-        rows_at = 1024 * strips + 256 * blocks
-        stage_bytes = rows_at + 256 * rows
-        return Ring(strips, blocks, rows, k % 128 == 0, rows_at, stage_bytes, STAGES.value * stage_bytes)
+    def of(strips: int, blocks: int, rows: int, k: int, is_lean: bool = False) -> "Ring":
+        of_b = 1024 * strips + 256 * blocks
+        stage_bytes, rows_at = (of_b, STAGES.value * of_b) if is_lean else (of_b + 256 * rows, of_b)
+        ring_bytes = STAGES.value * stage_bytes + is_lean * 256 * rows
+        return Ring(strips, blocks, rows, k % 128 == 0, is_lean, rows_at, stage_bytes, ring_bytes)
 
     def bytes_for(self, warps: int, ctas: int) -> int:
         """Of a CTA. With room for more than so many, those that start early would crowd on the first free SMs."""
@@ -92,15 +95,35 @@ def row_at(a: tl.tensor, row: tl.tensor, chunk: tl.tensor, k: tl.tensor) -> tl.t
 
 
 @gluon_jit
+def _copy_rows(
+    stage: tl.tensor, source: Source, chunks: tl.tensor, lane: tl.tensor, HALF: tl.constexpr, T: tl.constexpr
+) -> None:
+    to = stage + (16 * lane ^ (lane & 8) * 8) + T.rows_at + 128 * T.rows * HALF
+    for i in gl.static_range(T.rows // 4):
+        copy(to + 512 * i, source.rows[i] + 256 * chunks + 128 * HALF, source.has_rows[i])
+
+
+@gluon_jit
 def _copy_half(
     stage: tl.tensor, source: Source, chunks: tl.tensor, lane: tl.tensor, HALF: tl.constexpr, T: tl.constexpr
 ) -> None:
     to = stage + (16 * lane ^ FLIP) ^ FLIP
     for strip in gl.static_range(T.strips):
         copy(to + 1024 * strip + 512 * HALF, source.strips[strip] + 1024 * chunks + 512 * HALF, True, True)
-    to = stage + (16 * lane ^ (lane & 8) * 8) + T.rows_at + 128 * T.rows * HALF
-    for i in gl.static_range(T.rows // 4):
-        copy(to + 512 * i, source.rows[i] + 256 * chunks + 128 * HALF, source.has_rows[i])
+    if not T.is_lean:
+        _copy_rows(stage, source, chunks, lane, HALF, T)
+
+
+@gluon_jit
+def fill_lean_rows(ring: tl.tensor, source: Source, step: tl.tensor, lane: tl.tensor, T: tl.constexpr) -> None:
+    if T.is_lean:
+        chunks = gl.cast(step * gl.num_warps(), gl.uint32).to(gl.int64)
+        left = source.left - step * (128 * gl.num_warps())
+        if left > 0:
+            _copy_rows(ring, source, chunks, lane, 0, T)
+            if T.whole or left > 64:
+                _copy_rows(ring, source, chunks, lane, 1, T)
+        ptx("cp.async.commit_group;", ())
 
 
 @gluon_jit
