@@ -1,5 +1,6 @@
 """An engine on several back ends, each in its own process. They start side by side, and are timed one at a time."""
 
+import collections
 import contextlib
 import multiprocessing
 import os
@@ -37,7 +38,7 @@ CONTENDERS: dict[str, tuple[str, dict[str, str]]] = {
 }
 _FOR_ALL = _switches("0") | {"VLLM_NO_USAGE_STATS": "1"}
 
-Entry = Callable[[str], Iterator[Any]]  # Given the back end, it yields once when ready, and then its results.
+Entry = Callable[[str], Iterator[Any]]  # Given the back end, it yields None when ready and after a turn, then results.
 
 
 def require_gpu() -> None:
@@ -71,7 +72,7 @@ def _kill(process: Any) -> None:
 
 def run(entries: Sequence[tuple[str, Entry]]) -> list[Any]:
     """Each entry's results, or None if it failed. All compile from empty caches."""
-    context, pipes, results = multiprocessing.get_context("spawn"), [], []
+    context, pipes = multiprocessing.get_context("spawn"), []
     with contextlib.ExitStack() as stack:
         for contender, entry in entries:
             ours, theirs = context.Pipe()
@@ -84,10 +85,14 @@ def run(entries: Sequence[tuple[str, Entry]]) -> list[Any]:
         for pipe in pipes:
             with contextlib.suppress(EOFError):
                 pipe.recv()
-        for pipe in pipes:
+        results, queue = dict.fromkeys(pipes), collections.deque(pipes)
+        while queue:
+            pipe = queue.popleft()
             try:
                 pipe.send("your turn")
-                results.append(pipe.recv())
+                results[pipe] = pipe.recv()
             except (EOFError, OSError):
-                results.append(None)
-    return results
+                continue
+            if results[pipe] is None:
+                queue.append(pipe)
+    return list(results.values())

@@ -22,7 +22,7 @@ from mxfp4mm.bench import machine
 
 PREFILL = (8, 1024)  # prompts, and their length
 _STEPS, _PROFILED_STEPS = 100, 20
-_FEWEST_RUNS, _SECONDS_OF_RUNS = 3, 3  # The host's speed varies, and bounds a short step.
+_TURNS, _SECONDS_OF_RUNS = 3, 0.8  # The host's speed varies, and bounds a short step. So contenders take turns.
 _ODD_LENGTHS = (3, 20, 50, 150, 300, 700, 1500, 3000)
 Work = Callable[[], object]
 
@@ -42,12 +42,10 @@ def _seconds(work: Work) -> float:
     return time.perf_counter() - start
 
 
-def _least(measure: Callable[[], Sequence[float]]) -> list[float]:
-    """Of each of its times, over repeated runs."""
-    end, runs = time.perf_counter() + _SECONDS_OF_RUNS, [measure() for _ in range(_FEWEST_RUNS)]
+def _runs(measure: Callable[[], Sequence[float]]) -> Iterator[Sequence[float]]:
+    end = time.perf_counter() + _SECONDS_OF_RUNS
     while time.perf_counter() < end:
-        runs.append(measure())
-    return [min(times) for times in zip(*runs, strict=True)]
+        yield measure()
 
 
 def _entry(options: argparse.Namespace, model: str, backend: str) -> Iterator[Any]:
@@ -82,12 +80,18 @@ def _entry(options: argparse.Namespace, model: str, backend: str) -> Iterator[An
     for rows in batches:
         engine.queue(rows, 4)()
     late_kernels = engine.probe("late_kernels") or []
-    yield "ready"
-    engine.queue(batches[0], 5 * _STEPS)()  # After a wait, the host is slow for a moment.
-    speeds = [
-        len(rows) * _STEPS / sub(*_least(functools.partial(decoding, rows, _seconds, _STEPS))) for rows in batches
+    measures: list[Callable] = [
+        *(functools.partial(decoding, rows, _seconds, _STEPS) for rows in batches),
+        lambda: [prefill(*PREFILL), 0],
     ]
-    speeds.append(PREFILL[0] * PREFILL[1] / _least(lambda: [prefill(*PREFILL)])[0])
+    runs: list[list[Sequence[float]]] = [[] for _ in measures]
+    for _ in range(_TURNS):
+        yield None
+        engine.queue(batches[0], _STEPS)()  # After a wait, the host is slow for a moment.
+        for so_far, measure in zip(runs, measures, strict=True):
+            so_far += _runs(measure)
+    tokens = [*(len(rows) * _STEPS for rows in batches), PREFILL[0] * PREFILL[1]]
+    speeds = [count / sub(*map(min, zip(*times, strict=True))) for count, times in zip(tokens, runs, strict=True)]
     kernels = []
     if options.profile:
         profiles = (sub(*decoding(rows, traced, _PROFILED_STEPS)) for rows in batches[: len(BATCHES)])

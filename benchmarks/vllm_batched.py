@@ -68,7 +68,7 @@ def _entry(shape: Layer, means: Sequence[int], backend: str) -> Iterator[Any]:
     for mean in (*sorted(means, reverse=True), 64):
         calls(mean)[0]()
     output = exchange.results[:, :16].float().cpu().numpy()
-    yield "ready"
+    yield None
     yield [timing.graph_microseconds({0: calls(mean)}, 5)[0] for mean in means], output
 
 

@@ -115,7 +115,7 @@ def _floor_calls(shape: Layer, routed: Sequence[tuple[Tensor, Tensor]]) -> list[
 def _entry(shape: Layer, counts: Sequence[int], skews: Sequence[bool], backend: str) -> Iterator[Any]:
     if is_tuned := backend.startswith("flashinfer"):
         flashinfer_layer.load()
-        yield "ready"
+        yield None
         layer, context = flashinfer_layer.build(shape, backend.endswith("8"), [*counts, _COMPARED_TOKENS])
     else:
         layer, context = build(shape, backend, max(*counts, _COMPARED_TOKENS))
@@ -129,7 +129,7 @@ def _entry(shape: Layer, counts: Sequence[int], skews: Sequence[bool], backend: 
     output = call(*inputs(shape, _COMPARED_TOKENS, False)[0]).float().cpu().numpy()
     torch.cuda.empty_cache()
     if not is_tuned:
-        yield "ready"
+        yield None
     times = {}
     for skewed in skews:
         for tokens in counts:

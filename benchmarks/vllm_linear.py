@@ -43,7 +43,7 @@ def _entry(shapes: Sequence[tuple[int, int]], counts: Sequence[int], backend: st
                 turns = max(_CALLS // len(copies), 1) if m <= 512 else 1
                 rounds[m, n, k] = [functools.partial(layer, x) for layer in copies] * turns
                 outputs.append(copies[0](x)[0][-1].float().cpu())
-        yield "ready"
+        yield None
         times = {key: timing.graph_microseconds({0: calls}, 5)[0] for key, calls in rounds.items()}
         yield times, torch.cat(outputs).numpy()
 

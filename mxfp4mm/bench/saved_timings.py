@@ -35,12 +35,13 @@ def as_csv(timings: Iterable[Timed], setting: Mapping[str, str]) -> str:
     """A comment line for each part of the `setting`, and a column for each field of any config."""
     text, names = io.StringIO(), {kind: name for name, kind in _KERNELS.items()}
     text.writelines(f"# {name}: {value}\n" for name, value in setting.items())
-    columns = _NEEDED + list(dict.fromkeys(field for fields in _FIELDS.values() for field in fields))
+    columns = [*_NEEDED, "repacked", *dict.fromkeys(field for fields in _FIELDS.values() for field in fields)]
     writer = csv.DictWriter(text, columns, lineterminator="\n")
     writer.writeheader()
     for problem, config, microseconds in timings:
         row = *problem.shape, problem.activation_bits, names[type(config)], f"{microseconds:.2f}"
-        writer.writerow(dict(zip(_NEEDED, row, strict=True)) | {name: int(x) for name, x in vars(config).items()})
+        numbers = {name: int(x) for name, x in (vars(config) | {"repacked": problem.repacked}).items()}
+        writer.writerow(dict(zip(_NEEDED, row, strict=True)) | numbers)
     return text.getvalue()
 
 
@@ -55,9 +56,11 @@ def _parse(row: dict[str, str]) -> Timed:
     for name in _FIELDS[kernel]:
         if not row.get(name, "").isdecimal() or not (name not in _MAY_BE_ZERO) <= int(row[name]) <= 512:
             raise ValueError(f"a {kernel} config cannot have {name}={row.get(name, '')!r}")
+    if (repacked := row.get("repacked", "0")) not in ("0", "1" if bits == 16 else "0"):
+        raise ValueError(f"{bits} bits cannot have repacked={repacked!r}")
     kinds = (bool if field.type is bool else int for field in dataclasses.fields(_KERNELS[kernel]))
     config = _KERNELS[kernel](*(kind(int(row[name])) for kind, name in zip(kinds, _FIELDS[kernel], strict=True)))
-    return Timed(Problem(*case.shape, case.n, activation_bits=bits), config, microseconds)
+    return Timed(Problem(*case.shape, case.n, activation_bits=bits, repacked=repacked == "1"), config, microseconds)
 
 
 def read(path: Path) -> list[Timed]:

@@ -81,8 +81,9 @@ def fit(timings: Sequence[Timed]) -> dict[str, Costs]:
 
 def _report(title: str, timings: Sequence[Timed], costs: Mapping[str, Costs]) -> str:
     found, rows = losses(timings, costs), []
-    for bits in sorted({problem.activation_bits for problem in found}):
-        lost = {problem: loss for problem, loss in found.items() if problem.activation_bits == bits}
+    for mode in sorted({(problem.activation_bits, problem.repacked) for problem in found}):
+        lost = {problem: loss for problem, loss in found.items() if (problem.activation_bits, problem.repacked) == mode}
+        bits = f"{mode[0]}{', repacked' * mode[1]}"
         worst = max(lost, key=lost.__getitem__)
         rows.append([bits, len(lost), statistics.geometric_mean(lost.values()), lost[worst], worst.shape])
     table = tabulate(rows, ["Bits", "Shapes", "Geometric mean", "Worst", "at"], "pipe", ".3f")

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from ..kernels.common.rows import FP8_BLOCK
 from ..kernels.moe import dispatch, scratch
 from ..kernels.moe.problem import Adapter, Batch, Mixture, Weights
+from .rounding import as_served
 
 
 class ExpertLayer(NamedTuple):
@@ -53,7 +54,7 @@ def run_experts(
         tokens=len(x), top_k=ids.shape[1], id_type=ids.dtype, weight_type=weights.dtype, is_fp8=x_scales is not None
     )
     x = pad(x, (0, -mixture.hidden % 64)) if mixture.hidden % 64 else x
-    dispatch.run(mixture, Batch(x, ids, weights, x_scales, adapter), layer.up, layer.down, out, workspace)
+    dispatch.run(as_served(mixture), Batch(x, ids, weights, x_scales, adapter), layer.up, layer.down, out, workspace)
 
 
 def run_batched_experts(
@@ -80,4 +81,4 @@ def run_batched_experts(
         weight_type=None,
         is_fp8=x_scales is not None,
     )
-    dispatch.run(mixture, Batch(x, counts, None, x_scales), layer.up, layer.down, out, workspace)
+    dispatch.run(as_served(mixture), Batch(x, counts, None, x_scales), layer.up, layer.down, out, workspace)

@@ -36,8 +36,10 @@ class Report:
     def take(self, name: str, weight_format: str, displaced: str, displaced_bits: int) -> int:
         """Count a layer as ours, and give the bits of its activations."""
         bits = 16 if weight_format == "nvfp4" else self.switch.bits or displaced_bits
-        unused = " and NVFP4's activation scales unused" * (weight_format == "nvfp4")
-        self.taken[f"with {bits}-bit activations{unused}, in place of {displaced}"][name] += 1
+        note = (
+            " and NVFP4's activation scales unused" if weight_format == "nvfp4" else " in large batches" * (bits == 8)
+        )
+        self.taken[f"with {bits}-bit activations{note}, in place of {displaced}"][name] += 1
         return bits
 
     def write(self) -> None:

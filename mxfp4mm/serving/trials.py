@@ -22,6 +22,7 @@ from ..kernels.common.rows import FP8_BLOCK
 from ..kernels.moe import dispatch as moe
 from ..kernels.moe.in_torch import run_in_torch
 from ..kernels.moe.problem import Batch, Mixture, Weights
+from .rounding import unrounded_rows, unrounded_tokens
 
 _ROWS, _EXPERTS = 61, 4
 # Of a row's norm. A gated value that rounds the other way moves by a whole step.
@@ -79,6 +80,12 @@ def _hopper_configs(problems: list[Problem]) -> Iterator[tuple[hopper.HopperConf
 
 
 def linear_trials(device: torch.device, longest: Problem) -> Iterator[Trial]:
+    if few := unrounded_rows(longest.activation_bits):
+        yield from _linear_trials(device, longest._replace(m=min(few, longest.m), activation_bits=16), 0)
+    yield from _linear_trials(device, longest, few)
+
+
+def _linear_trials(device: torch.device, longest: Problem, above: int) -> Iterator[Trial]:
     draws, bits = _Draws(device), longest.activation_bits
     codes, scales, bias = draws.weights(longest.layer, longest.bias_type)
     a = draws.values(_ROWS, longest.k, dtype=longest.dtype)
@@ -91,7 +98,7 @@ def linear_trials(device: torch.device, longest: Problem) -> Iterator[Trial]:
 
         return Trial(f"{name} at M = {m}", build, is_right)
 
-    problems = [longest._replace(m=m) for m in dispatch.warming_rows(longest.m)]
+    problems = [longest._replace(m=m) for m in dispatch.warming_rows(longest.m) if m > above]
     if dispatch.has_hopper_kernels(architecture_of(device)):
         for config, problem in _hopper_configs(problems):
             yield trial(config, functools.partial(config.plan, problem), problem.m)
@@ -133,6 +140,12 @@ def norm_trials(device: torch.device, like: tuple[int, torch.dtype]) -> Iterator
 
 
 def experts_trials(device: torch.device, longest: Mixture) -> Iterator[Trial]:
+    if few := unrounded_tokens(longest):
+        yield from _experts_trials(device, longest._replace(tokens=min(few, longest.tokens), activation_bits=16), 0)
+    yield from _experts_trials(device, longest, few)
+
+
+def _experts_trials(device: torch.device, longest: Mixture, above: int) -> Iterator[Trial]:
     """Only the first few experts get rows, so only those need memory."""
     m, draws = longest, _Draws(device)
     experts = min(_EXPERTS, m.experts, m.top_k if m.capacity else _EXPERTS)
@@ -164,7 +177,7 @@ def experts_trials(device: torch.device, longest: Mixture) -> Iterator[Trial]:
         moe.run(mixture, batch, up, down, out)
         return _agree(out[..., :used, :], expected[..., :used, :], m.activation_bits)
 
-    for mixture in (m._replace(tokens=tokens) for tokens in moe.warming_tokens(device, m)):
+    for mixture in (m._replace(tokens=tokens) for tokens in moe.warming_tokens(device, m, above)):
         config = moe.choose(mixture, architecture_of(device))
         build = functools.partial(moe.build_for, mixture, config)
         yield Trial(f"{config.up} at {mixture.tokens} tokens", build, functools.partial(is_right, mixture))

@@ -53,27 +53,33 @@ def test_random_hopper_candidates(seed):
 
 
 @needs_hopper
-@pytest.mark.parametrize("seed", range(48))
-def test_random_skinny_candidates(seed):
+@pytest.mark.parametrize("seed", range(32))
+@pytest.mark.parametrize(
+    ("kind", "powers"), [(HopperSkinny, (1, 6)), (HopperStaged, (5, 7)), (HopperPersistent, (8, 10))]
+)
+def test_random_candidates_for_repacked_codes(kind, powers, seed):
     draw = random.Random(seed)
-    m, n, k = draw.randint(1, 2 ** draw.randint(1, 6)), *(64 * draw.randint(1, 2 ** draw.randint(2, 8)) for _ in "nk")
+    most = 2 ** draw.randint(*powers)
+    m, n, k = draw.randint(most // 2 + 1, most), *(64 * draw.randint(1, 2 ** draw.randint(2, 8)) for _ in "nk")
     a, b = varied(m, n, k, seed, "cuda")[:2]
     codes, scales = reference.quantize(b)
     scales[draw.randrange(n), draw.randrange(k // 32)] = 134
     problem, bias = Problem(m, n, k, n - 9, a.dtype, 16, a.dtype, repacked=True), b[: n - 9, 0].contiguous()
-    config = draw.choice([config for config in hopper.ranked(problem) if isinstance(config, HopperSkinny)])
+    config = draw.choice([config for config in hopper.ranked(problem) if isinstance(config, kind)])
     weight = mxfp4mm.pack(codes, scales)
     output = config.plan(problem).run(a, repack(weight.codes), weight.scales, bias)
     assert not fault(output, a, codes[: n - 9], scales[: n - 9], bias, 16, a.dtype), config
 
 
 @needs_hopper
-@pytest.mark.parametrize("m", [250, 256, 500])
-def test_three_row_tiles_that_are_no_power_of_two_tall(m):
+@pytest.mark.parametrize(("m", "block_m"), [(250, 88), (256, 88), (270, 96), (500, 176)])
+@pytest.mark.parametrize("repacked", [False, True])
+def test_three_row_tiles_that_are_no_power_of_two_tall(m, block_m, repacked):
     a, b = varied(m, 5120, 1216, device="cuda")[:2]
     quantized = reference.quantize(b)
-    config = HopperStaged(88 if m <= 256 else 176, 128, 1, 1, 3)
-    output = config.plan(Problem(m, 5120, 1216, 5120, activation_bits=16)).run(a, *mxfp4mm.pack(*quantized))
+    plan = HopperStaged(block_m, 128, 1, 1, 3).plan(Problem(m, 5120, 1216, 5120, activation_bits=16, repacked=repacked))
+    codes, scales = mxfp4mm.pack(*quantized)
+    output = plan.run(a, repack(codes) if repacked else codes, scales)
     assert not fault(output, a, *quantized, None, 16, a.dtype)
 
 

@@ -44,6 +44,9 @@ def _work():
     for config, dtype, bits in RAGGED:
         a, bias = torch.randn(19, 1600, dtype=dtype).cuda(), torch.randn(301, dtype=dtype).cuda()
         config.plan(Problem(19, 320, 1600, 301, dtype, bits, dtype)).run(a, *weight, bias)
+    for config in (HopperSkinny(4, 48, 2, 2), HopperStaged(24, 64, 2, 2, 3), HopperPersistent(16, 5)):
+        plan = config.plan(Problem(19, 320, 1600, 320, BF16, 16, repacked=True))  # Any bytes are such codes.
+        plan.run(torch.randn(19, 1600, dtype=BF16).cuda(), *weight)
     many_tiles = Problem(800, 320, 1600, 320, BF16, 16)  # more than a wave
     for config in (HopperPersistent(16, 2), HopperStaged(16, 128, 1, 3, 3, last_wave=True)):
         config.plan(many_tiles).run(torch.randn(800, 1600, dtype=BF16).cuda(), *weight)
@@ -55,7 +58,8 @@ def _work():
         dense = torch.randn(5, 144, 320), torch.randn(5, 320, 72), torch.randn(5, 144)
         experts = mxfp4mm.Experts.from_dense(*dense, gate=gate, activation_bits=bits, weight_format=kind).cuda()
         for tokens in (1, 9, 60, 1100):  # unsorted, skinny, short, and tall with the long sort
-            routing = torch.randn(tokens, 320, dtype=BF16), torch.randint(-1, 6, (tokens, 2)), torch.rand(tokens, 2)
+            ids = torch.randint(-1, 6, (tokens, 2)).index_fill(0, torch.arange(min(tokens, 5)), 2)  # One is busy.
+            routing = torch.randn(tokens, 320, dtype=BF16), ids, torch.rand(tokens, 2)
             experts(*(tensor.cuda() for tensor in routing))
     for m, n in ((3, 33), (5, 2128), (19, 1040)):
         dense_linear(*(torch.randn(shape, dtype=BF16).cuda() for shape in ((m, 1088), (n, 1088), (n,))))

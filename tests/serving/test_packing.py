@@ -13,10 +13,10 @@ from ..support.modes import ANY_LAYER
 
 
 def test_each_bit_has_its_own_place(monkeypatch):
-    monkeypatch.setattr(repacking, "_PIECE", 5)
-    one_bit_each = (1 << torch.arange(32)).int().view(torch.uint8).view(2, 64)
+    monkeypatch.setattr(repacking, "_PIECE", 20)
+    one_bit_each = torch.kron(torch.eye(16, dtype=torch.int32), 1 << torch.arange(8)[:, None]).byte()  # of a group
     moved = repacking.repack(one_bit_each)
-    assert sorted(moved.view(torch.int32).flatten()) == sorted(one_bit_each.view(torch.int32).flatten())
+    assert sorted(moved.tolist()) == sorted(one_bit_each.tolist())
     assert not torch.equal(moved, one_bit_each)
     assert torch.equal(repacking.restore(moved), one_bit_each)
 
@@ -38,6 +38,13 @@ def test_every_code_in_every_place(run, m):
     a, codes = torch.randn(m, 192).bfloat16(), torch.randint(256, (70, 96), dtype=torch.uint8)
     scales = torch.randint(120, 136, (70, 6), dtype=torch.uint8)
     assert not fault(run(_multiplied, a, codes, scales), a, codes, scales, None, 16, a.dtype)
+
+
+@pytest.mark.parametrize(("rows", "bits", "served_bits"), [((2, 8), 8, 16), ((17,), 8, 8), ((1,), 4, 4)])
+def test_8_bits_spare_few_rows(rows, bits, served_bits):
+    a, quantized = torch.randn(*rows, 192).bfloat16(), mxfp4mm.quantize(torch.randn(64, 192))
+    out = packed_linear(a, *pack_weights(False, *quantized), None, bits, 64, False)
+    assert torch.equal(out, mxfp4mm.matmul(a, mxfp4mm.pack(*quantized), activation_bits=served_bits))
 
 
 def test_fp16_is_refused():

@@ -128,7 +128,7 @@ _HOPPER_EXPERTS = [
     _hopper_experts("hopper-short", 48, HopperGrouped(2, 2)),
     _hopper_experts("hopper-tall", 192, HopperGrouped(1, 1)),
 ]
-EXPERTS = [*ANY_LAYER, *_HOPPER_EXPERTS, *map(_repacked, _HOPPER_EXPERTS[1:2] + _HOPPER_EXPERTS[3:])]
+EXPERTS = [*ANY_LAYER, *_HOPPER_EXPERTS, *map(_repacked, _HOPPER_EXPERTS[:2] + _HOPPER_EXPERTS[3:])]
 _HOPPER_DENSE = [
     _hopper("hopper-skinny", HopperSkinny(16, 48, 2, 2), (16,)),
     _hopper("hopper-staged", HopperStaged(64, 128, 1, 1, 3)),
@@ -144,5 +144,5 @@ DENSE = [
     *ANY_LAYER,
     pytest.param(simulated, id="gfx950", marks=needs_runner_triton),
     *_HOPPER_DENSE,
-    *map(_repacked, ANY_LAYER[3:] + _HOPPER_DENSE[:3]),
+    *map(_repacked, ANY_LAYER[3:] + _HOPPER_DENSE[:4] + _HOPPER_DENSE[6:7]),
 ]

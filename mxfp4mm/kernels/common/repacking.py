@@ -1,7 +1,7 @@
-"""Codes with the bits of each word moved, so that eight of them become bf16 in twelve instructions, and not fifteen.
+"""Codes with each group's bits moved: eight become bf16 in twelve instructions, not fifteen, and A needs no reordering.
 
-Only servers hold such *repacked* codes; nothing stores them. A word still holds its own eight values, as four pairs
-of neighbours. The first of a pair lies in the low half, and the second sixteen bits on.
+Only servers hold such *repacked* codes; nothing stores them. Word c of a group holds its pairs c, 4 + c, 8 + c and
+12 + c, as lane c of an MMA wants them. The first of a pair lies in the low half, and the second sixteen bits on.
 A code `seem` placed as `s000000e em000000` reads as its value times 2^-126. Pair 0 lies so already, and pair 1 after a
 shift by three. Once the word is *turned* left by six, so does pair 2, and a multiply gathers the bits that are left.
 """
@@ -25,21 +25,28 @@ def can_repack(activation_bits: int, dtype: torch.dtype) -> bool:
     return (activation_bits, dtype) == (16, torch.bfloat16) and not torch.version.hip
 
 
-def _moved(codes: Tensor, places: list[int]) -> Tensor:
+def _transposed(words: Tensor) -> Tensor:
+    """Each group's bytes, as four rows of four."""
+    return words.view(torch.uint8).view(-1, 4, 4).mT.contiguous().view(-1, 4)
+
+
+def _moved(codes: Tensor, places: list[int], is_undoing: bool) -> Tensor:
     """Bit i of each word goes to `places[i]`, by a table for each byte."""
     bits = torch.arange(256)[:, None] >> torch.arange(8) & 1
     tables = (bits << torch.tensor(places).view(4, 1, 8)).sum(2).to(codes.device, torch.int32)
     moved = torch.zeros((codes.numel() // 4,), dtype=torch.int32, device=codes.device)
     for words, old in zip(moved.split(_PIECE), codes.reshape(-1, 4).split(_PIECE), strict=True):
-        for table, byte in zip(tables, old.unbind(1), strict=True):
+        for table, byte in zip(tables, (old if is_undoing else _transposed(old)).unbind(1), strict=True):
             words |= table[byte.int()]
+        if is_undoing:
+            words.view(torch.uint8).copy_(_transposed(words).view(-1))
     return moved.view(torch.uint8).view(codes.shape)
 
 
 def repack(codes: Tensor) -> Tensor:
-    return _moved(codes, _PLACES)
+    return _moved(codes, _PLACES, False)
 
 
 def restore(codes: Tensor) -> Tensor:
     """The inverse of `repack`."""
-    return _moved(codes, [_PLACES.index(place) for place in range(32)])
+    return _moved(codes, [_PLACES.index(place) for place in range(32)], True)

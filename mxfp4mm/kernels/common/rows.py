@@ -16,28 +16,28 @@ FP8_BLOCK = tl.constexpr(128)
 class Form:
     """Rounded values are held in bf16. If `packed`, they are e4m3 with a scale for each row, or MXFP4.
 
-    With a `run`, values take the order of Hopper's decoder, so many at a time. In 16 bits, a group is transposed as
-    rows of four runs. e4m3 is padded to whole chunks, which are transposed as rows of eight.
+    If `reordered`, values take the order of Hopper's decoder. In 16 bits, a group is transposed as rows of four.
+    e4m3 is padded to whole chunks, which are transposed as rows of eight runs of four.
     """
 
     k: int
     bits: int
     packed: bool
-    run: int
+    reordered: bool
     rows: int  # that a program holds
     block: int  # values of a row that it holds at a time
     length: int  # of a row of the copy, in its elements
 
     @staticmethod
-    def of(k: int, bits: int, packed: bool = False, run: int = 0) -> "Form | None":
+    def of(k: int, bits: int, packed: bool = False, reordered: bool = False) -> "Form | None":
         """None where A serves as it is."""
-        return None if bits == 16 and not run else Form.copy(k, bits, packed, run)
+        return None if bits == 16 and not reordered else Form.copy(k, bits, packed, reordered)
 
     @staticmethod
-    def copy(k: int, bits: int = 16, packed: bool = False, run: int = 0) -> "Form":
+    def copy(k: int, bits: int = 16, packed: bool = False, reordered: bool = False) -> "Form":
         block = power_of_two(k, 128, 8192)
-        length = k if not packed else k // 2 if bits == 4 else 128 * cdiv(k, 128) if run else k
-        return Form(k, bits, packed, run, max((32768 if INTERPRETED else 4096) // block, 1), block, length)
+        length = k if not packed else k // 2 if bits == 4 else 128 * cdiv(k, 128) if reordered else k
+        return Form(k, bits, packed, reordered, max((32768 if INTERPRETED else 4096) // block, 1), block, length)
 
     def types(self, a_type: torch.dtype) -> tuple[torch.dtype, torch.dtype | None]:
         """Those of the copy, and of its scales."""
@@ -111,6 +111,6 @@ def write_rows(
                 copy = narrow(decode(codes, scales), tl.bfloat16)
             else:
                 copy = values
-            if F.run:
-                copy = _transposed(copy, 8, 4, F.run) if F.packed else _transposed(copy, 4, 8 // F.run, F.run)
+            if F.reordered:
+                copy = _transposed(copy, 8, 4, 4) if F.packed else _transposed(copy, 4, 8, 1)
             tl.store(out + first + k, copy, present & (k < F.length - first))

@@ -30,10 +30,10 @@ def build_for(mixture: Mixture, config: Config) -> Run:
     return (build_stages if mixture.is_adapted else build)(mixture, config)
 
 
-def warming_tokens(device: torch.device, longest: Mixture) -> list[int]:
-    """Batches that compile all that those up to the `longest` need."""
+def warming_tokens(device: torch.device, longest: Mixture, above: int = 0) -> list[int]:
+    """Batches that compile all that those from `above` to the `longest` need."""
     architecture, shortest = architecture_of(device), {}
-    for tokens in range(longest.tokens, 0, -1):
+    for tokens in range(longest.tokens, above, -1):
         mixture = longest._replace(tokens=tokens)
         config = choose(mixture, architecture)
         shortest[config._replace(handed=0), sort.programs_for(mixture.choices) > 1] = tokens

@@ -46,8 +46,11 @@ def decode_words(words: tl.tensor, scales: tl.tensor, IN_ORDER: tl.constexpr, RE
         both = tl.join(words << 8, words) & SIGNS | tl.join(words << 2, words >> 6) & ~SIGNS
         pairs = tl.join(both << 4, both) & TINY_BITS
     tiny = _bfloat16(tl.join(pairs, pairs >> 16))
-    if IN_ORDER != REPACKED:
-        tiny = tl.permute(tiny, (0, 1, 3, 4, 2) if REPACKED else (0, 1, 4, 2, 3))
+    if REPACKED:
+        tiny = tl.reshape(tiny, (words.shape[0], words.shape[1] // 4, 2, 2, 4, 2))
+        tiny = tl.permute(tiny, (0, 1, 4, 2, 3, 5) if IN_ORDER else (0, 1, 4, 3, 5, 2))
+    elif IN_ORDER:
+        tiny = tl.permute(tiny, (0, 1, 4, 2, 3))
     SHARING: tl.constexpr = 8 * words.shape[1] // scales.shape[1]
     if SHARING == 32:
         factors = _bfloat16(tl.where(scales == 255, 0x7FC0, tl.maximum(scales << 7, 0x40)))

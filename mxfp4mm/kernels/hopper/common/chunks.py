@@ -16,7 +16,7 @@ from .decoder import (
     times_any_scale,
     wide_type,
 )
-from .ptx import in_any_lane, ptx, read_matrices, thread_number, twice
+from .ptx import in_any_lane, ptx, thread_number, twice
 from .wgmma import update
 
 
@@ -64,17 +64,22 @@ def _from_neighbour(value: tl.tensor, which: tl.tensor) -> tl.tensor:
 
 
 @gluon_jit
-def decode_half(at: tl.tensor, scales: tl.tuple, is_large: tl.tensor, FIRST: tl.constexpr, P: tl.constexpr) -> tl.tuple:
-    """The weights of four MMAs: two groups, from the FIRST. The lanes' `at` are the top and low rows of each."""
+def decode_half(
+    words: tl.tuple, scales: tl.tuple, is_large: tl.tensor, FIRST: tl.constexpr, P: tl.constexpr
+) -> tl.tuple:
+    """The weights of four MMAs: two groups, from the FIRST. The `words` are those of the top and low row of each."""
     dtype: tl.constexpr = wide_type(16, P.fp16)
     if P.format == "nvfp4":
         factors = nvfp4_factors(scales[FIRST] + (scales[FIRST + 1] << 16), dtype)
     else:  # Large scales are left out, and follow.
         factors = gl.where(is_large, plain_factor(127, dtype), plain_factors(scales[0], scales[1], dtype))
-    words, weights = read_matrices(at), ()  # type: tuple, tuple
+    weights = ()  # type: tuple
     for group in gl.static_range(2):
-        both = _from_group(factors, FIRST + group) if P.format == "mxfp4" else _from_neighbour(factors, group)
         for u in gl.static_range(2):
+            if P.format == "nvfp4" and P.repacked:  # Each MMA then has a half of its own.
+                both = _from_group(factors, 2 * u + group)
+            elif u == 0:
+                both = _from_group(factors, FIRST + group) if P.format == "mxfp4" else _from_neighbour(factors, group)
             top = scaled_pairs(words[2 * group], twice(both, False), u, P)
             low = scaled_pairs(words[2 * group + 1], twice(both, True), u, P)
             weights += (top[0], low[0], top[1], low[1])

@@ -3,8 +3,8 @@
 Hopper has no FP4 tensor cores, but bf16 holds every code times its scale. The kernels compute C
 transposed, with B decoded in registers. Four lanes share a row of B; lane c holds W words.
 In 16 bits, nibble 4 h + 2 u + p of its word w is decoded to place (u, w, p, c, h) along K, most
-significant first; of repacked codes, value 4 u + 2 p + h is. In 8 bits, nibble 4 h + j goes to place (w, h, c, j).
-Order is free inside a sum, so A is put in that order too. Only `decode_in_order` keeps the order of K.
+significant first. In 8 bits, nibble 4 h + j goes to place (w, h, c, j). Order is free inside a sum, so A is put in
+that order too. Only `decode_in_order` keeps the order of K, and repacked codes if lane c holds word c of a group.
 """
 
 import triton.language as tl
@@ -34,14 +34,12 @@ def largest_small_scale(dtype: object) -> int:
 
 
 @gluon_jit
-def in_decoder_order(pairs: tl.tensor, dtype: tl.constexpr, REPACKED: tl.constexpr = False) -> tl.tensor:
+def in_decoder_order(pairs: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """A's `pairs` [P, R, 16 W] as values [P, 2, R, 16 W]."""
     P: tl.constexpr = pairs.shape[0]
     R: tl.constexpr = pairs.shape[1]
     W: tl.constexpr = pairs.shape[2] // 16
-    values = unpair(pairs, dtype).reshape(P, R, 4, W, 2, 2, 2)
-    values = values.permute(0, 4, 1, 3, 5, 2, 6) if REPACKED else values.permute(0, 5, 1, 3, 6, 2, 4)
-    return values.reshape(P, 2, R, 16 * W)
+    return unpair(pairs, dtype).reshape(P, R, 4, W, 2, 2, 2).permute(0, 5, 1, 3, 6, 2, 4).reshape(P, 2, R, 16 * W)
 
 
 @gluon_jit
@@ -180,33 +178,24 @@ def _permute_bytes(x: tl.tensor, y: tl.tensor, picks: tl.tensor) -> tl.tensor:
 
 
 @gluon_jit
-def pairs_in_decoder_order(pairs: tl.tuple, P: tl.constexpr) -> tl.tuple:
+def pairs_in_decoder_order(pairs: tl.tuple) -> tl.tuple:
     """The four pairs of A that meet one word of B."""
-    if not P.repacked:
-        first, second = _permute_bytes(pairs[0], pairs[2], 0x5410), _permute_bytes(pairs[0], pairs[2], 0x7632)
-        pairs = first, second, _permute_bytes(pairs[1], pairs[3], 0x5410), _permute_bytes(pairs[1], pairs[3], 0x7632)
-    return pairs
-
-
-@gluon_jit
-def _repacked_pair(word: tl.tensor, c: tl.tensor) -> tl.tensor:
-    turned = _turned(word, gl.minimum(c * SHIFT, TURN))
-    return (turned & gl.where(c == 3, LAST_PAIR_BITS, -1)) * gl.where(c == 3, GATHER, 1) & TINY_BITS
+    first, second = _permute_bytes(pairs[0], pairs[2], 0x5410), _permute_bytes(pairs[0], pairs[2], 0x7632)
+    return first, second, _permute_bytes(pairs[1], pairs[3], 0x5410), _permute_bytes(pairs[1], pairs[3], 0x7632)
 
 
 @gluon_jit
 def decode_in_order(words: tl.tuple, c: tl.tensor, byte: tl.tensor, PLAIN: tl.constexpr, P: tl.constexpr) -> tl.tuple:
-    """Pair c of each of a group's four words, times the scale `byte`.
+    """Pairs c, 4 + c, 8 + c and 12 + c of a group, times the scale `byte`. Repacked, they need only word c.
 
-    That takes five instructions a pair. PLAIN needs scales up to LARGEST_PLAIN_SCALE.
+    Otherwise they take five instructions each. PLAIN needs scales up to LARGEST_PLAIN_SCALE.
     """
     dtype: tl.constexpr = wide_type(16, P.fp16)
     byte += small_gain(dtype) if PLAIN and P.format == "mxfp4" else 0
     pairs = ()  # type: tuple
     for first in gl.static_range(0, 4, 2):
         if P.repacked:
-            tiny = _repacked_pair(words[first], c), _repacked_pair(words[first + 1], c)
-            pairs += _scaled(tiny, byte, first // 2, PLAIN, dtype, P.format)
+            pairs += wide_pairs(words[0], byte, first // 2, first // 2, PLAIN, P)
         else:
             twice = _permute_bytes(words[first], words[first + 1], 0x4400 + c * 0x1111)
             tiny = _tiny_pairs(twice, 1, dtype, False) if dtype == gl.float16 else _tiny_bf16(twice, twice << 2)

@@ -53,5 +53,5 @@ def activations(pairs: tl.tensor, P: tl.constexpr) -> tl.tensor:
         rounded = gl.inline_asm_elementwise(_ROUND_PAIR, "=r,r,r,r", [groups, inverse, to_magic], gl.int32, True, 1)
         values = in_decoder_order(pair_mul(rounded, scale_pair(byte), gl.bfloat16).reshape(pairs.shape), gl.bfloat16)
     else:
-        values = in_decoder_order(pairs, wide_type(P.bits, P.fp16), P.repacked)
+        values = in_decoder_order(pairs, wide_type(P.bits, P.fp16))
     return values

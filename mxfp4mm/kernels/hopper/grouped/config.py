@@ -22,8 +22,7 @@ class HopperGrouped:
     ctas: int = 1  # that share an SM
 
     def form(self, projection: Projection) -> Form | None:
-        run = 4 if projection.bits == 8 else 2 if projection.repacked else 1
-        return Form.of(projection.k, projection.bits, packed=projection.bits == 8, run=run)
+        return Form.of(projection.k, projection.bits, packed=projection.bits == 8, reordered=not projection.repacked)
 
     def launcher(self, mixture: Mixture, projection: Projection, block_m: int, handed: int) -> Start:
         p, e4m3, budget = projection, projection.bits == 8, BUDGETS[self.ctas]
@@ -33,7 +32,8 @@ class HopperGrouped:
         wide = p.bits == 16
         gating: dict = {"gate": p.gate, "is_gated": p.is_gated, "interleaved": p.interleaved}
         arithmetic: dict = {"e4m3": e4m3, "fp16": p.fp16 and wide, "format": p.format, "repacked": p.repacked}
-        mode = Mode(**vars(budget), **gating, **arithmetic, reorders=wide, by_height=self.ctas > 1 and not e4m3)
+        reorders = wide and not p.repacked
+        mode = Mode(**vars(budget), **gating, **arithmetic, reorders=reorders, by_height=self.ctas > 1 and not e4m3)
         tiles, slabs, span = mixture.most_tiles(block_m), p.columns // 64, self.rounds * WARPGROUPS.value
         stage_bytes = ROWS_AT.value + block_m * (128 if e4m3 else 256)
         stages = min(budget.ring_bytes // stage_bytes, MOST_STAGES.value)

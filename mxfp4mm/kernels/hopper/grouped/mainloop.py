@@ -84,7 +84,7 @@ def _start_batch(
 def _start_half(acc: tl.tuple, step: Step, is_large: tl.tensor, FIRST: tl.constexpr, M: tl.constexpr) -> tl.tuple:
     """Two groups. From sixteen rows on, a warp by itself would spend too much on reading A."""
     AT: tl.constexpr = ROWS_AT + 512 * FIRST
-    weights = decode_half(step.codes + FIRST * GROUP_BYTES, step.scales, is_large, FIRST, M)
+    weights = decode_half(read_matrices(step.codes + FIRST * GROUP_BYTES), step.scales, is_large, FIRST, M)
     if len(acc) == 4:
         for group in gl.static_range(2):
             pairs = read_matrices(step.stage + AT + (step.short_rows ^ 64 * group))

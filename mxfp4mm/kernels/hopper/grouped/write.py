@@ -61,10 +61,7 @@ def _write_activated(
     PITCH: tl.constexpr = _GATED_PITCH if M.is_gated else _PITCH
     thread = thread_number() & 127
     column = 8 * (thread >> 5) + ((thread & 31) >> 2)
-    if M.repacked:
-        place = (column & 6) * 4 + (column >> 3) * 2 + (column & 1)
-    else:
-        place = (column & 3) * 8 + (column >> 2) if M.reorders else column
+    place = (column & 3) * 8 + (column >> 2) if M.reorders else column
     own = buffer + 2 * (thread & 3) * PITCH + 2 * place
     for row in gl.static_range(FIRST, min(FIRST + 32, M.tallest), 8):
         if M.tallest > 64 or row < item.rows:  # In tall tiles a branch would cost more than it saves.

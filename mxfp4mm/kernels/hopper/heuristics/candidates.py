@@ -22,6 +22,7 @@ _STAGED = {
     16: [(64, 1, 3), (64, 1, 4), (64, 2, 4)],
     32: [(64, 1, 3), (64, 2, 3), (64, 2, 4)],
     64: [(64, 1, 3), (64, 1, 4), (64, 2, 3), (64, 2, 4), (128, 1, 3), (128, 1, 4)],
+    96: [(128, 1, 4)],
     128: [(64, 1, 3), (64, 1, 4), (64, 2, 3), (64, 2, 4), (128, 1, 4)],
     256: [(128, 1, 3), (128, 1, 4)],
 }
@@ -79,6 +80,8 @@ def _staged(problem: Problem) -> Iterator[HopperStaged]:
     for block_m, variants in _STAGED.items():
         if not tallest // 4 <= block_m <= tallest or (problem.activation_bits == 16 and not 32 <= block_m <= 128):
             continue  # With such tiles the skinny or the persistent kernel is faster.
+        if block_m == 96 and not problem.repacked:
+            continue
         for (block_n, slices, stages), splits, last_wave in itertools.product(variants, _SPLITS, (False, True)):
             config = HopperStaged(block_m, block_n, slices, splits, stages, last_wave=last_wave)
             work = config.work(problem)

@@ -101,7 +101,8 @@ def _staged(config: HopperStaged, problem: Problem) -> Counts:
     return Counts(
         serial={
             "launch": 1,
-            "rounded activation": problem.m * k,
+            "launch to reorder A": problem.activation_bits == 16 and not problem.repacked,
+            "rounded activation": problem.m * k * (not problem.repacked),
             "launch of clusters": can_cluster(work),
             "value added in a cluster": can_cluster(work) * config.slices * tile,
             "launch to add partials": partials > 0,
@@ -135,7 +136,11 @@ def _persistent(config: HopperPersistent, problem: Problem) -> Counts:
         memory={"product": problem.m * problem.n * problem.k},  # A busy card lowers its clock.
         cache={},
         arithmetic={"multiplied row": steps * config.height},
-        latency={"step": steps, "step of a row": steps * config.height},
+        latency={
+            "step": steps,
+            "step of a row": steps * config.height,
+            "step of nibbles": steps * (not problem.repacked),
+        },
     )
 
 

@@ -11,7 +11,12 @@ from ..grouped import BUDGETS, HopperGrouped
 from ..skinny.experts import BLOCK_N, HopperSkinnyExperts
 
 # The kinds of plan, with the most rows of a tile.
-KINDS = {"skinny": 1, "skinny_sorted": RUN.value, "grouped_short": BUDGETS[2].tallest, "grouped_tall": BUDGETS[1].tallest}
+KINDS = {
+    "skinny": 1,
+    "skinny_sorted": RUN.value,
+    "grouped_short": BUDGETS[2].tallest,
+    "grouped_tall": BUDGETS[1].tallest,
+}
 _SM_WARPS = 16  # of the skinny kernel, which its shared memory allows
 _SORT_BYTES = 6e6  # of weights, which take as long to read as a few choices take to sort
 _SKINNY_SHARE = 4.5  # rows of an expert, in the mean. With more, too many experts need a second tile.

@@ -6,12 +6,13 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from ...common.base import Plan, cdiv, gl, require_config
+from ...common.base import Plan, cdiv, require_config
 from ...common.compiling import compile_launcher
 from ...common.problem import Problem, as_constants
 from ..common.launch import address, allocator, sm_count
 from ..common.partials import compile_adding, partial_bytes
 from ..common.scheduler import Work, can_cluster, divide
+from ..common.tma import describer
 from .kernel import persistent_kernel
 from .layout import ALL_BYTES, BLOCK_N, BOX_ROWS, HEIGHT_STEP, SHORTEST, TALLEST
 
@@ -42,17 +43,13 @@ class HopperPersistent:
         return HopperPersistent
 
     def plan(self, problem: Problem) -> Plan:
-        from triton.experimental.gluon.nvidia.hopper import TensorDescriptor  # Not every vendor's Triton has it.
-
         require_config(
             self,
             block_m=(self.block_m in range(16, TALLEST.value + 1, 16), f"a multiple of 16 up to {TALLEST.value}"),
             splits=(self.splits in range(1, 17), "from 1 to 16"),
             activation_bits=(problem.activation_bits == 16, "16"),
         )
-        (m, _, k), work = problem.shape, self.work(problem)
-        boxes = ([m, k], [k, 1], [BOX_ROWS.value, 64], gl.NVMMASharedLayout(128, 16))
-        example = TensorDescriptor(torch.empty(0, dtype=problem.dtype, device="meta"), *boxes)
+        work, (example, describe) = self.work(problem), describer(problem, BOX_ROWS.value)
         mode = as_constants(dataclasses.replace(problem.layer, n=0, k=0, width=0))
         start = compile_launcher(
             persistent_kernel,
@@ -67,14 +64,12 @@ class HopperPersistent:
         )
         start_adding = compile_adding(work, BLOCK_N.value, 1, problem.dtype)
         has_partials = self.has_partials(work)
-        new_out = allocator(m, problem.width, problem.dtype)
+        new_out = allocator(problem.m, problem.width, problem.dtype)
         new_partials = allocator(1, partial_bytes(work, BLOCK_N.value, 1), torch.uint8)
 
         def run(a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensor:
-            if a.is_cuda:  # A descriptor needs CUDA's context, which a new thread lacks. The device stays the same.
-                torch.cuda.set_device(a.get_device())
             out, partials = new_out(), new_partials() if has_partials else None
-            inputs = TensorDescriptor(a, *boxes), codes.data_ptr(), scales.data_ptr(), address(bias)
+            inputs = describe(a), codes.data_ptr(), scales.data_ptr(), address(bias)
             start(*inputs, out.data_ptr(), address(partials) or 0, *work, mode)
             if partials is not None:
                 start_adding(partials.data_ptr(), out.data_ptr())

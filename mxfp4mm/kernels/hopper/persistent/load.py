@@ -11,6 +11,7 @@ from ..common.barriers import await_signals
 from ..common.pdl import await_earlier_launches
 from ..common.ptx import ptx, thread_number, warp_number
 from ..common.scheduler import Work
+from ..common.tma import copy_box, fetch_map, with_map
 from .layout import (
     BOX_ROWS,
     LOADED_AT,
@@ -25,27 +26,22 @@ from .layout import (
 )
 
 LOADS_ARRIVALS = tl.constexpr(33)  # each lane's copies, and the announcement of A's bytes
-# Gluon does not tell a descriptor's address. It is the kernel's first parameter.
-_MAP_OF_A = tl.constexpr(".reg .b64 map; mov.b64 map, persistent_kernel_param_0; cvta.param.u64 map, map;")
-_FETCH_MAP = tl.constexpr(f"{{ {_MAP_OF_A.value} prefetch.tensormap [map]; }}")
 _COPY = tl.constexpr("cp.async.cg.shared.global [$1], [$2], 16;")
 
 
 @compile_time
-def _copy_rows(boxes: int, box_rows: int, map_of_a: str) -> str:
+def _copy_rows(boxes: int, box_rows: int) -> str:
     """One lane copies $5 boxes of A from column $3 and row $4 to $1. The barrier $2 counts the bytes."""
     copies = (
         f"""add.s32 row, $4, {box * box_rows};
         setp.gt.s32 wanted, $5, {box};
         @!wanted bra done;
-        cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes
-            [$1 + {box * box_rows * 128}], [map, {{$3, row}}], [$2];"""
+        {copy_box(f"$1 + {box * box_rows * 128}", "$3", "row", "$2")}"""
         for box in range(boxes)
     )
     return f"""{{
         .reg .pred wanted;
         .reg .b32 row, size;
-        {map_of_a}
         elect.sync _|wanted, -1;
         @!wanted bra done;
         mul.lo.s32 size, $5, {box_rows * 128};
@@ -85,7 +81,7 @@ def _prefetch(source: _Source, step: tl.tensor, work: Work) -> None:
 def _load_step(stage: tl.tensor, source: _Source, step: tl.tensor, tile: Tile, FORMAT: tl.constexpr) -> None:
     lane, boxes = thread_number() & 31, (tile.rows + BOX_ROWS - 1) // BOX_ROWS
     operands = stage + ROWS_AT, stage + LOADED_AT, 64 * step, tile.first_row, boxes
-    ptx(_copy_rows(TALLEST // BOX_ROWS, BOX_ROWS, _MAP_OF_A), operands)
+    ptx(with_map("persistent_kernel", _copy_rows(TALLEST // BOX_ROWS, BOX_ROWS)), operands)
     strip = stage + lane // 8 * 512 + lane % 8 * 16
     for at in gl.static_range(0, 512, 128):
         ptx(_COPY, (strip + at, source.first_codes + 512 * step + at))
@@ -98,7 +94,7 @@ def _load_step(stage: tl.tensor, source: _Source, step: tl.tensor, tile: Tile, F
 def load_tiles(codes: tl.tensor, scales: tl.tensor, shared: tl.tensor, work: Work, FORMAT: tl.constexpr) -> None:
     ours = warp_number() & (STAGES - 1)
     step = ours
-    ptx(_FETCH_MAP, ())
+    ptx(fetch_map("persistent_kernel"), ())
     first = own_work_tile(gl.program_id(0), work)
     _prefetch(_source(codes, scales, first.tile, work, FORMAT), first.first_step + step, work)
     await_earlier_launches()

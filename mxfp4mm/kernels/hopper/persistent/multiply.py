@@ -1,6 +1,6 @@
 """The eight multiplying warps. Each holds one strip of B against all rows of the tile.
 
-Lane 4 r + c reads rows r and r + 8 of the strip whole, and decodes byte c of each word.
+Lane 4 r + c decodes byte c of each word in rows r and r + 8 of the strip, or word c of each repacked group.
 """
 
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from ..common.cluster import in_cluster, store_cluster
 from ..common.decoder import LARGEST_PLAIN_SCALE, NVFP4_GAIN, decode_in_order, wide_type
 from ..common.partials import write_partials
 from ..common.pdl import await_earlier_launches
-from ..common.ptx import in_any_lane, ptx, read_four_words, thread_number, to_pair, warp_number
+from ..common.ptx import in_any_lane, ptx, read_four_words, read_matrices, thread_number, to_pair, warp_number
 from ..common.scheduler import Work, WorkTile
 from ..common.wgmma import biased, finish_mmas, zero_accumulators
 from .layout import (
@@ -53,20 +53,22 @@ class _Place(NamedTuple):
 
 
 @gluon_jit
-def _read(turn: tl.tensor, step: tl.tensor, place: _Place, FORMAT: tl.constexpr) -> tl.tuple:
+def _read(turn: tl.tensor, step: tl.tensor, place: _Place, P: tl.constexpr) -> tl.tuple:
     """Wait for a step's words and scales, both as [group][row]. In MXFP4, bit 1 of `step` picks the byte."""
     stage = (turn & (STAGES - 1)) * STAGE_BYTES
     await_phase(place.shared + stage + LOADED_AT, turn.to(gl.uint32) // STAGES)
     words, scales = (), ()  # type: tuple, tuple
     for i in gl.static_range(4):
-        if FORMAT == "nvfp4":
+        if P.format == "nvfp4":
             scales += (
                 ptx("ld.shared.b32 $0, [$1];", ((place.scales & -4) + stage + 32 * i,)) >> 8 * (place.scales & 1),
             )
         else:
             scales += (ptx("ld.shared.u8 $0, [$1];", (place.scales + stage + (step & 2) + 32 * i,)),)
+    if P.repacked:
+        own = read_matrices(place.codes + stage)
     for i in gl.static_range(4):
-        words += (read_four_words(place.codes + stage + 128 * i),)
+        words += (own[i : i + 1] if P.repacked else read_four_words(place.codes + stage + 128 * i),)
     return words, scales
 
 
@@ -82,7 +84,7 @@ def _decode(words: tl.tuple, scales: tl.tuple, c: tl.tensor, PLAIN: tl.constexpr
 def _mainloop(work_tile: WorkTile, turn: tl.tensor, place: _Place, HEIGHT: tl.constexpr, P: tl.constexpr) -> tl.tuple:
     """The MMAs of one group run while the next is decoded."""
     READS_EARLY: tl.constexpr = HEIGHT > 192  # Shorter tiles are faster if they start all MMAs before they wait.
-    acc, following = zero_accumulators(HEIGHT), _read(turn, work_tile.first_step, place, P.format)
+    acc, following = zero_accumulators(HEIGHT), _read(turn, work_tile.first_step, place, P)
     for step in range(work_tile.steps):
         words, scales = following
         ahead = gl.minimum(step + 1, work_tile.steps - 1)
@@ -95,12 +97,12 @@ def _mainloop(work_tile: WorkTile, turn: tl.tensor, place: _Place, HEIGHT: tl.co
             if P.format == "mxfp4" and is_large:
                 weights = _decode(words[row : row + 2], scales[row : row + 2], place.c, False, P)
             if row == 2 and READS_EARLY:
-                following = _read(turn + ahead, work_tile.first_step + ahead, place, P.format)
+                following = _read(turn + ahead, work_tile.first_step + ahead, place, P)
             acc = start_group(acc, weights, rows_at, row // 2, P.fp16)
             if row == 0:
                 signal(USED + (turn + step - 1 & (STAGES - 1)), USED_THREADS)
         if not READS_EARLY:
-            following = _read(turn + ahead, work_tile.first_step + ahead, place, P.format)
+            following = _read(turn + ahead, work_tile.first_step + ahead, place, P)
     return finish_mmas(acc)
 
 
@@ -140,7 +142,7 @@ def multiply_tiles(
     """A clustered work tile is its CTA's last."""
     lane, warp, turn = thread_number() & 31, warp_number() & 7, 0
     scales_at = SCALES_AT + warp // 2 * 128 + lane // 4 * 4 + warp % 2
-    place = _Place(shared, shared + warp * 512 + lane // 4 * 16, shared + scales_at, lane % 4)
+    place = _Place(shared, shared + warp * 512 + (lane if P.repacked else lane // 4) * 16, shared + scales_at, lane % 4)
     for stage in gl.static_range(STAGES - 1):  # Each turn frees the stage before its own, the first turn too.
         signal(USED + stage, USED_THREADS)
     await_earlier_launches()

@@ -130,14 +130,13 @@ def _ending(tile: RowTile, choices: tl.tuple, first_column: tl.tensor, tensors: 
 @gluon_jit
 def _multiply(
     tile: RowTile, choices: tl.tuple, first_column: tl.tensor, tensors: _Tensors, ring: tl.tensor, D: tl.constexpr
-) -> None:
-    source = _source(tensors, tile, choices, first_column, D)
-    if not D.is_lean:
-        ending, unit = _ending(tile, choices, first_column, tensors, D)
-    total = _add_warps(skinny_mainloop(source, ring, D), D)
-    if D.is_lean:  # Its loop leaves no registers for that.
-        ending, unit = _ending(tile, choices, first_column, tensors, D)
-    finish(tensors.out, total * (unit * 2.0**NVFP4_GAIN) if D.format == "nvfp4" else total, ending, D)
+) -> tl.tensor:
+    return _add_warps(skinny_mainloop(_source(tensors, tile, choices, first_column, D), ring, D), D)
+
+
+@gluon_jit
+def _finish(out: tl.tensor, total: tl.tensor, ending: tl.tuple, D: tl.constexpr) -> None:
+    finish(out, total * (ending[1] * 2.0**NVFP4_GAIN) if D.format == "nvfp4" else total, ending[0], D)
 
 
 @gluon_jit
@@ -156,9 +155,14 @@ def _work_on(
     tile = row_tile(ids, table, number, D.experts)
     if in_any_lane(tile.rows > 0):
         if table is not None and in_any_lane(tile.rows > D.height):
-            _multiply(tile, _choices(order, number, D.tall), first_column, tensors, ring, D.tall)
+            # This loop leaves no registers for the ending, so that is loaded after it.
+            to_read = () if D.gate is None else _choices(order, number, D.tall)
+            tall = _multiply(tile, to_read, first_column, tensors, ring, D.tall)
+            to_write = _choices(order, number, D.tall) if D.gate is None else to_read
+            _finish(tensors.out, tall, _ending(tile, to_write, first_column, tensors, D.tall), D.tall)
         else:
-            _multiply(tile, choices, first_column, tensors, ring, D)
+            ending = _ending(tile, choices, first_column, tensors, D)
+            _finish(tensors.out, _multiply(tile, choices, first_column, tensors, ring, D), ending, D)
         if D.gate is not None and table is not None and number < handed:
             block_barrier()
             report_columns(table, number, BLOCK_N // (2 if D.is_gated else 1), thread_number())
@@ -226,7 +230,7 @@ class HopperSkinnyExperts:
         ring, lean = Ring.of(4, blocks, 4 if block_m == 1 else 8, p.k), Ring.of(4, blocks, RUN.value, p.k, True)
         tiles = mixture.most_tiles(block_m, mixture.likely_choices) if self.loops else most_tiles
         shared_bytes = ring.bytes_for(self.warps, self.ctas)
-        both = vars(p) | {"in_halves": in_halves, "loops": self.loops, "shared_bytes": shared_bytes}
+        both: dict = vars(p) | {"in_halves": in_halves, "loops": self.loops, "shared_bytes": shared_bytes}
         tall = as_constants(_Sizes(**both, **vars(lean), height=RUN.value))
         sizes = _Sizes(**both, **vars(ring), height=8, tall=tall)
         return precompiled(

@@ -6,9 +6,9 @@ from ...common.base import gl, gluon_jit
 from ..common.chunks import add_group, decode_half, has_large, own_scale, read_scales
 from ..common.copies import await_copies
 from ..common.decoder import pairs_in_decoder_order
-from ..common.ptx import ptx, read_four_words, thread_number
+from ..common.ptx import ptx, read_four_words, read_matrices, thread_number
 from ..common.wgmma import zero_accumulators
-from .ring import STAGES, Source, fill, fill_lean_rows
+from .ring import STAGES, Source, fill, fill_lean_rows, piece_at
 
 
 @gluon_jit
@@ -24,9 +24,11 @@ def _add_half(
     EIGHTS: tl.constexpr = len(acc[0])
     pairs, added = (), ()  # type: tuple, tuple
     for i in gl.static_range(2 * EIGHTS):
-        pairs += (pairs_in_decoder_order(read_four_words(at[1 + i % 2] + 128 * T.rows * HALF + i // 2 * 1024), T),)
+        group = at[1 + i % 2] + 128 * T.rows * HALF + i // 2 * 1024
+        pairs += (read_matrices(group) if T.repacked else pairs_in_decoder_order(read_four_words(group)),)
     for strip in gl.static_range(T.strips):
-        weights, sums = decode_half(at[0] + 1024 * strip + 512 * HALF, scales[strip], is_large, 2 * HALF, T), ()  # type: tuple, tuple
+        words = read_matrices(at[0] + 1024 * strip + 512 * HALF)
+        weights, sums = decode_half(words, scales[strip], is_large, 2 * HALF, T), ()  # type: tuple, tuple
         for eight in gl.static_range(EIGHTS):
             first = add_group(acc[strip][eight], weights[:8], pairs[2 * eight], T)
             sums += (add_group(first, weights[8:], pairs[2 * eight + 1], T),)
@@ -44,7 +46,7 @@ def _add_step(
         every += scales[strip]
     is_large, is_whole = has_large(every, T), T.whole or source.left - step * (128 * gl.num_warps()) > 64
     at = (stage + own[0], own[1], own[2]) if T.is_lean else (stage + own[0], stage + own[1], stage + own[2])
-    if is_whole and not is_large:  # One block lets ptxas hide the MMAs' latency.
+    if not T.is_lean and is_whole and not is_large:  # One block lets ptxas hide the MMAs' latency, for more registers.
         acc = _add_half(_add_half(acc, at, scales, False, 0, T), at, scales, False, 1, T)
     else:
         acc = _add_half(acc, at, scales, is_large, 0, T)
@@ -60,8 +62,8 @@ def skinny_mainloop(source: Source, ring: tl.tensor, T: tl.constexpr) -> tl.tupl
     fill_lean_rows(ring, source, 0, lane, T)
     for step in gl.static_range(STAGES):
         fill(ring + step * T.stage_bytes, source, step, lane, T)
-    row = lane >> 2 & min(T.rows, 8) - 1
-    even = T.rows_at + row * 128 + (row & 1) * 64 + (lane & 3) * 16
+    row, piece = (lane, lane >> 3) if T.repacked else (lane >> 2, lane & 3)
+    even = T.rows_at + piece_at(row & min(T.rows, 8) - 1, piece)
     rows = (ring + even, ring + (even ^ 64)) if T.is_lean else (even, even ^ 64)
     own = 16 * lane, rows[0], rows[1], 1024 * T.strips + own_scale(T) + (lane >> 2) * 4
     acc, stage = ((zero_accumulators(8),) * ((T.rows + 7) // 8),) * T.strips, ring

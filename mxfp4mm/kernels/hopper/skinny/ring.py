@@ -1,7 +1,7 @@
 """A warp's own ring of stages in shared memory. No other warp touches it, so it needs no barriers.
 
 A stage holds a chunk: each strip's codes and then blocks of scales, both as they lie in memory; then the rows of A, as
-[half of the chunk][row][128 bytes], with the halves of each odd row swapped so that reads miss each other's banks.
+[half of the chunk][row][128 bytes], whose pieces of 16 bytes are swizzled so that reads miss each other's banks.
 A *lean* ring holds twice the rows in the same bytes: it keeps A only once, after its stages.
 """
 
@@ -95,12 +95,18 @@ def row_at(a: tl.tensor, row: tl.tensor, chunk: tl.tensor, k: tl.tensor) -> tl.t
 
 
 @gluon_jit
+def piece_at(row: tl.tensor, piece: tl.tensor) -> tl.tensor:
+    """Among eight rows of A. The swizzle suits a read of one piece of each, or of four pieces of two."""
+    return 128 * row + 16 * (piece ^ (row & 1) * 4 ^ row >> 1)
+
+
+@gluon_jit
 def _copy_rows(
     stage: tl.tensor, source: Source, chunks: tl.tensor, lane: tl.tensor, HALF: tl.constexpr, T: tl.constexpr
 ) -> None:
-    to = stage + (16 * lane ^ (lane & 8) * 8) + T.rows_at + 128 * T.rows * HALF
     for i in gl.static_range(T.rows // 4):
-        copy(to + 512 * i, source.rows[i] + 256 * chunks + 128 * HALF, source.has_rows[i])
+        to = stage + piece_at((lane >> 3) + i % 2 * 4, lane & 7) + (T.rows_at + 128 * T.rows * HALF + i // 2 * 1024)
+        copy(to, source.rows[i] + 256 * chunks + 128 * HALF, source.has_rows[i])
 
 
 @gluon_jit

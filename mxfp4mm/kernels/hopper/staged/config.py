@@ -12,6 +12,7 @@ from ...common.problem import Problem, as_constants
 from ..common.launch import SHARED_BYTES, address, allocator, register_limit, sm_count
 from ..common.partials import compile_adding, partial_bytes
 from ..common.scheduler import Work, can_cluster, divide
+from ..common.tma import describer
 from .atoms import HELD_PIECES, atom_kernel
 from .kernel import staged_kernel
 from .rings import THREAD_WEIGHT_BYTES, Tiling
@@ -22,7 +23,7 @@ _MOST_EARLY_CHUNKS = 4  # for each CTA
 
 @dataclasses.dataclass(frozen=True)
 class HopperStaged:
-    """Warpgroup MMAs, beside a launch that prepares A."""
+    """Warpgroup MMAs. Unless the codes are repacked, a launch beside them prepares A."""
 
     block_m: int  # 8 to 256
     block_n: int  # 64, 128 or 256
@@ -43,7 +44,9 @@ class HopperStaged:
 
     def tiling(self, problem: Problem) -> Tiling:
         layer = problem.layer
-        a_stage = (128 if layer.bits == 8 else 256) * self.slices * self.block_m
+        box_rows = self.block_m if is_power_of_two(self.block_m, 8) else power_of_two(self.block_m // 4, 8, 64)
+        boxes = (box_rows, cdiv(self.block_m, box_rows) * box_rows) if layer.repacked else (0, self.block_m)
+        a_stage = (128 if layer.bits == 8 else 256) * self.slices * boxes[1]
         b_stage = THREAD_WEIGHT_BYTES.value * 32 * self.warps
         spare_stage = a_stage * self.stages
         b_ring = spare_stage + a_stage * (layer.bits == 8)  # The spare stage is for turning to 16 bits.
@@ -57,7 +60,7 @@ class HopperStaged:
         tiles = self.block_m, self.block_n, self.slices, self.stages
         mode = (16, layer.fp16) if layer.bits == 16 else (8 if layer.bits == 8 else 16, False)  # 4 bits come as bf16.
         memory = a_stage, b_stage, spare_stage, b_ring, barriers, shared_bytes
-        return Tiling(*mode, layer.format, layer.repacked, *tiles, whole, *memory)
+        return Tiling(*mode, layer.format, layer.repacked, *tiles, whole, *boxes, *memory)
 
     def kernel(self, problem: Problem) -> Hashable:
         """Equal for the configs that share a compiled kernel, given the types."""
@@ -93,7 +96,8 @@ class HopperStaged:
         at_once = min(work.work_tiles, self.together(tiling) * sm_count())
         early_chunks = round(_EARLY_BYTES * min(work.row_tiles, 4) / at_once / (68 * self.block_n))
         sizes = (*work, min(early_chunks, _MOST_EARLY_CHUNKS), as_constants(tiling))
-        pointers = (*[torch.uint8] * 3, problem.bias_type, problem.dtype, torch.float32, torch.float32)
+        example, describe = describer(problem, tiling.box_rows) if tiling.repacked else (torch.uint8, None)
+        pointers = (example, torch.uint8, torch.uint8, problem.bias_type, problem.dtype, torch.float32, torch.float32)
         start = compile_launcher(
             staged_kernel,
             (work.work_tiles, 1, 1),
@@ -106,9 +110,10 @@ class HopperStaged:
             launch_pdl=True,
         )
         has_partials = self.has_partials(work)
-        start_atoms, atom_sizes = self._atom_launcher(problem, work.steps * self.slices)
+        if not describe:
+            start_atoms, atom_sizes = self._atom_launcher(problem, work.steps * self.slices)
         start_adding = compile_adding(work, self.block_n, self.slices, problem.dtype)
-        scales_at = work.row_tiles * work.steps * tiling.a_stage_bytes
+        scales_at = 0 if describe else work.row_tiles * work.steps * tiling.a_stage_bytes
         partials_at = scales_at + (4 * work.row_tiles * self.block_m if tiling.bits == 8 else 0)
         scratch_bytes = partials_at + has_partials * partial_bytes(work, self.block_n, self.slices)
         new_out = allocator(problem.m, problem.width, problem.dtype)
@@ -118,7 +123,10 @@ class HopperStaged:
             out, scratch = new_out(), new_scratch()
             atoms = scratch.data_ptr()
             tokens, partials = atoms + scales_at, atoms + partials_at
-            start_atoms(a.data_ptr(), atoms, tokens, *atom_sizes)
+            if describe:
+                atoms = describe(a)
+            else:
+                start_atoms(a.data_ptr(), atoms, tokens, *atom_sizes)
             start(atoms, codes.data_ptr(), scales.data_ptr(), address(bias), out.data_ptr(), tokens, partials, *sizes)
             if has_partials:
                 start_adding(partials, out.data_ptr())

@@ -12,6 +12,7 @@ from ..common.pdl import await_earlier_launches, let_next_launch_start, prefetch
 from ..common.ptx import SYNC_ANY, block_barrier, ptx, thread_number, warp_number
 from ..common.scheduler import UNSPECIALISED, Work, work_tile_at
 from ..common.store import store_slices
+from ..common.tma import fetch_map
 from ..common.wgmma import biased, joined
 from .mainloop import fast_mainloop, general_mainloop
 from .rings import Place, Source, copy_token_scales, fill_rings, init_atom_barriers, read_token_scales
@@ -89,9 +90,9 @@ def staged_kernel(
     """A CTA holds a work tile. Its warps form `slices` that split its K again.
 
     A warp holds 16 rows of B: eight from each of two strips, whose scales lie side by side.
-    It copies them through a ring of its own. Lane 4 r + c decodes group c of two of the rows.
-    A's atoms serve all warps of a slice. They come through a ring from `atom_kernel`.
-    While that still runs, L2 fetches `early_chunks` of B.
+    It copies them through a ring of its own. Lane 4 r + c decodes group c of two of the rows, or repacked word c.
+    A's ring serves all warps of a slice. `a` is the atoms of `atom_kernel`, or with repacked codes A's descriptor.
+    While the launch before still runs, L2 fetches `early_chunks` of B.
     """
     let_next_launch_start()
     work = Work(
@@ -120,9 +121,13 @@ def staged_kernel(
     codes += weight_row * (k >> 1) + code_offset(column, 4 * first_chunk + group, 0)
     own_scales = scales + (weight_row * row_bytes(k, T.format) + scale_offset(column, group, 0))
     groups_left = gl.where(tile.first_column + strips < n, (k >> 5) - 4 * first_chunk - group, 0)
-    a += ((tile.first_row.to(gl.uint32) // T.block_m).to(gl.int64) * steps + first_step) * T.a_stage_bytes
+    if T.repacked:
+        ptx(fetch_map("staged_kernel"), ())
+        own_a = (first_step * (128 * T.slices), tile.first_row)  # type: tuple
+    else:
+        own_a = (a + ((tile.first_row.to(gl.uint32) // T.block_m).to(gl.int64) * steps + first_step) * T.a_stage_bytes,)
     filled_steps, atom_steps = gl.cdiv(groups_left, 4 * T.slices), gl.where(warp == (number >> 2 & 3), own_steps, 0)
-    source = Source(a, codes, codes + 8 * k, own_scales, first_chunk, filled_steps, own_steps, atom_steps)
+    source = Source(own_a, codes, codes + 8 * k, own_scales, first_chunk, filled_steps, own_steps, atom_steps)
     init_atom_barriers(place, T)
     await_earlier_launches()
     token_scales += tile.first_row

@@ -3,10 +3,12 @@
 import triton.language as tl
 
 from ...common.base import compile_time, gl, gluon_jit
+from ..common.chunks import decode_half
 from ..common.decoder import (
     E4M3_SHIFTS,
     E4M3_UNIT_SHIFT,
     FIRST_SHIFT,
+    LARGEST_PLAIN_SCALE,
     e4m3_table,
     largest_small_scale,
     look_up,
@@ -36,11 +38,13 @@ _WIDEN_PAIR = tl.constexpr("""{
 
 
 @compile_time
-def _batch_text(kind: str, rows: int, first: int, count: int) -> str:
+def _batch_text(kind: str, rows: int, first: int, count: int, boxed_rows: int) -> str:
     """After the accumulators come four words of weights for each MMA, and the address over 16 of the chunk's atoms."""
     a = f"${rows + 4 * count}"
     mmas = (
-        mma_text(kind, rows, 0, rows + 4 * i, a, place // 2 * 4 * rows + place % 2 * 2, "1", 512, 64)
+        mma_text(kind, rows, 0, rows + 4 * i, a, place // 4 * 8 * boxed_rows + place % 4 * 2)
+        if boxed_rows
+        else mma_text(kind, rows, 0, rows + 4 * i, a, place // 2 * 4 * rows + place % 2 * 2, "1", 512, 64)
         for i, place in enumerate(range(first, first + count))
     )
     return one_in_flight("".join(mmas))
@@ -101,18 +105,25 @@ def _step(
     BATCH: tl.constexpr = 2 if E4M3 else 4
     KIND: tl.constexpr = "e4m3" if E4M3 else "f16" if T.fp16 else "bf16"
     step = lap * T.stages + stage
-    atoms = (place.shared >> 4) + ((T.stages if WIDENED else stage) * T.slices + place.k_slice) * (T.bits * T.block_m)
+    atoms = (place.shared >> 4) + ((T.stages if WIDENED else stage) * T.slices + place.k_slice) * (T.bits * T.a_rows)
     for first in gl.static_range(0, 4 if E4M3 else 8, BATCH):
-        operands = ()  # type: tuple
-        for i in gl.static_range(first, first + BATCH):
-            top, low = _decode(rows[0], lowest[0], i, T, FAST), _decode(rows[1], lowest[1], i, T, FAST)
-            operands += (top[0], low[0], top[1], low[1])
+        if T.repacked:
+            operands = decode_half(rows[0][first : first + 4], rows[1], not FAST, first // 2, T)
+        else:
+            operands = ()
+            for i in gl.static_range(first, first + BATCH):
+                top, low = _decode(rows[0], lowest[0], i, T, FAST), _decode(rows[1], lowest[1], i, T, FAST)
+                operands += (top[0], low[0], top[1], low[1])
         if first == 0:
             await_atoms(stage, lap if FAST else lap + (source.steps + T.stages - 1 - stage) // T.stages, place, T)
         if WIDENED:
             acc = finish_mmas(acc)
             _widen_atoms(stage, first // BATCH, token_scales, place, T)
-        acc = update(_batch_text(KIND, T.block_m, 0 if WIDENED else first, BATCH), acc, operands + (atoms,))
+        acc = update(
+            _batch_text(KIND, T.block_m, 0 if WIDENED else first, BATCH, T.repacked * T.a_rows),
+            acc,
+            operands + (atoms,),
+        )
         if first == 0:
             copy_weights(source, (lap + 1) * T.stages, stage, place, T)
             following = read_weights(source, step + 1, (stage + 1) % T.stages, place, T)
@@ -131,7 +142,7 @@ def _lowest_scale(weights: Weights) -> tl.tensor:
 def _highest(so_far: tl.tensor, rows: tl.tuple, lowest: tl.tuple, T: tl.constexpr) -> tl.tensor:
     """The highest scale, or with 8 bits the highest shift, unsigned. A group of zero bits, as in padding, has none."""
     for i in gl.static_range(2 if T.format == "mxfp4" else 0):
-        words, scale = rows[i]
+        words, scale = (rows[0], rows[1][i]) if T.repacked else rows[i]
         higher = gl.maximum(so_far, (scale - lowest[i]).to(gl.uint32))
         so_far = (
             gl.where(words[0] | words[1] | words[2] | words[3] | scale == 0, so_far, higher) if T.bits == 8 else higher
@@ -168,6 +179,8 @@ def fast_mainloop(source: Source, place: Place, T: tl.constexpr) -> tl.tuple:
     if T.bits == 8:
         top, low = lowest[0] + E4M3_UNIT_SHIFT << 23, lowest[1] + E4M3_UNIT_SHIFT << 23
         units, misfit = (top.to(gl.float32, bitcast=True), low.to(gl.float32, bitcast=True)), highest >= E4M3_SHIFTS
+    elif T.repacked and T.format == "mxfp4":
+        units, misfit = (gl.to_tensor(1.0),) * 2, highest > LARGEST_PLAIN_SCALE
     else:
         units, misfit = (gl.to_tensor(2.0 ** small_gain(dtype, T.format)),) * 2, highest > largest_small_scale(dtype)
     return finish_mmas(acc), units, misfit

@@ -1,5 +1,7 @@
 """The staged kernel's two rings in shared memory: one for B, and one for A's atoms.
 
+Repacked codes need no atoms. A's stage then holds boxes, as [slice][half of its chunk][row][128 bytes].
+
 The copies are PTX on plain addresses, because Gluon would put barriers between its own.
 """
 
@@ -8,11 +10,12 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from ...common.base import gl, gluon_jit
+from ...common.base import compile_time, gl, gluon_jit
 from ...common.scales import block_of
 from ..common.barriers import await_phase
 from ..common.copies import await_copies
-from ..common.ptx import block_barrier, hopper, ptx, read_four_words
+from ..common.ptx import block_barrier, hopper, ptx, read_four_words, read_matrices
+from ..common.tma import copy_box, with_map
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Tiling:
     slices: int  # sets of warps that share K inside a CTA; a step is one chunk for each
     stages: int
     whole: bool  # no tile reaches past N or K
+    box_rows: int  # none, with atoms
+    a_rows: int  # of a stage, in whole boxes
     a_stage_bytes: int
     b_stage_bytes: int
     spare_stage: int  # where A's ring ends; only 8 bits have a stage there
@@ -47,7 +52,7 @@ class Place(NamedTuple):
 class Source(NamedTuple):
     """Where a thread copies its CTA's work tile from."""
 
-    atoms: tl.tensor
+    a: tl.tuple  # the address of its first atom, or the column and the row of its first box
     top_codes: tl.tensor
     low_codes: tl.tensor
     scales: tl.tensor  # from the start of K
@@ -90,6 +95,28 @@ _COPY_SLABS = tl.constexpr("""{
 }""")
 
 
+@compile_time
+def _copy_boxes(halves: int, rows: int, box_rows: int) -> str:
+    """As _COPY_SLABS, for the boxes from column $5 and row $6."""
+    copies = (
+        f"add.s32 column, $5, {64 * half}; add.s32 row, $6, {first};"
+        + copy_box(f"$3 + {128 * (half * rows + first)}", "column", "row", "$4")
+        for half in range(halves)
+        for first in range(0, rows, box_rows)
+    )
+    return f"""{{
+        .reg .pred wanted;
+        .reg .b32 column, row;
+        setp.lt.s32 wanted, $1, $2;
+        @!wanted bra.uni done;
+        elect.sync _|wanted, -1;
+        @!wanted bra done;
+        mbarrier.arrive.expect_tx.shared.b64 _, [$4], {128 * halves * rows};
+        {"".join(copies)}
+        done:
+    }}"""
+
+
 @gluon_jit
 def copy_weights(source: Source, first: tl.tensor, stage: tl.tensor, place: Place, T: tl.constexpr) -> None:
     """Start copying this thread's group of two rows of B, for step `first + stage`."""
@@ -109,29 +136,51 @@ def copy_weights(source: Source, first: tl.tensor, stage: tl.tensor, place: Plac
 
 
 @gluon_jit
+def _read_repacked(ring: tl.tensor, chunk: tl.tensor, thread: tl.tensor, T: tl.constexpr) -> tl.tuple:
+    """The words and the scales that `decode_half` wants."""
+    THREADS: tl.constexpr = T.b_stage_bytes // THREAD_WEIGHT_BYTES
+    slot, words, scales = ring + (thread ^ (thread >> 2 & 6)) * 16, (), ()  # type: tl.tensor, tuple, tuple
+    top, low = read_matrices(slot), read_matrices(slot + 16 * THREADS)
+    for group in gl.static_range(4):
+        words += (top[group], low[group])
+    at = ring + 32 * THREADS + 4 * (thread & -32) + (thread & 28)
+    at += (thread & 1) * 32 + (thread & 2) if T.format == "nvfp4" else (thread & 3) * 32 + (chunk & 1) * 2
+    for i in gl.static_range(4 if T.format == "nvfp4" else 2):
+        scales += (ptx("ld.shared.u8 $0, [$1];", (at + (i % 2 + i // 2 * 64),)),)
+    return words, scales
+
+
+@gluon_jit
 def read_weights(source: Source, step: tl.tensor, stage: tl.tensor, place: Place, T: tl.constexpr) -> tl.tuple:
-    """Wait for a stage of this warp's ring, and read this lane's top and low row."""
+    """Wait for a stage of this warp's ring, and read this lane's top and low row, or what is repacked."""
     shared, thread = place.shared, place.thread
     THREADS: tl.constexpr = T.b_stage_bytes // THREAD_WEIGHT_BYTES
     ring = shared + T.b_ring + stage * T.b_stage_bytes
     copier = (thread & -32) + (thread & 3) * 8 + (thread >> 2 & 7)
     await_copies(T.stages - 1)
     scales, slot = ring + 32 * THREADS + 4 * copier, ring + (copier ^ (thread & 3) * 2) * 16
-    if T.format == "nvfp4":
+    if T.repacked:
+        rows = _read_repacked(ring, source.first_chunk + step * T.slices, thread, T)
+    elif T.format == "nvfp4":
         top = Weights(read_four_words(slot), ptx("ld.shared.b32 $0, [$1];", (scales,)))
-        low = Weights(read_four_words(slot + 16 * THREADS), top.scale >> 8)
+        rows = top, Weights(read_four_words(slot + 16 * THREADS), top.scale >> 8)
     else:
         scales += (source.first_chunk + step * T.slices & 1) * 2
         top = Weights(read_four_words(slot), ptx("ld.shared.u8 $0, [$1];", (scales,)))
-        low = Weights(read_four_words(slot + 16 * THREADS), ptx("ld.shared.u8 $0, [$1 + 1];", (scales,)))
-    return top, low
+        rows = top, Weights(read_four_words(slot + 16 * THREADS), ptx("ld.shared.u8 $0, [$1 + 1];", (scales,)))
+    return rows
 
 
 @gluon_jit
 def copy_atoms(source: Source, step: tl.tensor, stage: tl.tensor, place: Place, T: tl.constexpr) -> None:
-    """One thread starts copying a step of atoms. The stage's barrier counts the bytes."""
+    """One thread starts copying a step of A. The stage's barrier counts the bytes."""
     to, barrier = place.shared + stage * T.a_stage_bytes, place.shared + T.barriers + 8 * stage
-    ptx(_COPY_SLABS, (gl.to_tensor(step), source.atom_steps, to, barrier, source.atoms, gl.to_tensor(T.a_stage_bytes)))
+    operands = gl.to_tensor(step), source.atom_steps, to, barrier
+    if T.repacked:
+        text: tl.constexpr = with_map("staged_kernel", _copy_boxes(2 * T.slices, T.a_rows, T.box_rows))
+        ptx(text, operands + (source.a[0] + step * (128 * T.slices), source.a[1]))
+    else:
+        ptx(_COPY_SLABS, operands + (source.a[0], gl.to_tensor(T.a_stage_bytes)))
 
 
 @gluon_jit
