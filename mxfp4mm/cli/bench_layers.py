@@ -16,6 +16,7 @@ from ..bench.dense_layer import OURS, Mode
 from ..bench.timing import graph_microseconds, host_microseconds
 from ..kernels import dispatch
 from ..kernels.common.problem import Problem
+from ..serving.rounding import bits_for
 from . import plot, report
 from .report import Report
 
@@ -60,10 +61,10 @@ def _timed(
 def _dense(case: Case, titles: Mapping[str, str], mode: Mode, runs: int) -> dict[str, Any]:
     a, weights = dense_layer.random_activations(case, mode), dense_layer.random_weights(case.n, case.k, mode)
     calls_of = partial(dense_layer.calls, a=a, n=case.n, mode=mode)
-    leeway = expected.leeway_on_this_gpu(mode.activation_bits)
-    fault = expected.fault(calls_of(OURS)[0](), a, *weights, mode.activation_bits, *leeway)
+    bits = bits_for(case.m, mode.activation_bits)
+    fault = expected.fault(calls_of(OURS)[0](), a, *weights, bits, *expected.leeway_on_this_gpu(bits))
     bias_type = mode.dtype if mode.bias else None
-    problem = Problem(*case.shape, case.n, mode.dtype, mode.activation_bits, bias_type, repacked=mode.repacked)
+    problem = Problem(*case.shape, case.n, mode.dtype, bits, bias_type, repacked=mode.repacked)
     plan = dispatch.plan_for(a.device, problem)
     fault = fault or (plan.fallback and f"fell back: {plan.fallback}")
     return case._asdict() | _timed(calls_of, titles, plan.path, fault, runs)

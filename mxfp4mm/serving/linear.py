@@ -15,7 +15,7 @@ from ..schemes import Naming
 from . import nvfp4
 from .operators import opaque_operator
 from .report import Report, short_name
-from .rounding import unrounded_rows
+from .rounding import bits_for
 from .trials import linear_trials
 
 
@@ -30,8 +30,7 @@ def bias_types(layer: Any) -> set[torch.dtype | None]:
 def _linear(
     x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, bits: int, width: int, repacked: bool
 ) -> Tensor:
-    is_few = x.numel() <= unrounded_rows(bits) * x.shape[-1]
-    return dispatch.linear(x, codes, scales, bias, 16 if is_few else bits, width, repacked)
+    return dispatch.linear(x, codes, scales, bias, bits_for(x.numel() // x.shape[-1], bits), width, repacked)
 
 
 packed_linear = opaque_operator("packed_linear", _linear, lambda x, *rest: x.new_empty((*x.shape[:-1], rest[4])))

@@ -9,6 +9,10 @@ def unrounded_rows(activation_bits: int) -> int:
     return _UNROUNDED_ROWS if activation_bits == 8 else 0
 
 
+def bits_for(rows: int, activation_bits: int) -> int:
+    return 16 if rows <= unrounded_rows(activation_bits) else activation_bits
+
+
 def unrounded_tokens(mixture: Mixture) -> int:
     could_round = mixture.activation_bits == 8 and not mixture.is_fp8
     return _UNROUNDED_SHARE * mixture.all_experts // mixture.top_k if could_round else 0

@@ -99,7 +99,7 @@ def _repacked(way):
         if not can_repack(bits, dtype):
             pytest.skip("only bf16 with 16 bits has repacked codes")
 
-    def dense(a, codes, scales, bias, bits, width):
+    def dense(a, codes, scales, bias, bits, width, *_):
         require_mode(bits, a.dtype)
         return multiply(a, repack(codes), scales, bias, bits, width, True)
 
@@ -144,5 +144,5 @@ DENSE = [
     *ANY_LAYER,
     pytest.param(simulated, id="gfx950", marks=needs_runner_triton),
     *_HOPPER_DENSE,
-    *map(_repacked, ANY_LAYER[3:] + _HOPPER_DENSE[:4] + _HOPPER_DENSE[6:7]),
+    *map(_repacked, ANY_LAYER[::3] + _HOPPER_DENSE[:4] + _HOPPER_DENSE[6:7]),
 ]

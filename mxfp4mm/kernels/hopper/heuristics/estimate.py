@@ -111,6 +111,7 @@ def _staged(config: HopperStaged, problem: Problem) -> Counts:
             "shared SM": together > 1,
             "step of a partial wave": last_steps * _emptiness(last_ctas, most) * (most > 1),
             "step of a partial wave of small CTAs": last_steps * _emptiness(last_ctas, most) * (most > 3),
+            "step of a lone CTA beside an early one": (problem.repacked and most > whole + split == 1) * steps,
             "step beside an early CTA": (most > whole + split > 1) * (work.steps if whole else work.split_steps),
         },
         memory={"weight": n * k},

@@ -37,16 +37,16 @@ class HopperStaged:
         return self.slices * self.block_n // 16
 
     def work(self, problem: Problem) -> Work:
-        return divide(problem, self.block_m, self.block_n, 128 * self.slices, self.splits, self.last_wave)
+        """Tiles that come in boxes are about equally tall, so that the last is not shorter than a box."""
+        rows = 8 * cdiv(problem.m, 8 * cdiv(problem.m, self.block_m)) if problem.repacked else self.block_m
+        return divide(problem, rows, self.block_n, 128 * self.slices, self.splits, self.last_wave)
 
     def has_partials(self, work: Work) -> bool:
         return work.split_tiles > 0 and not can_cluster(work)
 
     def tiling(self, problem: Problem) -> Tiling:
         layer = problem.layer
-        box_rows = self.block_m if is_power_of_two(self.block_m, 8) else power_of_two(self.block_m // 4, 8, 64)
-        boxes = (box_rows, cdiv(self.block_m, box_rows) * box_rows) if layer.repacked else (0, self.block_m)
-        a_stage = (128 if layer.bits == 8 else 256) * self.slices * boxes[1]
+        a_stage = (128 if layer.bits == 8 else 256) * self.slices * self.block_m
         b_stage = THREAD_WEIGHT_BYTES.value * 32 * self.warps
         spare_stage = a_stage * self.stages
         b_ring = spare_stage + a_stage * (layer.bits == 8)  # The spare stage is for turning to 16 bits.
@@ -59,8 +59,9 @@ class HopperStaged:
         whole = layer.k % (128 * self.slices) == 0 and layer.n % self.block_n == 0
         tiles = self.block_m, self.block_n, self.slices, self.stages
         mode = (16, layer.fp16) if layer.bits == 16 else (8 if layer.bits == 8 else 16, False)  # 4 bits come as bf16.
+        box_rows = power_of_two(cdiv(self.block_m, 3), 8, 128)
         memory = a_stage, b_stage, spare_stage, b_ring, barriers, shared_bytes
-        return Tiling(*mode, layer.format, layer.repacked, *tiles, whole, *boxes, *memory)
+        return Tiling(*mode, layer.format, layer.repacked, *tiles, whole, box_rows, *memory)
 
     def kernel(self, problem: Problem) -> Hashable:
         """Equal for the configs that share a compiled kernel, given the types."""

@@ -123,7 +123,8 @@ def staged_kernel(
     groups_left = gl.where(tile.first_column + strips < n, (k >> 5) - 4 * first_chunk - group, 0)
     if T.repacked:
         ptx(fetch_map("staged_kernel"), ())
-        own_a = (first_step * (128 * T.slices), tile.first_row)  # type: tuple
+        last_box = gl.maximum((tile.rows + 7 & -8) - T.box_rows, 0)
+        own_a = (first_step * (128 * T.slices), tile.first_row, last_box)  # type: tuple
     else:
         own_a = (a + ((tile.first_row.to(gl.uint32) // T.block_m).to(gl.int64) * steps + first_step) * T.a_stage_bytes,)
     filled_steps, atom_steps = gl.cdiv(groups_left, 4 * T.slices), gl.where(warp == (number >> 2 & 3), own_steps, 0)

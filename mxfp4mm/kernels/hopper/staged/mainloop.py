@@ -38,12 +38,12 @@ _WIDEN_PAIR = tl.constexpr("""{
 
 
 @compile_time
-def _batch_text(kind: str, rows: int, first: int, count: int, boxed_rows: int) -> str:
+def _batch_text(kind: str, rows: int, first: int, count: int, is_boxed: bool) -> str:
     """After the accumulators come four words of weights for each MMA, and the address over 16 of the chunk's atoms."""
     a = f"${rows + 4 * count}"
     mmas = (
-        mma_text(kind, rows, 0, rows + 4 * i, a, place // 4 * 8 * boxed_rows + place % 4 * 2)
-        if boxed_rows
+        mma_text(kind, rows, 0, rows + 4 * i, a, place // 4 * 8 * rows + place % 4 * 2)
+        if is_boxed
         else mma_text(kind, rows, 0, rows + 4 * i, a, place // 2 * 4 * rows + place % 2 * 2, "1", 512, 64)
         for i, place in enumerate(range(first, first + count))
     )
@@ -105,7 +105,7 @@ def _step(
     BATCH: tl.constexpr = 2 if E4M3 else 4
     KIND: tl.constexpr = "e4m3" if E4M3 else "f16" if T.fp16 else "bf16"
     step = lap * T.stages + stage
-    atoms = (place.shared >> 4) + ((T.stages if WIDENED else stage) * T.slices + place.k_slice) * (T.bits * T.a_rows)
+    atoms = (place.shared >> 4) + ((T.stages if WIDENED else stage) * T.slices + place.k_slice) * (T.bits * T.block_m)
     for first in gl.static_range(0, 4 if E4M3 else 8, BATCH):
         if T.repacked:
             operands = decode_half(rows[0][first : first + 4], rows[1], not FAST, first // 2, T)
@@ -120,7 +120,7 @@ def _step(
             acc = finish_mmas(acc)
             _widen_atoms(stage, first // BATCH, token_scales, place, T)
         acc = update(
-            _batch_text(KIND, T.block_m, 0 if WIDENED else first, BATCH, T.repacked * T.a_rows),
+            _batch_text(KIND, T.block_m, 0 if WIDENED else first, BATCH, T.repacked),
             acc,
             operands + (atoms,),
         )

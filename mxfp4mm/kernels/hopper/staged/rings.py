@@ -1,6 +1,7 @@
 """The staged kernel's two rings in shared memory: one for B, and one for A's atoms.
 
 Repacked codes need no atoms. A's stage then holds boxes, as [slice][half of its chunk][row][128 bytes].
+The copy engine takes three times as long for a row past M as for a real one, so a short tile's boxes overlap instead.
 
 The copies are PTX on plain addresses, because Gluon would put barriers between its own.
 """
@@ -31,8 +32,7 @@ class Tiling:
     slices: int  # sets of warps that share K inside a CTA; a step is one chunk for each
     stages: int
     whole: bool  # no tile reaches past N or K
-    box_rows: int  # none, with atoms
-    a_rows: int  # of a stage, in whole boxes
+    box_rows: int
     a_stage_bytes: int
     b_stage_bytes: int
     spare_stage: int  # where A's ring ends; only 8 bits have a stage there
@@ -52,7 +52,7 @@ class Place(NamedTuple):
 class Source(NamedTuple):
     """Where a thread copies its CTA's work tile from."""
 
-    a: tl.tuple  # the address of its first atom, or the column and the row of its first box
+    a: tl.tuple  # the address of its first atom, or its first box's column and row, and how far down its last starts
     top_codes: tl.tensor
     low_codes: tl.tensor
     scales: tl.tensor  # from the start of K
@@ -97,21 +97,22 @@ _COPY_SLABS = tl.constexpr("""{
 
 @compile_time
 def _copy_boxes(halves: int, rows: int, box_rows: int) -> str:
-    """As _COPY_SLABS, for the boxes from column $5 and row $6."""
+    """As _COPY_SLABS, for the boxes from column $5 and row $6. None starts more than $7 rows on."""
+    firsts = range(0, rows, box_rows)
     copies = (
-        f"add.s32 column, $5, {64 * half}; add.s32 row, $6, {first};"
-        + copy_box(f"$3 + {128 * (half * rows + first)}", "column", "row", "$4")
+        f"min.u32 row, $7, {first}; mad.lo.s32 to, row, 128, $3; add.s32 row, row, $6; add.s32 column, $5, {64 * half};"
+        + copy_box(f"to + {128 * half * rows}", "column", "row", "$4")
+        for first in firsts
         for half in range(halves)
-        for first in range(0, rows, box_rows)
     )
     return f"""{{
         .reg .pred wanted;
-        .reg .b32 column, row;
+        .reg .b32 column, row, to;
         setp.lt.s32 wanted, $1, $2;
         @!wanted bra.uni done;
         elect.sync _|wanted, -1;
         @!wanted bra done;
-        mbarrier.arrive.expect_tx.shared.b64 _, [$4], {128 * halves * rows};
+        mbarrier.arrive.expect_tx.shared.b64 _, [$4], {128 * halves * box_rows * len(firsts)};
         {"".join(copies)}
         done:
     }}"""
@@ -177,8 +178,8 @@ def copy_atoms(source: Source, step: tl.tensor, stage: tl.tensor, place: Place, 
     to, barrier = place.shared + stage * T.a_stage_bytes, place.shared + T.barriers + 8 * stage
     operands = gl.to_tensor(step), source.atom_steps, to, barrier
     if T.repacked:
-        text: tl.constexpr = with_map("staged_kernel", _copy_boxes(2 * T.slices, T.a_rows, T.box_rows))
-        ptx(text, operands + (source.a[0] + step * (128 * T.slices), source.a[1]))
+        text: tl.constexpr = with_map("staged_kernel", _copy_boxes(2 * T.slices, T.block_m, T.box_rows))
+        ptx(text, operands + (source.a[0] + step * (128 * T.slices), source.a[1], source.a[2]))
     else:
         ptx(_COPY_SLABS, operands + (source.a[0], gl.to_tensor(T.a_stage_bytes)))
 
