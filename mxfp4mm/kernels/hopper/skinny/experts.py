@@ -185,7 +185,10 @@ def skinny_experts_kernel(
     handed: tl.tensor,
     D: tl.constexpr,
 ) -> None:
-    """A CTA holds 64 columns of a row tile. Each warp holds them all, for its own chunks."""
+    """A CTA holds 64 columns of a row tile. Each warp holds them all, for its own chunks.
+
+    A tile of over eight rows has a loop of its own, so that a busy expert's weights are decoded half as often.
+    """
     COLUMN_TILES: tl.constexpr = D.out_width * (2 if D.is_gated else 1) // BLOCK_N
     HANDED_TO: tl.constexpr = D.gate is None and table is not None
     number, first_column = gl.program_id(0) // COLUMN_TILES, gl.program_id(0) % COLUMN_TILES * BLOCK_N

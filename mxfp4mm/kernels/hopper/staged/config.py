@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,8 +18,41 @@ from .atoms import HELD_PIECES, atom_kernel
 from .kernel import staged_kernel
 from .rings import THREAD_WEIGHT_BYTES, Tiling
 
-_EARLY_BYTES = 2e6  # of B, which are fetched while A is rounded; more would delay A
+_EARLY_BYTES = 2e6  # of B, which are fetched during the launch before; more would delay that
 _MOST_EARLY_CHUNKS = 4  # for each CTA
+
+
+class _Rows(NamedTuple):
+    """How A comes to the kernel."""
+
+    example: object  # of its first argument
+    prepare: Callable[[Tensor, int], object]  # that argument, from A and the scratch's address
+    scratch_bytes: int  # before any token scales
+
+
+def _boxes(problem: Problem, tiling: Tiling) -> _Rows:
+    example, describe = describer(problem, tiling.box_rows)
+    return _Rows(example, lambda a, _: describe(a), 0)
+
+
+def _atoms(problem: Problem, tiling: Tiling, work: Work) -> _Rows:
+    rows, chunks, bits = work.row_tiles * tiling.block_m, work.steps * tiling.slices, problem.activation_bits
+    if bits == 8:
+        grid, warps = (rows, 1, 1), power_of_two(cdiv(chunks, 4 * HELD_PIECES.value), 4, 16)
+        atom_type = torch.float8_e4m3fn
+    else:
+        grid, warps = (rows // 8, cdiv(chunks, 2), 1), 4
+        atom_type = problem.dtype if bits == 16 else torch.bfloat16
+    mode = as_constants(dataclasses.replace(problem.layer, n=0, k=0, width=0, format="mxfp4"))
+    sizes, pointers = (problem.m, problem.k, chunks, tiling.block_m, mode), (torch.int32, atom_type, torch.float32)
+    start = compile_launcher(atom_kernel, grid, pointers, sizes, num_warps=warps, launch_pdl=True)
+    atom_bytes = work.row_tiles * work.steps * tiling.a_stage_bytes
+
+    def prepare(a: Tensor, atoms: int) -> int:
+        start(a.data_ptr(), atoms, atoms + atom_bytes, *sizes)
+        return atoms
+
+    return _Rows(torch.uint8, prepare, atom_bytes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +131,7 @@ class HopperStaged:
         at_once = min(work.work_tiles, self.together(tiling) * sm_count())
         early_chunks = round(_EARLY_BYTES * min(work.row_tiles, 4) / at_once / (68 * self.block_n))
         sizes = (*work, min(early_chunks, _MOST_EARLY_CHUNKS), as_constants(tiling))
-        example, describe = describer(problem, tiling.box_rows) if tiling.repacked else (torch.uint8, None)
+        example, prepare, scales_at = _boxes(problem, tiling) if tiling.repacked else _atoms(problem, tiling, work)
         pointers = (example, torch.uint8, torch.uint8, problem.bias_type, problem.dtype, torch.float32, torch.float32)
         start = compile_launcher(
             staged_kernel,
@@ -111,10 +145,7 @@ class HopperStaged:
             launch_pdl=True,
         )
         has_partials = self.has_partials(work)
-        if not describe:
-            start_atoms, atom_sizes = self._atom_launcher(problem, work.steps * self.slices)
         start_adding = compile_adding(work, self.block_n, self.slices, problem.dtype)
-        scales_at = 0 if describe else work.row_tiles * work.steps * tiling.a_stage_bytes
         partials_at = scales_at + (4 * work.row_tiles * self.block_m if tiling.bits == 8 else 0)
         scratch_bytes = partials_at + has_partials * partial_bytes(work, self.block_n, self.slices)
         new_out = allocator(problem.m, problem.width, problem.dtype)
@@ -122,29 +153,11 @@ class HopperStaged:
 
         def run(a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensor:
             out, scratch = new_out(), new_scratch()
-            atoms = scratch.data_ptr()
-            tokens, partials = atoms + scales_at, atoms + partials_at
-            if describe:
-                atoms = describe(a)
-            else:
-                start_atoms(a.data_ptr(), atoms, tokens, *atom_sizes)
-            start(atoms, codes.data_ptr(), scales.data_ptr(), address(bias), out.data_ptr(), tokens, partials, *sizes)
+            at = scratch.data_ptr()
+            rows, tokens, partials = prepare(a, at), at + scales_at, at + partials_at
+            start(rows, codes.data_ptr(), scales.data_ptr(), address(bias), out.data_ptr(), tokens, partials, *sizes)
             if has_partials:
                 start_adding(partials, out.data_ptr())
             return out
 
         return Plan(str(self), run)
-
-    def _atom_launcher(self, problem: Problem, chunks: int) -> tuple[Callable[..., None], tuple]:
-        """A way to start `atom_kernel`, and the arguments that follow its pointers."""
-        rows, bits = cdiv(problem.m, self.block_m) * self.block_m, problem.activation_bits
-        if bits == 8:
-            grid, warps = (rows, 1, 1), power_of_two(cdiv(chunks, 4 * HELD_PIECES.value), 4, 16)
-            atom_type = torch.float8_e4m3fn
-        else:
-            grid, warps = (rows // 8, cdiv(chunks, 2), 1), 4
-            atom_type = problem.dtype if bits == 16 else torch.bfloat16
-        mode = as_constants(dataclasses.replace(problem.layer, n=0, k=0, width=0, format="mxfp4"))
-        sizes = (problem.m, problem.k, chunks, self.block_m, mode)
-        pointers = (torch.int32, atom_type, torch.float32)
-        return compile_launcher(atom_kernel, grid, pointers, sizes, num_warps=warps, launch_pdl=True), sizes
