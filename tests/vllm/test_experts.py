@@ -72,7 +72,7 @@ LAYERS = {
 }
 _TOOK = "INFO mxfp4mm took "
 _LINEAR = "qkv_proj (1) with 16-bit activations, in place of no kernel"
-_EXPERTS = "experts (1) with 8-bit activations, in place of no kernel"
+_EXPERTS = "experts (1) with 8-bit activations in large batches, in place of no kernel"
 
 
 def _both_left(reason):

@@ -113,7 +113,7 @@ def test_vllms_compiler_hands_us_the_models_norms_unless_the_user_chose(served):
 @on_hopper
 def test_dense_layers_get_fp8_as_they_do_from_vllm(served):
     assert served[0]["linear"][-1].startswith(
-        "INFO mxfp4mm took up_proj (1) with 8-bit activations, in place of Humming"
+        "INFO mxfp4mm took up_proj (1) with 8-bit activations in large batches, in place of Humming"
     )
 
 
