@@ -157,6 +157,12 @@ def _afresh(place: Place) -> Place:
 
 
 @gluon_jit
+def _opaque(value: tl.tensor) -> tl.tensor:
+    """Or else ptxas would keep what the first fill made of it, for the second."""
+    return ptx("shfl.sync.bfly.b32 $0, $1, 0, 31, -1;", (value,))
+
+
+@gluon_jit
 def fast_mainloop(source: Source, place: Place, T: tl.constexpr) -> tl.tuple:
     """The accumulators by the fast decoder, the units of this lane's two rows, and whether a scale spoilt them."""
     acc, rows, highest = (
@@ -190,7 +196,10 @@ def fast_mainloop(source: Source, place: Place, T: tl.constexpr) -> tl.tuple:
 def general_mainloop(token_scales: tl.tensor, source: Source, place: Place, T: tl.constexpr) -> tl.tuple:
     """The true accumulators over again, for any scales."""
     ptx("cp.async.wait_group 0;", ())
-    place = _afresh(place)
+    place, chunk, filled = _afresh(place), _opaque(source.first_chunk), _opaque(source.filled_steps)
+    source = Source(
+        source.a, source.top_codes, source.low_codes, source.scales, chunk, filled, source.steps, source.atom_steps
+    )
     fill_rings(source, place, T)
     acc, rows = zero_accumulators(T.block_m), read_weights(source, 0, 0, place, T)
     for step in range(source.steps):
