@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -33,6 +34,7 @@ RAGGED = [
 ]
 
 
+@mock.patch("mxfp4mm.kernels.hopper.heuristics.experts._SORT_BYTES", 0)  # or so small a layer would never be sorted
 def _work():
     """Inputs are made on the CPU, so that the sanitizer sees little but our kernels."""
     for case in (cases.RANKED[0], cases.RANKED[4]):
