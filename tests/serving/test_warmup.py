@@ -13,6 +13,7 @@ from mxfp4mm.kernels.moe import dispatch as moe
 from mxfp4mm.kernels.moe.problem import Mixture
 from mxfp4mm.serving import trials, warmup
 from mxfp4mm.serving.report import Report
+from mxfp4mm.serving.rounding import as_served
 from mxfp4mm.serving.settings import Switch
 
 from ..support.modes import ANY_LAYER
@@ -22,8 +23,9 @@ _MIXTURE = Mixture(40, 2, 6, 12, 128, 96, Gate(), False, id_type=torch.int32, do
 LAYERS = {
     "linear": (trials.linear_trials, Problem(20, 128, 192, 100, torch.float16, 16, torch.float16)),
     "linear-repacked": (trials.linear_trials, Problem(70, 64, 192, 64, activation_bits=16, repacked=True)),
-    "linear-8": (trials.linear_trials, Problem(3, 128, 192, 128, activation_bits=8)),
+    "linear-8": (trials.linear_trials, Problem(20, 128, 192, 128, activation_bits=8)),
     "experts": (trials.experts_trials, _MIXTURE),
+    "experts-8": (trials.experts_trials, _MIXTURE._replace(activation_bits=8)),
     "adapted": (trials.experts_trials, _MIXTURE._replace(is_adapted=True, repacked=True)),
     "batched": (
         trials.experts_trials,
@@ -41,6 +43,23 @@ def _verdicts(like, name):
 @pytest.mark.parametrize("name", LAYERS)
 def test_sound_plans_pass(run, name):
     assert run(_verdicts, torch.zeros(1), name).all()
+
+
+@pytest.mark.parametrize(("tokens", "bits"), [(18, {16}), (400, {8, 16})])
+def test_8_bits_warm_just_the_plans_that_they_will_serve_with(tokens, bits):
+    def kind(mixture, config):
+        return mixture.activation_bits, config._replace(handed=0)
+
+    longest = _MIXTURE._replace(tokens=tokens, activation_bits=8)
+    served = [as_served(longest._replace(tokens=count)) for count in range(1, tokens + 1)]
+    with (
+        mock.patch.object(trials, "architecture_of", return_value="cuda:90"),
+        mock.patch.object(moe, "architecture_of", return_value="cuda:90"),
+        mock.patch.multiple(dispatch, _distrust="", hopper_fault=str),
+    ):
+        warmed = {kind(*trial.build.args) for trial in trials.experts_trials(torch.device("cpu"), longest)}
+        assert warmed == {kind(mixture, moe.choose(mixture, "cuda:90")) for mixture in served}
+    assert {of_kind[0] for of_kind in warmed} == bits
 
 
 def _spoiling(plan_for):
