@@ -230,7 +230,10 @@ def test_each_rank_gets_its_share_of_the_gates_scales_and_of_the_others(ranks):
 
 def test_one_line_says_what_was_taken(ranks):
     gpt_oss, qwen = (ranks[0][name, "tensor"] for name in MODELS)
-    assert (gpt_oss["name"], gpt_oss["log"]) == ("gpt_oss_mxfp4", [_TOOK + _EXPERTS.replace("8", "16")])
+    assert (gpt_oss["name"], gpt_oss["log"]) == (
+        "gpt_oss_mxfp4",
+        [_TOOK + _EXPERTS.replace("8-bit activations in large batches", "16-bit activations")],
+    )
     assert qwen["log"] == [f"{_TOOK}{_LINEAR.replace('(1)', '(1), o_proj (1)')}; {_EXPERTS}"]
 
 
