@@ -6,6 +6,8 @@ A code `seem` placed as `s000000e em000000` reads as its value times 2^-126. Pai
 shift by three. Once the word is *turned* left by six, so does pair 2, and a multiply gathers the bits that are left.
 """
 
+from collections.abc import Callable
+
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -25,28 +27,36 @@ def can_repack(activation_bits: int, dtype: torch.dtype) -> bool:
     return (activation_bits, dtype) == (16, torch.bfloat16) and not torch.version.hip
 
 
-def _transposed(words: Tensor) -> Tensor:
+def _transposed(codes: Tensor) -> Tensor:
     """Each group's bytes, as four rows of four."""
-    return words.view(torch.uint8).view(-1, 4, 4).mT.contiguous().view(-1, 4)
+    return codes.view(-1, 4, 4).mT.flatten()
 
 
-def _moved(codes: Tensor, places: list[int], is_undoing: bool) -> Tensor:
-    """Bit i of each word goes to `places[i]`, by a table for each byte."""
+def _mover(places: list[int], device: torch.device) -> Callable[[Tensor], Tensor]:
+    """It sends bit i of each word to `places[i]`, by a table for each byte."""
     bits = torch.arange(256)[:, None] >> torch.arange(8) & 1
-    tables = (bits << torch.tensor(places).view(4, 1, 8)).sum(2).to(codes.device, torch.int32)
-    moved = torch.zeros((codes.numel() // 4,), dtype=torch.int32, device=codes.device)
-    for words, old in zip(moved.split(_PIECE), codes.reshape(-1, 4).split(_PIECE), strict=True):
-        for table, byte in zip(tables, (old if is_undoing else _transposed(old)).unbind(1), strict=True):
+    tables = (bits << torch.tensor(places).view(4, 1, 8)).sum(2).to(device, torch.int32)
+
+    def moved(codes: Tensor) -> Tensor:
+        words = torch.zeros((len(codes) // 4,), dtype=torch.int32, device=device)
+        for table, byte in zip(tables, codes.view(-1, 4).unbind(1), strict=True):
             words |= table[byte.int()]
-        if is_undoing:
-            words.view(torch.uint8).copy_(_transposed(words).view(-1))
-    return moved.view(torch.uint8).view(codes.shape)
+        return words.view(torch.uint8)
+
+    return moved
+
+
+def _in_pieces(codes: Tensor, first: Callable[[Tensor], Tensor], then: Callable[[Tensor], Tensor]) -> Tensor:
+    changed = codes.new_empty(codes.shape)
+    for new, old in zip(changed.view(-1).split(4 * _PIECE), codes.flatten().split(4 * _PIECE), strict=True):
+        new.copy_(then(first(old)))
+    return changed
 
 
 def repack(codes: Tensor) -> Tensor:
-    return _moved(codes, _PLACES, False)
+    return _in_pieces(codes, _transposed, _mover(_PLACES, codes.device))
 
 
 def restore(codes: Tensor) -> Tensor:
     """The inverse of `repack`."""
-    return _moved(codes, [_PLACES.index(place) for place in range(32)], True)
+    return _in_pieces(codes, _mover([_PLACES.index(place) for place in range(32)], codes.device), _transposed)
