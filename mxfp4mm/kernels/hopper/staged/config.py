@@ -152,8 +152,8 @@ class HopperStaged:
         new_scratch = allocator(1, scratch_bytes, torch.uint8)
 
         def run(a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensor:
-            out, scratch = new_out(), new_scratch()
-            at = scratch.data_ptr()
+            out, scratch = new_out(), new_scratch() if scratch_bytes else None
+            at = address(scratch) or 0
             rows, tokens, partials = prepare(a, at), at + scales_at, at + partials_at
             start(rows, codes.data_ptr(), scales.data_ptr(), address(bias), out.data_ptr(), tokens, partials, *sizes)
             if has_partials:

@@ -119,12 +119,18 @@ def _copy_boxes(halves: int, rows: int, box_rows: int) -> str:
 
 
 @gluon_jit
+def _own_slot(ring: tl.tensor, thread: tl.tensor) -> tl.tensor:
+    """Where a thread's copy of its top row goes. Swizzled, so that the reads miss each other."""
+    return ring + (thread ^ (thread >> 2 & 6)) * 16
+
+
+@gluon_jit
 def copy_weights(source: Source, first: tl.tensor, stage: tl.tensor, place: Place, T: tl.constexpr) -> None:
     """Start copying this thread's group of two rows of B, for step `first + stage`."""
     shared, thread = place.shared, place.thread
     THREADS: tl.constexpr = T.b_stage_bytes // THREAD_WEIGHT_BYTES
     ring = shared + T.b_ring + stage * T.b_stage_bytes
-    slot = ring + (thread ^ (thread >> 2 & 6)) * 16  # Swizzled, so that the reads miss each other.
+    slot = _own_slot(ring, thread)
     size = 16 if T.whole else gl.where(first + stage < source.filled_steps, 16, 0)
     at = gl.cast(first, gl.uint32).to(gl.int64) * (1024 * T.slices) + stage * (1024 * T.slices)
     scales_at = block_of((source.first_chunk + (first + stage) * T.slices).to(gl.uint32), T.format).to(gl.int64) * 256
@@ -140,7 +146,7 @@ def copy_weights(source: Source, first: tl.tensor, stage: tl.tensor, place: Plac
 def _read_repacked(ring: tl.tensor, chunk: tl.tensor, thread: tl.tensor, T: tl.constexpr) -> tl.tuple:
     """The words and the scales that `decode_half` wants."""
     THREADS: tl.constexpr = T.b_stage_bytes // THREAD_WEIGHT_BYTES
-    slot, words, scales = ring + (thread ^ (thread >> 2 & 6)) * 16, (), ()  # type: tl.tensor, tuple, tuple
+    slot, words, scales = _own_slot(ring, thread), (), ()  # type: tl.tensor, tuple, tuple
     top, low = read_matrices(slot), read_matrices(slot + 16 * THREADS)
     for group in gl.static_range(4):
         words += (top[group], low[group])
