@@ -170,7 +170,7 @@ def _multiply_items(
                         else ()
                     )
                 write_results(out, acc, biases, units, item, slab, shared, warpgroup, sizes, M)
-                if M.gate is not None and not M.e4m3:
+                if M.gate is not None and (M.reorders or M.repacked):  # No rounding comes between the multiplies.
                     _hand_over(table, item, warpgroup, sizes, M)
         free_item(item)
         turn += 1
