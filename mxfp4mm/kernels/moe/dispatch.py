@@ -30,7 +30,7 @@ def build_for(mixture: Mixture, config: Config) -> Run:
     return (build_stages if mixture.is_adapted else build)(mixture, config)
 
 
-def warming_tokens(device: torch.device, longest: Mixture, above: int = 0) -> list[int]:
+def warming_tokens(device: torch.device, longest: Mixture, above: int) -> list[int]:
     """Batches that compile all that those from `above` to the `longest` need."""
     architecture, shortest = architecture_of(device), {}
     for tokens in range(longest.tokens, above, -1):
