@@ -80,7 +80,7 @@ def _source(tensors: _Tensors, tile: RowTile, choices: tl.tuple, first_column: t
     rows, has_rows = (), ()  # type: tuple, tuple
     for turn in gl.static_range(D.rows // 4):
         row = _copied_row(turn)
-        rows += (row_at(a, row_of_a(None if D.gate is None else choices[turn], tile, row, D), chunk, D.k),)
+        rows += (row_at(a, row_of_a(None if D.gate is None else choices[turn], tile, row, D), chunk, D.k, turn),)
         has_rows += (row < tile.rows,)
     return Source(strips, blocks, rows, has_rows, places, chunk, D.k - 128 * chunk)
 

@@ -129,9 +129,8 @@ def skinny_kernel(
     chunk, own_row, blocks, rows, has_rows = first_chunk + warp, own_lane() >> 3, (), (), ()  # type: tl.tensor, tl.tensor, tuple, tuple, tuple
     for block in gl.static_range(0, T.blocks, 2):
         blocks += (blocks_at(scales, first + 32 * block, 32, chunk, k, T.format),)
-    a = row_at(a, first_row.to(gl.uint32) + own_row, chunk, k)
     for row in gl.static_range(0, T.rows, 4):
-        rows += (a + 2 * k * row,)
+        rows += (row_at(a, first_row.to(gl.uint32) + own_row + row, chunk, k, row // 4),)
         has_rows += (own_row.to(gl.int32) + row < tile.rows,)
     places = scale_places(tile.first_column & 16 * (T.strips % 2), T.strips)
     left = gl.minimum(128 * first_chunk + split_k, k) - 128 * chunk

@@ -90,8 +90,9 @@ def scale_places(first: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
 
 
 @gluon_jit
-def row_at(a: tl.tensor, row: tl.tensor, chunk: tl.tensor, k: tl.tensor) -> tl.tensor:
-    return a + row.to(gl.int64) * (2 * k) + (256 * chunk.to(gl.uint32) + (own_lane() & 7) * 16)
+def row_at(a: tl.tensor, row: tl.tensor, chunk: tl.tensor, k: tl.tensor, TURN: tl.constexpr) -> tl.tensor:
+    """A lane copies every fourth row. The swizzle of odd turns differs, and is applied here to save an address."""
+    return a + row.to(gl.int64) * (2 * k) + (256 * chunk.to(gl.uint32) + (own_lane() & 7 ^ TURN % 2 * 2) * 16)
 
 
 @gluon_jit
@@ -105,7 +106,7 @@ def _copy_rows(
     stage: tl.tensor, source: Source, chunks: tl.tensor, lane: tl.tensor, HALF: tl.constexpr, T: tl.constexpr
 ) -> None:
     for i in gl.static_range(T.rows // 4):
-        to = stage + piece_at((lane >> 3) + i % 2 * 4, lane & 7) + (T.rows_at + 128 * T.rows * HALF + i // 2 * 1024)
+        to = stage + piece_at(lane >> 3, lane & 7) + (T.rows_at + 128 * T.rows * HALF + 512 * i)
         copy(to, source.rows[i] + 256 * chunks + 128 * HALF, source.has_rows[i])
 
 
