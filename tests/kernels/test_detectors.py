@@ -14,7 +14,8 @@ from mxfp4mm.kernels.hopper import HopperDirect
 from mxfp4mm.kernels.hopper.common import wgmma
 from mxfp4mm.kernels.hopper.common.ptx import ptx, thread_number
 
-_TWO_MMAS = tl.constexpr(wgmma.one_in_flight("".join(wgmma.mma_text("bf16", 8, 0, 8, "$12", at) for at in (0, 2))))
+_MMAS = [wgmma.mma_text("bf16", 8, 0, 8, place) for place in (0, 2)]
+_TWO_MMAS = tl.constexpr(wgmma.one_in_flight(wgmma.describe_rows("$12", (0, 2)), _MMAS))
 
 
 @gluon_jit

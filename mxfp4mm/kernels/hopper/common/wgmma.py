@@ -4,7 +4,7 @@ Lane 4 r + c holds, for each eight rows of A, rows 2 c and 2 c + 1:
 first with its *top* row of B, which is row r of its warp's sixteen, and then with its *low* row, r + 8.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import triton.language as tl
 
@@ -12,41 +12,36 @@ from ...common.base import compile_time, gl, gluon_jit
 
 
 @compile_time
-def mma_text(
-    kind: str,
-    rows: int,
-    first_accumulator: int,
-    first_weight: int,
-    a: str,
-    at: int,
-    keep: str = "1",
-    pitch: int = 1024,
-    swizzle: int = 128,
-) -> str:
-    """One MMA on 32 bytes of each row of A, from `at` sixteen bytes past `a`, which is an address over 16.
+def describe_rows(a: str, places: Iterable[int], pitch: int = 1024, swizzle: int = 128) -> str:
+    """The descriptors of a batch of MMAs. `a` is an address over 16, and their `places` are so many sixteen bytes on.
 
     Each eight rows of `swizzle` bytes lie together, and the next eight `pitch` bytes on.
     """
+    # Each costs one instruction, but only as a 64-bit add, and only before any jump.
+    adds = "".join(f".reg .b64 rows{place}; add.s64 rows{place}, rows, {place};" for place in places)
+    return f".reg .b64 rows; mov.b64 rows, {{{a}, {128 // swizzle << 30 | pitch // 16}}}; {adds}"
+
+
+@compile_time
+def mma_text(kind: str, rows: int, first_accumulator: int, first_weight: int, place: int, keep: str = "1") -> str:
+    """One MMA on 32 bytes of each row of A, from a `place` that has been described."""
 
     def operands(first: int, count: int) -> str:
         return "{" + ", ".join(f"${i}" for i in range(first, first + count)) + "}"
 
     depth, untransposed = (32, "") if kind == "e4m3" else (16, ", 0")
     registers = f"{operands(first_accumulator, rows // 2)}, {operands(first_weight, 4)}"
-    return f"""add.s32 low, {a}, {at};
-        mov.b64 descriptor, {{low, {128 // swizzle << 30 | pitch // 16}}};
-        wgmma.mma_async.sync.aligned.m64n{rows}k{depth}.f32.{kind}.{kind}
-            {registers}, descriptor, {keep}, 1, 1{untransposed};"""
+    return f"""wgmma.mma_async.sync.aligned.m64n{rows}k{depth}.f32.{kind}.{kind}
+        {registers}, rows{place}, {keep}, 1, 1{untransposed};"""
 
 
 @compile_time
-def one_in_flight(mmas: str) -> str:
+def one_in_flight(descriptors: str, mmas: Iterable[str]) -> str:
     """Start the `mmas` as a batch, and wait for the batch before."""
     return f"""{{
-        .reg .b64 descriptor;
-        .reg .b32 low;
+        {descriptors}
         wgmma.fence.sync.aligned;
-        {mmas}
+        {"".join(mmas)}
         wgmma.commit_group.sync.aligned;
         wgmma.wait_group.sync.aligned 1;
     }}"""
@@ -59,8 +54,6 @@ def by_height(case: str, bodies: Mapping[int, str], opening: str) -> str:
     targets = ", ".join(f"height{height}" for height in bodies)
     jump = f"heights: .branchtargets {targets}; brx.idx.uni {case}, heights;" if len(bodies) > 1 else ""
     return f"""{{
-        .reg .b64 descriptor;
-        .reg .b32 low;
         {opening}
         {jump}
         {"".join(cases)}

@@ -14,7 +14,7 @@ from ..common.barriers import any_of
 from ..common.chunks import add_group, decode_half, has_large
 from ..common.decoder import E4M3_SHIFTS, E4M3_UNIT_SHIFT, FIRST_SHIFT, e4m3_table, look_up_by_sign, row_maximum
 from ..common.ptx import read_four_words, read_matrices, thread_number
-from ..common.wgmma import by_height, finish_mmas, mma_text, update
+from ..common.wgmma import by_height, describe_rows, finish_mmas, mma_text, update
 from .layout import GROUP_BYTES, LOW_AT, OWN, ROWS_AT, Sizes, codes_at, group_swizzle
 
 # A window may fall this far below its row's highest, or the accumulators would leave fp32.
@@ -62,13 +62,14 @@ def _batch_text(acc: int, kind: str, is_exact: bool) -> str:
     """After the accumulators come sixteen words of weights, A's address over 16, the case, and whether to add."""
     weights, pitch = 2 * acc, 1024 if kind == "e4m3" else 2048
     rows, case, keep = (f"${weights + 16 + i}" for i in range(3))
+    descriptors = describe_rows(rows, range(0, 8, 2), pitch)
 
     def batch(height: int) -> str:
-        mmas = (mma_text(kind, height, 0, weights + 4 * i, rows, 2 * i, "1" if i else "keep", pitch) for i in range(4))
+        mmas = (mma_text(kind, height, 0, weights + 4 * i, 2 * i, "1" if i else "keep") for i in range(4))
         return "".join(mmas) + "wgmma.commit_group.sync.aligned;"
 
     bodies = {height: batch(height) for height in range(2 * acc if is_exact else 8, 2 * acc + 1, 8)}
-    return by_height(case, bodies, f".reg .pred keep; setp.ne.b32 keep, {keep}, 0;")
+    return by_height(case, bodies, f"{descriptors} .reg .pred keep; setp.ne.b32 keep, {keep}, 0;")
 
 
 @gluon_jit

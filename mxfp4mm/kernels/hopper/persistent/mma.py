@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from ...common.base import compile_time, gluon_jit
-from ..common.wgmma import mma_text, one_in_flight, update
+from ..common.wgmma import describe_rows, mma_text, one_in_flight, update
 
 
 @compile_time
@@ -11,12 +11,9 @@ def _group_text(height: int, group: int, fp16: bool) -> str:
     """After the accumulators come eight pairs of weights, and A's address over 16."""
     # ptxas wants one instruction to fit the 128 registers that a thread starts with, so over 192 rows take two.
     kind, rows = "f16" if fp16 else "bf16", height if height <= 192 else height // 2
-    mmas = (
-        mma_text(kind, rows, row // 2, height + 4 * half, f"${height + 8}", 8 * row + 4 * group + 2 * half)
-        for half in range(2)
-        for row in range(0, height, rows)
-    )
-    return one_in_flight("".join(mmas))
+    places = {(half, row): 8 * row + 4 * group + 2 * half for half in range(2) for row in range(0, height, rows)}
+    mmas = (mma_text(kind, rows, row // 2, height + 4 * half, place) for (half, row), place in places.items())
+    return one_in_flight(describe_rows(f"${height + 8}", places.values()), mmas)
 
 
 @gluon_jit

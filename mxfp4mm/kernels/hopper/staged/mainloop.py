@@ -18,7 +18,7 @@ from ..common.decoder import (
     wide_type,
 )
 from ..common.ptx import block_barrier, hopper, ptx, read_four_words, thread_number
-from ..common.wgmma import finish_mmas, mma_text, one_in_flight, update, zero_accumulators
+from ..common.wgmma import describe_rows, finish_mmas, mma_text, one_in_flight, update, zero_accumulators
 from .rings import Place, Source, Weights, await_atoms, copy_atoms, copy_weights, fill_rings, read_weights
 
 # Bytes $3 of the e4m3 words $1 and $2, times $4, as a pair of bf16.
@@ -40,14 +40,10 @@ _WIDEN_PAIR = tl.constexpr("""{
 @compile_time
 def _batch_text(kind: str, rows: int, first: int, count: int, is_boxed: bool) -> str:
     """After the accumulators come four words of weights for each MMA, and the address over 16 of the chunk's atoms."""
-    a = f"${rows + 4 * count}"
-    mmas = (
-        mma_text(kind, rows, 0, rows + 4 * i, a, place // 4 * 8 * rows + place % 4 * 2)
-        if is_boxed
-        else mma_text(kind, rows, 0, rows + 4 * i, a, place // 2 * 4 * rows + place % 2 * 2, "1", 512, 64)
-        for i, place in enumerate(range(first, first + count))
-    )
-    return one_in_flight("".join(mmas))
+    swizzle, across = (128, 4) if is_boxed else (64, 2)  # bytes of a row, and the MMAs that share them
+    places = [i // across * rows * swizzle // 16 + i % across * 2 for i in range(first, first + count)]
+    mmas = (mma_text(kind, rows, 0, rows + 4 * i, place) for i, place in enumerate(places))
+    return one_in_flight(describe_rows(f"${rows + 4 * count}", places, 8 * swizzle, swizzle), mmas)
 
 
 @gluon_jit
