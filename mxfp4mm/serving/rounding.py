@@ -2,7 +2,8 @@
 
 from ..kernels.moe.problem import Mixture
 
-_UNROUNDED_ROWS, _UNROUNDED_SHARE = 16, 3  # of a linear layer; and of an expert, in the mean
+_UNROUNDED_ROWS = 16  # of a linear layer
+_SMALL_LAYER_BYTES = 1e9  # A larger layer of experts makes up sooner for the launch that rounds.
 
 
 def unrounded_rows(activation_bits: int) -> int:
@@ -15,7 +16,8 @@ def bits_for(rows: int, activation_bits: int) -> int:
 
 def unrounded_tokens(mixture: Mixture) -> int:
     could_round = mixture.activation_bits == 8 and not mixture.is_fp8
-    return _UNROUNDED_SHARE * mixture.all_experts // mixture.top_k if could_round else 0
+    rows_per_expert = 4 if mixture.weight_bytes <= _SMALL_LAYER_BYTES else 2
+    return rows_per_expert * mixture.all_experts // mixture.top_k if could_round else 0
 
 
 def as_served(mixture: Mixture) -> Mixture:

@@ -62,6 +62,12 @@ def test_8_bits_warm_just_the_plans_that_they_will_serve_with(tokens, bits):
     assert {of_kind[0] for of_kind in warmed} == bits
 
 
+@pytest.mark.parametrize(("inner", "most"), [(512, 170), (1024, 85)])
+def test_a_larger_layer_rounds_smaller_batches(inner, most):
+    layer = Mixture(0, 6, 256, 256, 4096, inner, Gate(), False, activation_bits=8)
+    assert [as_served(layer._replace(tokens=tokens)).activation_bits for tokens in (most, most + 1)] == [16, 8]
+
+
 def _spoiling(plan_for):
     """Its plans lose one row's results."""
 

@@ -98,6 +98,11 @@ class Mixture(NamedTuple):
         return self.tokens * self.top_k / self.all_experts
 
     @property
+    def weight_bytes(self) -> float:
+        """Those of this rank's experts, as in MXFP4."""
+        return self.experts * sum(p.n * p.k for p in (self.up, self.down)) * 17 / 32
+
+    @property
     def likely_choices(self) -> int:
         """Those of this rank's experts, if the routing is even."""
         return min(cdiv(self.tokens * self.top_k * self.experts, self.all_experts), self.choices)

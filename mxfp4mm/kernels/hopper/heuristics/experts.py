@@ -51,8 +51,7 @@ def experts_config(mixture: Mixture, kind: str) -> Config:
 
 
 def choose_kind(mixture: Mixture) -> str:
-    rows = mixture.rows_per_expert
-    all_bytes = mixture.experts * sum(p.n * p.k for p in (mixture.up, mixture.down)) * 17 / 32
+    rows, all_bytes = mixture.rows_per_expert, mixture.weight_bytes
     chosen = -math.expm1(mixture.tokens * math.log1p(-min(mixture.top_k / mixture.all_experts, 0.999)))
     is_brief = mixture.activation_bits != 8 or (rows <= _8_BIT_SHARE and chosen * all_bytes <= _8_BIT_BYTES)
     if rows <= _SKINNY_SHARE and is_brief:
