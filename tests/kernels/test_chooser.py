@@ -103,7 +103,7 @@ def test_bad_timings_are_refused(tmp_path, text, cause):
 
 
 @pytest.mark.parametrize(("bits", "repacked"), [(4, False), (8, False), (16, False), (16, True)])
-@pytest.mark.parametrize(("n", "k"), [(5120, 17408), (2880, 2880), (64, 64)])
+@pytest.mark.parametrize(("n", "k"), [(5120, 17408), (2880, 2880), (6144, 4096), (64, 64)])
 def test_warming_compiles_every_kernel_that_serving_needs(n, k, bits, repacked):
     def kernels(sizes):
         problems = (Problem(m, n, k, n, activation_bits=bits, repacked=repacked) for m in sizes)

@@ -85,10 +85,13 @@ def _staged(problem: Problem) -> Iterator[HopperStaged]:
         for (block_n, slices, stages), splits, last_wave in itertools.product(variants, _SPLITS, (False, True)):
             config = HopperStaged(block_m, block_n, slices, splits, stages, last_wave=last_wave)
             work = config.work(problem)
+            # An SM has room for two of these, so whole tiles could crowd on some while short splits end on others.
+            crowds = (block_m, block_n, slices, stages) == (128, 64, 1, 3) and work.whole_tiles == sm_count()
             if (
                 cdiv(work.steps, work.split_steps) == splits
                 and work.work_tiles - work.whole_tiles <= 5 * sm_count()
                 and (not last_wave or (work.whole_tiles and work.split_tiles))
+                and not (crowds and splits > 2)
                 and config.tiling(problem).shared_bytes <= SHARED_BYTES
             ):
                 yield config
@@ -100,6 +103,14 @@ def _staged_thirds(problem: Problem) -> Iterator[HopperStaged]:
         yield HopperStaged(88, 128, 1, 1, 4) if problem.m <= 256 else HopperStaged(176, 128, 1, 1, 3)
 
 
+def _staged_triples(problem: Problem) -> Iterator[HopperStaged]:
+    """Where three narrow tiles for each SM fill the card, as at N = 6,144, two stages let them run together."""
+    top = problem._replace(m=power_of_two(problem.m, 128, 1 << 31))  # so that all M of an octave agree
+    for config in (HopperStaged(128, 64, 1, splits, 2) for splits in (1, 2)):
+        if problem.repacked and problem.m > 64 and 2.5 < config.work(top).work_tiles / sm_count() <= 3:
+            yield config
+
+
 def _persistent(problem: Problem) -> Iterator[HopperPersistent]:
     if problem.activation_bits == 16 and problem.m > 128:
         for block_m, splits in itertools.product(range(128, TALLEST.value + 1, 32), _SPLITS):
@@ -109,4 +120,5 @@ def _persistent(problem: Problem) -> Iterator[HopperPersistent]:
 
 
 def candidates(problem: Problem) -> list[HopperConfig]:
-    return [*_direct(problem), *_skinny(problem), *_staged(problem), *_staged_thirds(problem), *_persistent(problem)]
+    kinds = _direct, _skinny, _staged, _staged_thirds, _staged_triples, _persistent
+    return [config for kind in kinds for config in kind(problem)]

@@ -20,7 +20,7 @@ from .candidates import HopperConfig
 
 Costs = Mapping[str, float]  # microseconds, by the name of a count
 COSTS: dict[str, Costs] = json.loads(Path(__file__).with_name("costs.json").read_text())
-_THIRD_LAUNCH = 0.5  # µs that it must save the GPU, since outside a graph it costs the host about 8
+_ADDING_LAUNCH = 0.5  # µs that staged partials must save the GPU, since outside a graph a launch costs the host about 8
 _SPLIT = 0.05  # µs for each of the first four, to break ties: the estimate of a split K is the least sure
 
 
@@ -170,6 +170,6 @@ def estimate(config: HopperConfig, problem: Problem, costs: Mapping[str, Costs] 
 
 def price(config: HopperConfig, problem: Problem, costs: Mapping[str, Costs] = COSTS) -> float:
     """What the chooser wants least of."""
-    has_third_launch = isinstance(config, HopperStaged) and config.has_partials(config.work(problem))
+    has_partials = isinstance(config, HopperStaged) and config.has_partials(config.work(problem))
     splits = config.splits if isinstance(config, HopperStaged | HopperPersistent) else 1
-    return estimate(config, problem, costs) + _THIRD_LAUNCH * has_third_launch + _SPLIT * min(splits, 4)
+    return estimate(config, problem, costs) + _ADDING_LAUNCH * has_partials + _SPLIT * min(splits, 4)
