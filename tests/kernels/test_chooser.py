@@ -41,7 +41,7 @@ def test_the_costs_are_what_the_saved_timings_give(capsys):
 
 
 @pytest.mark.usefixtures("_on_an_h100")
-@pytest.mark.parametrize("file", ["h100-unseen.csv", "h200.csv"])
+@pytest.mark.parametrize("file", ["h100-unseen.csv", "h100-repacked.csv", "h200.csv"])
 def test_the_choice_is_good_on_timings_that_it_was_not_fitted_to(file):
     assert statistics.geometric_mean(fit.losses(saved_timings.read(TIMINGS / file)).values()) < 1.03
 
