@@ -84,8 +84,10 @@ class Gate:
 
 
 @triton.jit
-def _sigmoid(x: tl.tensor) -> tl.tensor:
-    return 1 / (1 + tl.exp2(x * -1.4426950408889634))
+def _sigmoid(x: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
+    """Of x times FACTOR. A division would take three more instructions, for quotients under 2^-126."""
+    root = tl.rsqrt(1 + tl.exp2(x * (-1.4426950408889634 * FACTOR)))
+    return root * root
 
 
 @triton.jit
@@ -93,7 +95,7 @@ def _capped(x: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
     """Near zero the sigmoid's form would cancel, so a series stands in."""
     if CAP is not None:
         near = x - x * x * x * (1 / (3 * CAP * CAP))
-        x = tl.where(tl.abs(x) < CAP / 16, near, _sigmoid(x * (2 / CAP)) * (2 * CAP) - CAP)
+        x = tl.where(tl.abs(x) < CAP / 16, near, _sigmoid(x, 2 / CAP) * (2 * CAP) - CAP)
     return x
 
 
@@ -108,11 +110,11 @@ def _at_most(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
 def activate(gate: tl.tensor, G: tl.constexpr) -> tl.tensor:
     gate = _at_most(gate, G.gate_limit)
     if G.activation == "silu":
-        factor = _sigmoid(gate * G.alpha)
+        factor = _sigmoid(gate, G.alpha)
     elif G.activation == "gelu":
         factor = tl.erf(gate * 0.7071067811865476) * 0.5 + 0.5
     elif G.activation == "gelu_tanh":
-        factor = _sigmoid(gate * (gate * gate * _CUBIC + _LINEAR))
+        factor = _sigmoid(gate * (gate * gate * _CUBIC + _LINEAR), 1)
     elif G.activation == "relu":
         factor = (gate > 0).to(tl.float32)
     else:
