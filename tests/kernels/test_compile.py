@@ -1,10 +1,12 @@
 """Everything compiles for its own target, on whichever Triton runs the tests."""
 
+import collections
 import subprocess
 import sys
 
 import pytest
 import torch
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
 from mxfp4mm import submission
@@ -107,6 +109,19 @@ def test_the_tuners_processes_agree_on_cache_keys():
         "staged.kernel:staged_kernel",
         "staged.atoms:atom_kernel",
         "persistent.kernel:persistent_kernel",
+        "grouped.kernel:grouped_kernel",
     ]
     keys = [subprocess.check_output([sys.executable, "-c", script, *order]) for order in (kernels, kernels[::-1])]
     assert keys[0] == keys[1]
+
+
+@pytest.mark.parametrize("folder", ["direct", "skinny", "staged", "persistent", "grouped"])
+def test_a_kernels_constants_have_names_of_their_own(folder):
+    """Triton's cache key orders those of one name by address, so a restarted server could compile again."""
+    folders = tuple(f"mxfp4mm.kernels.{name}." for name in ("common", "moe", "hopper.common", f"hopper.{folder}"))
+    values = collections.defaultdict(set)
+    for module in [module for name, module in sys.modules.items() if name.startswith(folders)]:
+        for name, constant in vars(module).items():
+            if isinstance(constant, tl.constexpr):
+                values[name].add(constant.value)
+    assert {name for name in values if len(values[name]) > 1} == set()

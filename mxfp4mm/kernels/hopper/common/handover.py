@@ -21,7 +21,7 @@ _REPORT = tl.constexpr("""{
     @leader red.release.gpu.global.add.s32 [$1], $2;
 }""")
 # Spins while the progress is from 1 to $2, and returns whether it is 0. The votes show ptxas that lanes agree.
-_AWAIT = tl.constexpr("""{
+_AWAIT_PROGRESS = tl.constexpr("""{
     .reg .pred is;
     .reg .b32 written;
     again:
@@ -52,6 +52,6 @@ def await_tile(table: tl.tensor, tile: tl.tensor, handed: tl.tensor, columns: tl
     """Afterwards a warp may read the `tile`'s gated rows, and all that was written before the up multiply."""
     must_wait = tile >= handed
     if tile < handed:
-        must_wait = ptx(_AWAIT, (_progress(table, tile), gl.cast(columns, gl.int32))) != 0
+        must_wait = ptx(_AWAIT_PROGRESS, (_progress(table, tile), gl.cast(columns, gl.int32))) != 0
     if must_wait:
         await_earlier_launches()

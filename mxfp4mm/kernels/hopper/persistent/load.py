@@ -8,6 +8,7 @@ from ...common.base import compile_time, gl, gluon_jit
 from ...common.scales import block_of, scale_at
 from ...common.tiles import Tile, first_weight_row
 from ..common.barriers import await_signals
+from ..common.copies import copy
 from ..common.pdl import await_earlier_launches
 from ..common.ptx import ptx, thread_number, warp_number
 from ..common.scheduler import Work
@@ -26,7 +27,6 @@ from .layout import (
 )
 
 LOADS_ARRIVALS = tl.constexpr(33)  # each lane's copies, and the announcement of A's bytes
-_COPY = tl.constexpr("cp.async.cg.shared.global [$1], [$2], 16;")
 
 
 @compile_time
@@ -84,9 +84,9 @@ def _load_step(stage: tl.tensor, source: _Source, step: tl.tensor, tile: Tile, F
     ptx(with_map("persistent_kernel", _copy_rows(TALLEST // BOX_ROWS, BOX_ROWS)), operands)
     strip = stage + lane // 8 * 512 + lane % 8 * 16
     for at in gl.static_range(0, 512, 128):
-        ptx(_COPY, (strip + at, source.first_codes + 512 * step + at))
-        ptx(_COPY, (strip + 4 * 512 + at, source.last_codes + 512 * step + at))
-    ptx(_COPY, (stage + SCALES_AT + 16 * lane, source.scales + (block_of(step >> 1, FORMAT) * 256 + (step & 1) * 128)))
+        copy(strip + at, source.first_codes + 512 * step + at, True)
+        copy(strip + 4 * 512 + at, source.last_codes + 512 * step + at, True)
+    copy(stage + SCALES_AT + 16 * lane, source.scales + (block_of(step >> 1, FORMAT) * 256 + (step & 1) * 128), True)
     ptx("cp.async.mbarrier.arrive.noinc.shared.b64 [$1];", (stage + LOADED_AT,))
 
 
