@@ -17,48 +17,50 @@ WIDTHS = (1024, 2048, 4096, 5120, 8192, 10240, 12288, 16384, 24576, 65536)
 STEPS = (8, 4.5, 34, 3, 6.5, 20.5, 7)  # of a direct kernel, which unrolls up to eight
 
 
-def _forms(config, bits):
+def _forms(config, bits, only_repacked):
     """Problems that compile to different code. The wide N lets blocks share a multiprocessor, on fewer registers."""
     depths = [int(64 * config.warps * steps) for steps in STEPS] if isinstance(config, HopperDirect) else [4096, 4160]
     for is_plain, dtype, k in itertools.product((False, True), TYPES, depths):
         n = 32768 + 64 * (not is_plain and isinstance(config, HopperDirect))
         sizes = config.block_m, n, k, n - 9 * (not is_plain)
         for weight_format in ("mxfp4", "nvfp4") if bits == 16 else ("mxfp4",):
-            for repacked in sorted({False, can_repack(bits, dtype)}):
+            for repacked in sorted({False, can_repack(bits, dtype)} - ({False} if only_repacked else set())):
                 yield Problem(*sizes, dtype, bits, None if is_plain else dtype, weight_format, repacked)
 
 
 def _variants():
-    """Each distinct kernel, with its bits."""
+    """Each distinct kernel, with its bits, and whether only repacked codes get it."""
     found = {}
-    for bits, power, n, k in itertools.product((16, 8, 4), range(2, 11), WIDTHS, (512, 4096)):
-        for config in candidates(Problem(2**power, n, k, n, activation_bits=bits)):
+    modes = (16, False), (8, False), (4, False), (16, True)
+    for (bits, repacked), power, n, k in itertools.product(modes, range(2, 11), WIDTHS, (512, 4096)):
+        for config in candidates(Problem(2**power, n, k, n, activation_bits=bits, repacked=repacked)):
             if isinstance(config, HopperStaged):
-                found[dataclasses.replace(config, splits=1, last_wave=False), bits] = None
+                kernel = dataclasses.replace(config, splits=1, last_wave=False)
             else:
-                found[HopperPersistent(256) if isinstance(config, HopperPersistent) else config, bits] = None
-    return list(found)
+                kernel = HopperPersistent(256) if isinstance(config, HopperPersistent) else config
+            found.setdefault((kernel, bits), repacked)
+    return [(*variant, only_repacked) for variant, only_repacked in found.items()]
 
 
 def _sample():
     """Every tile once, taking turns through its variants and their forms."""
     by_tile = {}
-    for config, bits in _variants():
+    for config, bits, only_repacked in _variants():
         if isinstance(config, HopperStaged):
-            tile = config.block_m, config.block_n, config.slices
+            tile = config.block_m, config.block_n, config.slices, only_repacked
         elif isinstance(config, HopperSkinny):  # Only those that are short of registers could spill.
             tile = (config.block_m, config.block_n) if config.warps * config.ctas >= 16 else "roomy"
         else:
             tile = config
-        by_tile.setdefault(tile, []).append((config, bits))
+        by_tile.setdefault(tile, []).append((config, bits, only_repacked))
     for turn, variants in enumerate(by_tile.values()):
-        config, bits = variants[turn % len(variants)]
-        forms = list(_forms(config, bits))
-        yield config, forms[5 * turn % len(forms)]
+        variant = variants[turn % len(variants)]
+        forms = list(_forms(*variant))
+        yield variant[0], forms[5 * turn % len(forms)]
 
 
 def pytest_generate_tests(metafunc):
-    everything = ((config, problem) for config, bits in _variants() for problem in _forms(config, bits))
+    everything = ((variant[0], problem) for variant in _variants() for problem in _forms(*variant))
     cases = list(everything if metafunc.config.getoption("--every-form") else _sample())
     metafunc.parametrize(("config", "problem"), cases, ids=[f"{config}-{tuple(problem)}" for config, problem in cases])
 
