@@ -48,20 +48,18 @@ def _direct(config: HopperDirect, problem: Problem) -> Counts:
     looping_registers = 40 + 2 * config.block_m + (config.block_m + 24) * config.block_n // 32  # may be under the limit
     room = max(config.ctas, 4 * (64 // cdiv(looping_registers, 8)) // warps if steps > 8 else 0)
     waves, warp_steps = cdiv(in_turn, room), in_turn * k / 64
-    resident = (room > in_turn) * k / 64  # Where there is room, CTAs that start early crowd.
     variant = f"{config.block_m} x {config.block_n}, {warps} warps"
     return Counts(
         serial={
             "launch": 1,
             f"{variant}: wave": waves,
             "step of a partial wave": steps * _emptiness(ctas, room),
-            f"{variant}: step beside an early CTA": resident,
-            "column of a lone CTA beside an early one": resident * config.block_n * (in_turn == 1) * ctas / sm_count(),
+            f"{variant}: step beside an early CTA": (room > in_turn) * k / 64,
         },
         memory={"weight": n * k},
         cache={"activation": ctas * config.block_m * k},
         arithmetic={f"{variant}: warp's step": warp_steps, "decoded column": warp_steps * config.block_n},
-        latency={"wave": waves, "step of a column": waves * steps * config.block_n},
+        latency={},
     )
 
 
@@ -73,7 +71,6 @@ def _skinny(config: HopperSkinny, problem: Problem) -> Counts:
     return Counts(
         serial={
             "launch": 1,
-            "launch that cannot start early": (in_turn >= config.ctas) / steps,
             "launch of clusters": config.splits > 1,
             "added sum": in_turn * config.warps * config.block_n * eights,
             "step beside an early CTA": (in_turn < config.ctas) * steps,
