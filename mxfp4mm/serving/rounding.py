@@ -1,5 +1,7 @@
 """A server's 8 bits are for speed. Few tokens are faster with 16, so they are not rounded."""
 
+import functools
+
 from ..kernels.moe.problem import Mixture
 
 _UNROUNDED_ROWS = 16  # of a linear layer
@@ -20,5 +22,6 @@ def unrounded_tokens(mixture: Mixture) -> int:
     return rows_per_expert * mixture.all_experts // mixture.top_k if could_round else 0
 
 
+@functools.lru_cache(maxsize=4096)  # Every call of a layer asks.
 def as_served(mixture: Mixture) -> Mixture:
     return mixture._replace(activation_bits=16) if mixture.tokens <= unrounded_tokens(mixture) else mixture
