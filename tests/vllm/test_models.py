@@ -99,7 +99,7 @@ def test_a_models_own_block_with_the_bits_that_vllm_would_use(served, name):
     assert block["bits"] == (bits if device == "cuda" else 16)
     assert ("in place of no kernel" in block["log"][-1]) == (device == "cpu")
     routing = x, block["ids"], block["weights"]
-    served_bits = 16 if block["ids"].numel() <= 3 * EXPERTS else block["bits"]
+    served_bits = 16 if block["ids"].numel() <= 4 * EXPERTS else block["bits"]
     assert not expected.experts_fault(block["output"], *routing, up, down, lambda y: gate(*y.chunk(2, 1)), served_bits)
 
 
