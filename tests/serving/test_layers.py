@@ -93,10 +93,8 @@ def test_the_batched_layout_touches_only_the_counted_rows(run, counts, likely_to
     sent.view(torch.uint8)[~in_use] = 255
     out = run(_batched, sent, counts, x_scales, likely_tokens, bits)
     ids = in_use.nonzero()[:, :1]
-    routing, bits = (
-        (x[in_use].bfloat16(), ids, torch.ones_like(ids)),
-        16 if mode == "8" and likely_tokens <= 20 else bits,
-    )
+    routing = x[in_use].bfloat16(), ids, torch.ones_like(ids)
+    bits = 16 if mode == "8" and likely_tokens <= 20 else bits
     assert not expected.experts_fault(out[in_use], *routing, *_projections(), expected.gpt_oss_gate, bits)
     assert (out[~in_use] == 7).all()
 

@@ -105,10 +105,12 @@ def _staged_thirds(problem: Problem) -> Iterator[HopperStaged]:
 
 def _staged_triples(problem: Problem) -> Iterator[HopperStaged]:
     """Where three narrow tiles for each SM fill the card, as at N = 6,144, two stages let them run together."""
+    if not problem.repacked or problem.m <= 64:
+        return
     top = problem._replace(m=power_of_two(problem.m, 128, 1 << 31))  # so that all M of an octave agree
     for config in (HopperStaged(128, 64, 1, splits, 2) for splits in (1, 2)):
         fills = 2.5 < config.work(top).work_tiles / sm_count() <= 3
-        if problem.repacked and problem.m > 64 and fills and config.together(config.tiling(top)) == 3:
+        if fills and config.together(config.tiling(top)) == 3:
             yield config
 
 
