@@ -29,6 +29,13 @@ def test_golden_quantiser_by_value(multiply, golden_quantiser):
     assert torch.equal(multiply(from_matrices(x, torch.eye(64))).float(), expected)
 
 
+def test_every_value_near_a_groups_largest_rounds_as_in_the_reference(multiply):
+    magnitudes = torch.arange(0x3DE0, 0x40E0, dtype=torch.int16).view(torch.bfloat16)  # from 0.109 to 6.97
+    values = torch.cat([magnitudes, -magnitudes]).view(-1, 16)
+    x = torch.cat([values, torch.full_like(values, 6)], 1).view(-1, 64)
+    assert torch.equal(multiply(from_matrices(x, torch.eye(64))).float(), reference.dequantize(*reference.quantize(x)))
+
+
 @pytest.mark.parametrize("m", [0, 1, 3, 17, 1000])
 def test_any_m(multiply, m):
     data = varied(m, 64, 64)

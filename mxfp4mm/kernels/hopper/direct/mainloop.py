@@ -33,16 +33,15 @@ _LEAST_BINADE = tl.constexpr("""{
     mov.b32 other, 0x00600060;
     max.bf16x2 $0, top, other;
 }""")
-# As _ROUND_PAIR, but without the detour through units of the scale: the magic number is 64 times
-# 1.5 times the binade, which is at least $2. That overflows for values from 2^122.
+# As _ROUND_PAIR, but without the detour through units of the scale: the magic number is -64 times the value itself,
+# or times $2 if that is larger. At a tie it is an even number of steps. It overflows for values from 2^122.
 _ROUND_SMALL_PAIR = tl.constexpr("""{
-    .reg .b32 binade, times;
-    lop3.b32 binade, $1, 0x7F807F80, 0x00400040, 0xEA;
-    max.bf16x2 binade, binade, $2;
-    mov.b32 times, 0x42804280;
-    fma.rn.bf16x2 $0, binade, times, $1;
+    .reg .b32 larger, times;
+    max.xorsign.abs.bf16x2 larger, $1, $2;
     mov.b32 times, 0xC280C280;
-    fma.rn.bf16x2 $0, binade, times, $0;
+    fma.rn.bf16x2 $0, larger, times, $1;
+    mov.b32 times, 0x42804280;
+    fma.rn.bf16x2 $0, larger, times, $0;
 }""")
 
 
