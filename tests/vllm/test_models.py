@@ -63,9 +63,9 @@ on_hopper = pytest.mark.parametrize(
 
 
 def block_inputs():
-    """The last token stands for an image."""
+    """The last token stands for an image. With fewer tokens, DeepSeek-V4's block would not be rounded."""
     generator = torch.Generator().manual_seed(0)
-    return (32 * torch.randn((9, HIDDEN), generator=generator).sign()).bfloat16(), torch.tensor([*range(8), 129264])
+    return (32 * torch.randn((11, HIDDEN), generator=generator).sign()).bfloat16(), torch.tensor([*range(10), 129264])
 
 
 def adapters():
