@@ -21,7 +21,7 @@ HOPPER_TABLE: dict[Shape, HopperConfig] = {
     (4, 2880, 512): HopperDirect(block_m=8, block_n=16, warps=8),
     (16, 2112, 7168): HopperDirect(block_m=16, block_n=16, warps=16),
     (32, 4096, 512): HopperDirect(block_m=16, block_n=32, warps=8),
-    (32, 2880, 512): HopperDirect(block_m=16, block_n=32, warps=8),
+    (32, 2880, 512): HopperDirect(block_m=16, block_n=48, warps=8),
     (64, 7168, 2048): HopperStaged(block_m=64, block_n=64, slices=2, splits=1, stages=3),
     (256, 3072, 1536): HopperStaged(block_m=128, block_n=64, slices=1, splits=1, stages=4),
     (8, 2112, 7168): HopperDirect(block_m=8, block_n=16, warps=16),
