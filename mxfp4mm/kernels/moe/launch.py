@@ -18,6 +18,16 @@ def take_turn(PDL: tl.constexpr) -> None:
         tl.extra.cuda.gdc_launch_dependents()
 
 
+@triton.jit
+def read_ahead(PDL: tl.constexpr) -> None:
+    """Before its own wait, a program may read what an earlier launch waited for and only then let the next start.
+
+    The first launch of a layer does so for all of the layer's inputs. The fence empties L1 of older copies.
+    """
+    if PDL:
+        tl.inline_asm_elementwise("fence.acquire.gpu;", "=r", [], tl.int32, False, 1)
+
+
 def precompiled(kernel: Any, blocks: int, types: tuple, sizes: tuple, constants: tuple, **options: Any) -> Start:
     """The kernel's arguments are tensors of `types`, then `sizes`, then `constants`."""
     start = compile_launcher(kernel, (blocks, 1, 1), (*types, *sizes), constants, launch_pdl=True, **options)

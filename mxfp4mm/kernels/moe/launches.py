@@ -68,7 +68,8 @@ def _counting_sort(mixture: Mixture, form: Form | None, block_m: int, pdl: bool)
         pdl,
         8,
     )
-    place = programs > 1 and launcher(sort.place_kernel, programs, types, sizes, (mixture.experts,), pdl, 8)
+    placers = cdiv(mixture.choices, BLOCK.value) + 1
+    place = programs > 1 and launcher(sort.place_kernel, placers, types, sizes, (mixture.experts,), pdl, 8)
 
     def run(scratch: Scratch, batch: Batch) -> tuple[Rows, Routes]:
         counters, table, order = (scratch.new(torch.int32, size) for size in words)

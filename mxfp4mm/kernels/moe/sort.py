@@ -1,6 +1,6 @@
 """A counting sort of the choices by expert, whose work grows in proportion to them.
 
-Each of a few programs counts a share of the choices, and later places that share. One program alone does both in
+Each of a few programs counts a share of the choices, and a second launch places them. One program alone does both in
 one launch. The order within an expert varies from call to call, but a row's result does not depend on its slot.
 """
 
@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ..common.base import cdiv
 from ..common.rows import write_rows
-from .launch import take_turn
+from .launch import read_ahead, take_turn
 from .problem import Mixture
 from .tiles import BLOCK, ENTRY, HEADER, RUN, expert_of
 
@@ -26,8 +26,8 @@ def bins_for(experts: int) -> int:
 
 
 def sort_words(mixture: Mixture, block_m: int) -> tuple[int, int, int]:
-    """Those of the counters, the table and the order."""
-    counters = 2 * programs_for(mixture.choices) * bins_for(mixture.experts)
+    """Those of the counts and ranks, the table and the order."""
+    counters = programs_for(mixture.choices) * bins_for(mixture.experts) + mixture.choices
     order = mixture.choices + (RUN.value - 1) * mixture.experts
     return counters, HEADER.value + mixture.most_tiles(block_m) * ENTRY.value, order
 
@@ -39,27 +39,6 @@ def _clear(words: tl.tensor, first: tl.tensor, end: tl.tensor, stride: tl.tensor
         word = first + tl.arange(0, BLOCK)
         tl.store(words + word, 0, word < end)
         first += stride
-
-
-@triton.jit
-def _deal(
-    ids: tl.tensor,
-    counters: tl.tensor,
-    order: tl.tensor,
-    choices: tl.tensor,
-    programs: tl.tensor,
-    EXPERTS: tl.constexpr,
-) -> None:
-    """Each of this program's choices takes the next number of its expert's counter, and any `order` notes it there."""
-    tl.debug_barrier()
-    first = tl.program_id(0) * BLOCK
-    while first < choices:
-        choice = first + tl.arange(0, BLOCK)
-        expert = expert_of(ids, choice, choice < choices, EXPERTS)
-        place = tl.atomic_add(counters + expert, 1, expert >= 0, "relaxed")
-        if order is not None:
-            tl.store(order + place, choice, expert >= 0)
-        first += programs * BLOCK
 
 
 @triton.jit
@@ -116,12 +95,13 @@ def count_kernel(
     take_turn(PDL)
     if tl.program_id(0) < programs:
         ours, bins = counters + tl.program_id(0) * bins_for(EXPERTS), tl.arange(0, bins_for(EXPERTS))
-        choice = tl.arange(0, BLOCK)
-        expert = expert_of(ids, choice, choice < choices, EXPERTS)  # A lone program needs them after the barrier.
+        first = tl.program_id(0) * BLOCK
+        choice = first + tl.arange(0, BLOCK)
+        expert = expert_of(ids, choice, choice < choices, EXPERTS)
         tl.store(ours + bins, 0)
-        _clear(order, tl.program_id(0) * BLOCK, choices + (RUN - 1) * EXPERTS, programs * BLOCK)
+        _clear(order, first, choices + (RUN - 1) * EXPERTS, programs * BLOCK)
+        tl.debug_barrier()
         if programs == 1:
-            tl.debug_barrier()
             rank = tl.atomic_add(ours + expert, 1, expert >= 0, "relaxed")
             tl.debug_barrier()
             counts = tl.load(ours + bins, volatile=True)
@@ -129,7 +109,11 @@ def count_kernel(
             _write_table(table, counts, places, block_m, most_tiles)
             tl.store(order + tl.gather(places, tl.maximum(expert, 0), 0) + rank, choice, expert >= 0)
         else:
-            _deal(ids, ours, None, choices, programs, EXPERTS)
+            ranks = counters + programs * bins_for(EXPERTS)
+            while first < choices:
+                tl.store(ranks + choice, tl.atomic_add(ours + expert, 1, expert >= 0, "relaxed"), expert >= 0)
+                first, choice = first + programs * BLOCK, choice + programs * BLOCK
+                expert = expert_of(ids, choice, choice < choices, EXPERTS)
     elif rows is not None:
         row = (tl.program_id(0) - programs) * FORM.rows + tl.arange(0, FORM.rows)
         write_rows(x, rows, row_scales, row, row < tokens, FORM)
@@ -148,13 +132,16 @@ def place_kernel(
     EXPERTS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program holds every expert's count, and places the choices that it counted.
+    """A program holds every expert's count, and places a BLOCK of the choices. One more writes the table.
 
-    `counters` is [2][program][bin]: the counts, and then the next places.
+    `counters` holds the counts as [program][bin], and then each choice's rank among those of its program and expert.
     """
-    take_turn(PDL)
     BINS: tl.constexpr = bins_for(EXPERTS)
-    bins = tl.arange(0, BINS)
+    bins, choice = tl.arange(0, BINS), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    read_ahead(PDL)
+    expert = expert_of(ids, choice, choice < choices, EXPERTS)
+    take_turn(PDL)
+    rank = tl.load(counters + programs * BINS + choice, expert >= 0, 0, volatile=True)
     counts, ahead = tl.zeros((BINS,), tl.int32), tl.zeros((BINS,), tl.int32)
     first = 0
     while first < programs:
@@ -162,13 +149,13 @@ def place_kernel(
             offsets = (first + step) * BINS + bins  # Triton 3.9's interpreter cannot broadcast a scalar mask.
             theirs = tl.load(counters + offsets, offsets < programs * BINS, 0, volatile=True)
             counts += theirs
-            ahead += tl.where(first + step < tl.program_id(0), theirs, 0)
+            ahead += tl.where(first + step < tl.program_id(0) % programs, theirs, 0)
         first += 8
-    places, next_places = _first_places(counts), counters + (programs + tl.program_id(0)) * BINS
-    tl.store(next_places + bins, places + ahead)
-    _deal(ids, next_places, order, choices, programs, EXPERTS)
-    if tl.program_id(0) == programs - 1:
+    places = _first_places(counts)
+    if tl.program_id(0) == tl.num_programs(0) - 1:
         _write_table(table, counts, places, block_m, most_tiles)
+    else:
+        tl.store(order + tl.gather(places + ahead, tl.maximum(expert, 0), 0) + rank, choice, expert >= 0)
 
 
 @triton.jit(do_not_specialize=["capacity", "block_m", "most_tiles"])
