@@ -9,7 +9,8 @@ from mxfp4mm import Experts
 from mxfp4mm.bench import expected
 
 from ..support.experts import NAMED_GATES
-from ..support.paths import room_on_the_gpu
+from ..support.late import written_late
+from ..support.paths import needs_hopper, room_on_the_gpu
 
 pytestmark = pytest.mark.gpu
 
@@ -58,23 +59,36 @@ def test_random_layers_give_the_right_bits_on_every_call(seed):
 
 
 @pytest.mark.parametrize(
-    ("experts", "inner", "tokens"), [(32, 512, 8), (16, 2880, 16), (256, 512, 384), (32, 512, 128), (32, 512, 1024)]
+    ("experts", "inner", "tokens"),
+    [(32, 512, 1), (32, 512, 8), (16, 2880, 16), (256, 512, 384), (32, 512, 128), (32, 512, 1024)],
 )
 def test_the_down_multiply_never_reads_the_gated_rows_of_the_call_before(experts, inner, tokens):
-    """In a graph the launches overlap most, and every call's scratch is the same memory."""
+    """In a graph the launches overlap most, and every call's scratch and routing are the same memory."""
     (up, down), routings = _projections(experts, 4096, inner), [_routing(tokens, experts, 2, 4096) for _ in range(4)]
     layer = _checked(up, down, routings[0], rows=slice(8))
-    alone = [layer(*routing) for routing in routings]
+    alone, buffers = [layer(*routing) for routing in routings], [tensor.clone() for tensor in routings[0]]
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        together = [layer(*routing) for routing in routings]
+        together = [layer(*map(torch.Tensor.copy_, buffers, routing)) for routing in routings]
     for _ in range(200):
         graph.replay()
         assert all(map(torch.equal, together, alone))
 
 
-@pytest.mark.parametrize("experts", [257, 1024, 1025])
-@pytest.mark.parametrize("tokens", [512, 513])
-def test_either_side_of_the_limits_of_the_sort_in_shared_memory(experts, tokens):
+@needs_hopper
+@pytest.mark.parametrize("late", ["x", "ids", "weights", "down"])
+@pytest.mark.parametrize("tokens", [1, 24, 600])
+def test_an_input_that_the_launch_before_is_still_writing(tokens, late):
+    x, ids, weights = _routing(tokens, 32, 2, 256)
+    layer = Experts.from_quantized(*(projection[:2] for projection in _projections(32, 256, 256)))
+    ids[0, 0] = -1  # A zero in its place would name an expert.
+    alone = layer(x, ids, weights)
+    for _ in written_late({"x": x, "ids": ids, "weights": weights, "down": layer.down_codes}[late]):
+        assert torch.equal(layer(x, ids, weights), alone)
+
+
+@pytest.mark.parametrize("experts", [257, 1025, 2048])
+@pytest.mark.parametrize("tokens", [256, 257, 8193])
+def test_the_sort_with_one_program_with_several_and_with_several_turns_each(experts, tokens):
     _checked(*_projections(experts, 64, 64), _routing(tokens, experts, 4, 64))
 
 

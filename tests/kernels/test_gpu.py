@@ -7,7 +7,6 @@ from unittest import mock
 import pytest
 import torch
 import triton
-import triton.language as tl
 
 import mxfp4mm
 from mxfp4mm import reference, submission
@@ -21,6 +20,7 @@ from mxfp4mm.kernels.hopper import HopperDirect, HopperPersistent, HopperSkinny,
 from mxfp4mm.kernels.hopper.common import launch
 
 from ..support.inputs import PAST_TWO_TO_THE_31, assert_right, ending_in, replace_a, varied
+from ..support.late import written_late
 from ..support.paths import dispatching, needs_hopper, room_on_the_gpu
 
 pytestmark = pytest.mark.gpu
@@ -136,15 +136,6 @@ def test_splits_add_to_the_same_bits_whichever_ends_first(shape, tiles):
     _check_on_two_streams(lambda data: run(data[0], *data[3:]), shape)
 
 
-@triton.jit
-def _copy_late(source, target, BLOCK: tl.constexpr):
-    """Lets the next launch start, and only writes long after that."""
-    tl.extra.cuda.gdc_launch_dependents()
-    tl.inline_asm_elementwise("nanosleep.u32 1000000; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1)
-    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(target + index, tl.load(source + index))
-
-
 @needs_hopper
 @pytest.mark.parametrize("late", [0, 3, 4], ids=["A", "codes", "scales"])
 @pytest.mark.parametrize(
@@ -168,12 +159,7 @@ def test_an_input_that_the_launch_before_is_still_writing(config, late):
     ).run
     data = varied(*shape, device="cuda")
     data[0].copy_(reference.dequantize(*reference.quantize(data[0])))  # Both widths then give one product.
-    target = data[late].view(torch.uint8)
-    source = target.clone()
-    for _ in range(5):  # The first turn compiles, and so overlaps nothing.
-        target.zero_()
-        torch.cuda._sleep(2_000_000)
-        _copy_late[(target.numel() // 8192,)](source, target, 8192)
+    for _ in written_late(data[late]):
         output = run(data[0], *data[3:])
         assert_right(data, output)
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from ..common.base import narrow
 from ..common.rounding import widen
 from ..common.rows import write_rows
-from .launch import take_turn
+from .launch import read_ahead, take_turn
 from .tiles import BLOCK, expert_of
 
 
@@ -89,14 +89,17 @@ def combine_kernel(
     PDL: tl.constexpr,
 ) -> None:
     """A program holds some columns of a few tokens, and adds their choices' `rows` in one order."""
-    take_turn(PDL)
     PIECES: tl.constexpr = (P.width + COLUMNS - 1) // COLUMNS
     token = tl.program_id(0) // PIECES * TOKENS + tl.arange(0, TOKENS)[:, None]
     column = tl.program_id(0) % PIECES * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     total = tl.zeros((TOKENS, COLUMNS), tl.float32)
+    read_ahead(PDL)
+    is_here = ()  # type: tuple
     for place in tl.static_range(P.top_k):
-        choice = token * P.top_k + place
-        present = (expert_of(ids, choice, token < tokens, P.experts) >= 0) & (column < P.out_width)
-        total += widen(tl.load(rows + choice * P.out_width + column, present, 0))
+        is_here += (expert_of(ids, token * P.top_k + place, token < tokens, P.experts) >= 0,)
+    take_turn(PDL)
+    for place in tl.static_range(P.top_k):
+        at = (token * P.top_k + place) * P.out_width + column
+        total += widen(tl.load(rows + at, is_here[place] & (column < P.out_width), 0))
     total *= SCALE
     tl.store(out + token * P.width + column, narrow(total, out.dtype.element_ty), (token < tokens) & (column < P.width))

@@ -26,6 +26,12 @@ def copy(to: tl.tensor, source: tl.tensor, wanted: tl.tensor, IS_READ_ONCE: tl.c
     ptx(_COPY_ONCE if IS_READ_ONCE else _COPY, (to, source, gl.cast(wanted, gl.int32)))
 
 
+@gluon_jit
+def end_copies() -> None:
+    """Those since the last end form a group, which `await_copies` counts."""
+    ptx("cp.async.commit_group;", ())
+
+
 @compile_time
 def _await_text(pending: int) -> str:
     return f"cp.async.wait_group {pending}; bar.warp.sync -1;"

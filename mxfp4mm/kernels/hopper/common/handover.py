@@ -1,7 +1,7 @@
 """How the down multiply starts on its first row tiles while the up multiply still works on its last.
 
 The first few tiles are *handed over*. Their *progress* in the table starts at 1, or at 0 for a tile without rows,
-and the up multiply adds the gated columns that it has written. The down multiply reads nothing else until it has
+and the up multiply adds the gated columns that it has written. The down multiply reads none of those until it has
 either acquired a complete count or waited for the whole launch, as it does for every later tile.
 
 It cannot meet a progress older than the sort's, nor keep a CTA of the up multiply off the card: it starts only

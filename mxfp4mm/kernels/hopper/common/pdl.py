@@ -2,7 +2,7 @@
 
 A kernel may start early, but must not read or write anything until it has waited. It may ask L2
 to fetch its weights, though: all writes go through L2, so that can never show it stale data.
-The one other way to wait is that of `handover.py`.
+The exceptions are inside a layer of experts: `handover.py`, and `read_ahead` in `moe/launch.py`.
 """
 
 import triton.language as tl

@@ -18,7 +18,7 @@ KINDS = {
     "grouped_tall": BUDGETS[1].tallest,
 }
 _SM_WARPS = 16  # of the skinny kernel, which its shared memory allows
-_SORT_BYTES = 6e6  # of weights, which take as long to read as a few choices take to sort
+_SORT_BYTES = 8e6  # of weights, which take as long to read as a few choices take to sort
 _SKINNY_SHARE = 4.5  # rows of an expert, in the mean. With more, the busy ones need several tiles.
 _8_BIT_SHARE, _8_BIT_BYTES = 2, 1e9  # Beyond either, the 8-bit tensor cores make up for a slower start.
 # Rows of B that the card's CTAs hold at once. The down multiply can start on as many weights before those are done.

@@ -11,7 +11,7 @@ from ...common.problem import as_constants
 from ...common.rows import Form
 from ...common.scales import row_scale_at
 from ...moe.epilogue import finish, load_ending
-from ...moe.launch import Start, precompiled
+from ...moe.launch import Start, precompiled, read_ahead
 from ...moe.problem import Mixture, Projection
 from ...moe.tiles import RUN, RowTile, row_of_a, row_of_b, row_tile
 from ..common.decoder import NVFP4_GAIN
@@ -20,7 +20,7 @@ from ..common.launch import register_limit
 from ..common.pdl import await_earlier_launches, let_next_launch_start
 from ..common.ptx import block_barrier, claim_shared_memory, in_any_lane, thread_number, warp_number
 from ..common.wgmma import joined
-from .mainloop import skinny_mainloop
+from .mainloop import fill_ring, skinny_mainloop
 from .ring import Ring, Source, blocks_at, own_lane, row_at, scale_places, strips_from
 
 BLOCK_N = tl.constexpr(64)
@@ -47,6 +47,13 @@ class _Tensors(NamedTuple):
     bias: tl.tensor
     weights: tl.tensor
     out: tl.tensor
+
+
+class _Routes(NamedTuple):
+    ids: tl.tensor  # or else the next two
+    table: tl.tensor
+    order: tl.tensor
+    handed: tl.tensor
 
 
 @gluon_jit
@@ -128,10 +135,19 @@ def _ending(tile: RowTile, choices: tl.tuple, first_column: tl.tensor, tensors: 
 
 
 @gluon_jit
-def _multiply(
-    tile: RowTile, choices: tl.tuple, first_column: tl.tensor, tensors: _Tensors, ring: tl.tensor, D: tl.constexpr
-) -> tl.tensor:
-    return _add_warps(skinny_mainloop(_source(tensors, tile, choices, first_column, D), ring, D), D)
+def _multiply(source: Source, number: tl.tensor, routes: _Routes, ring: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    """The down multiply's weights are on their way while it waits for its rows. After a sort, the up's go first too."""
+    WEIGHTS_FIRST: tl.constexpr = D.gate is None or routes.table is not None
+    if WEIGHTS_FIRST:
+        fill_ring(source, ring, True, False, D)
+    if D.gate is None:
+        if routes.table is None:
+            await_earlier_launches()
+        else:
+            await_tile(routes.table, number, routes.handed, D.k)
+        let_next_launch_start()
+    fill_ring(source, ring, not WEIGHTS_FIRST, True, D)
+    return _add_warps(skinny_mainloop(source, ring, D), D)
 
 
 @gluon_jit
@@ -141,28 +157,23 @@ def _finish(out: tl.tensor, total: tl.tensor, ending: tl.tuple, D: tl.constexpr)
 
 @gluon_jit
 def _work_on(
-    number: tl.tensor,
-    first_column: tl.tensor,
-    tensors: _Tensors,
-    routes: tl.tuple,
-    handed: tl.tensor,
-    ring: tl.tensor,
-    D: tl.constexpr,
+    number: tl.tensor, first_column: tl.tensor, tensors: _Tensors, routes: _Routes, ring: tl.tensor, D: tl.constexpr
 ) -> tl.tensor:
     """Whether row tile `number` had rows."""
-    ids, table, order = routes
+    ids, table, order, handed = routes
     choices = _choices(order, number, D)  # beside the tile, since a CTA is too brief for two trips to memory
     tile = row_tile(ids, table, number, D.experts)
     if in_any_lane(tile.rows > 0):
         if table is not None and in_any_lane(tile.rows > D.height):
             # This loop leaves no registers for the ending, so that is loaded after it.
             to_read = () if D.gate is None else _choices(order, number, D.tall)
-            tall = _multiply(tile, to_read, first_column, tensors, ring, D.tall)
+            tall = _multiply(_source(tensors, tile, to_read, first_column, D.tall), number, routes, ring, D.tall)
             to_write = _choices(order, number, D.tall) if D.gate is None else to_read
             _finish(tensors.out, tall, _ending(tile, to_write, first_column, tensors, D.tall), D.tall)
         else:
             ending = _ending(tile, choices, first_column, tensors, D)
-            _finish(tensors.out, _multiply(tile, choices, first_column, tensors, ring, D), ending, D)
+            total = _multiply(_source(tensors, tile, choices, first_column, D), number, routes, ring, D)
+            _finish(tensors.out, total, ending, D)
         if D.gate is not None and table is not None and number < handed:
             block_barrier()
             report_columns(table, number, BLOCK_N // (2 if D.is_gated else 1), thread_number())
@@ -190,24 +201,21 @@ def skinny_experts_kernel(
     A tile of over eight rows has a loop of its own, so that a busy expert's weights are decoded half as often.
     """
     COLUMN_TILES: tl.constexpr = D.out_width * (2 if D.is_gated else 1) // BLOCK_N
-    HANDED_TO: tl.constexpr = D.gate is None and table is not None
     number, first_column = gl.program_id(0) // COLUMN_TILES, gl.program_id(0) % COLUMN_TILES * BLOCK_N
     ring = claim_shared_memory(D.shared_bytes) + warp_number() * D.ring_bytes
-    tensors, routes = _Tensors(a, codes, scales, bias, weights, out), (ids, table, order)
-    if HANDED_TO:
-        await_tile(table, number, handed, D.k)
+    tensors, routes = _Tensors(a, codes, scales, bias, weights, out), _Routes(ids, table, order, handed)
+    if D.gate is None:
+        read_ahead(True)
     else:
         await_earlier_launches()
-    let_next_launch_start()
+        let_next_launch_start()
     if D.loops:
         while number < most_tiles:
-            had_rows = _work_on(number, first_column, tensors, routes, handed, ring, D)
+            had_rows = _work_on(number, first_column, tensors, routes, ring, D)
             number = gl.where(had_rows, number + gl.num_programs(0) // COLUMN_TILES, most_tiles)
             block_barrier()  # The rings will overwrite the sums.
-            if HANDED_TO:
-                await_tile(table, number, handed, D.k)
-    else:
-        _work_on(number, first_column, tensors, routes, handed, ring, D)
+    if D.loops or not _work_on(number, first_column, tensors, routes, ring, D):
+        await_earlier_launches()  # Without rows too, the down multiply must not end before the up.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

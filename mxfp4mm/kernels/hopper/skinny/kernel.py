@@ -12,7 +12,7 @@ from ..common.cluster import meet_cluster, read_from
 from ..common.decoder import NVFP4_GAIN
 from ..common.pdl import await_earlier_launches, let_next_launch_start, prefetch
 from ..common.ptx import block_barrier, claim_shared_memory, ptx, read_four_words, thread_number, warp_number
-from .mainloop import skinny_mainloop
+from .mainloop import fill_ring, skinny_mainloop
 from .ring import Ring, Source, blocks_at, own_lane, row_at, scale_places, strips_from
 
 
@@ -137,4 +137,6 @@ def skinny_kernel(
     source = Source(strips_from(codes, first, chunk, k, T.strips), blocks, rows, has_rows, places, chunk, left)
     await_earlier_launches()
     let_next_launch_start()
-    _write(out, scales, bias, skinny_mainloop(source, shared + warp * T.ring_bytes, T), shared, tile, k, T)
+    ring = shared + warp * T.ring_bytes
+    fill_ring(source, ring, True, True, T)
+    _write(out, scales, bias, skinny_mainloop(source, ring, T), shared, tile, k, T)

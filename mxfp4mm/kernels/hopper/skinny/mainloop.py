@@ -4,11 +4,11 @@ import triton.language as tl
 
 from ...common.base import gl, gluon_jit
 from ..common.chunks import add_group, decode_half, has_large, own_scale, read_scales
-from ..common.copies import await_copies
+from ..common.copies import await_copies, end_copies
 from ..common.decoder import pairs_in_decoder_order
 from ..common.ptx import ptx, read_four_words, read_matrices, thread_number
 from ..common.wgmma import zero_accumulators
-from .ring import STAGES, Source, fill, fill_lean_rows, piece_at
+from .ring import STAGES, Source, fill, piece_at
 
 
 @gluon_jit
@@ -56,12 +56,19 @@ def _add_step(
 
 
 @gluon_jit
+def fill_ring(source: Source, ring: tl.tensor, WEIGHTS: tl.constexpr, ROWS: tl.constexpr, T: tl.constexpr) -> None:
+    """Before the loop, both must be on their way, and the ROWS not before the WEIGHTS."""
+    for step in gl.static_range(STAGES):
+        stage = ring + step * T.stage_bytes
+        fill(stage, source, step, thread_number() & 31, WEIGHTS, ROWS and (step == 0 or not T.is_lean), T)
+        if ROWS:
+            end_copies()
+
+
+@gluon_jit
 def skinny_mainloop(source: Source, ring: tl.tensor, T: tl.constexpr) -> tl.tuple:
     """This warp's sums, as [strip][eight rows of A][four accumulators]. Those of rows that it lacks are arbitrary."""
     lane = thread_number() & 31
-    fill_lean_rows(ring, source, 0, lane, T)
-    for step in gl.static_range(STAGES):
-        fill(ring + step * T.stage_bytes, source, step, lane, T)
     row, piece = (lane, lane >> 3) if T.repacked else (lane >> 2, lane & 3)
     even = T.rows_at + piece_at(row & min(T.rows, 8) - 1, piece)
     rows = (ring + even, ring + (even ^ 64)) if T.is_lean else (even, even ^ 64)
@@ -71,7 +78,10 @@ def skinny_mainloop(source: Source, ring: tl.tensor, T: tl.constexpr) -> tl.tupl
         await_copies(STAGES - 1)
         acc = _add_step(acc, stage, own, source, step, T)
         ptx("bar.warp.sync -1;", ())  # Other lanes have read what this one overwrites.
-        fill_lean_rows(ring, source, step + 1, lane, T)
-        fill(stage, source, step + STAGES, lane, T)
+        if T.is_lean:
+            fill(ring, source, step + 1, lane, False, True, T)
+            end_copies()
+        fill(stage, source, step + STAGES, lane, True, not T.is_lean, T)
+        end_copies()
         stage = gl.where(stage == ring + (STAGES - 1) * T.stage_bytes, ring, stage + T.stage_bytes)
     return acc

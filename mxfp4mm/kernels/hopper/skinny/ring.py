@@ -15,7 +15,7 @@ from ...common.scales import block_of, scale_at
 from ..common.chunks import row_place
 from ..common.copies import FLIP, copy
 from ..common.launch import shared_limit
-from ..common.ptx import ptx, thread_number
+from ..common.ptx import thread_number
 
 STAGES = tl.constexpr(2)  # More warps do more for an SM than more stages.
 
@@ -111,38 +111,34 @@ def _copy_rows(
 
 
 @gluon_jit
-def _copy_half(
+def _copy_codes(
     stage: tl.tensor, source: Source, chunks: tl.tensor, lane: tl.tensor, HALF: tl.constexpr, T: tl.constexpr
 ) -> None:
     to = stage + (16 * lane ^ FLIP) ^ FLIP
     for strip in gl.static_range(T.strips):
         copy(to + 1024 * strip + 512 * HALF, source.strips[strip] + 1024 * chunks + 512 * HALF, True, True)
-    if not T.is_lean:
-        _copy_rows(stage, source, chunks, lane, HALF, T)
 
 
 @gluon_jit
-def fill_lean_rows(ring: tl.tensor, source: Source, step: tl.tensor, lane: tl.tensor, T: tl.constexpr) -> None:
-    if T.is_lean:
-        chunks = gl.cast(step * gl.num_warps(), gl.uint32).to(gl.int64)
-        left = source.left - step * (128 * gl.num_warps())
-        if left > 0:
-            _copy_rows(ring, source, chunks, lane, 0, T)
-            if T.whole or left > 64:
-                _copy_rows(ring, source, chunks, lane, 1, T)
-        ptx("cp.async.commit_group;", ())
-
-
-@gluon_jit
-def fill(stage: tl.tensor, source: Source, step: tl.tensor, lane: tl.tensor, T: tl.constexpr) -> None:
-    """Start copying the chunk of a `step`, if K reaches it."""
+def fill(
+    stage: tl.tensor,
+    source: Source,
+    step: tl.tensor,
+    lane: tl.tensor,
+    WEIGHTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    T: tl.constexpr,
+) -> None:
+    """Start copying the WEIGHTS of a `step`'s chunk, its ROWS of A, or both, if K reaches it."""
     chunks = gl.cast(step * gl.num_warps(), gl.uint32).to(gl.int64)
     left = source.left - step * (128 * gl.num_warps())
     if left > 0:
-        for i in gl.static_range(len(source.blocks)):
+        for i in gl.static_range(len(source.blocks) if WEIGHTS else 0):
             at = source.blocks[i] + block_of(chunks, T.format) * 256
             copy(stage + 16 * lane + 1024 * T.strips + 512 * i, at, (lane < 16) | (2 * i + 1 < T.blocks))
-        _copy_half(stage, source, chunks, lane, 0, T)
-        if T.whole or left > 64:
-            _copy_half(stage, source, chunks, lane, 1, T)
-    ptx("cp.async.commit_group;", ())
+        for half in gl.static_range(2):
+            if half == 0 or T.whole or left > 64:
+                if WEIGHTS:
+                    _copy_codes(stage, source, chunks, lane, half, T)
+                if ROWS:
+                    _copy_rows(stage, source, chunks, lane, half, T)
