@@ -73,6 +73,12 @@ def read_four_words(address: tl.tensor) -> tl.tuple:
 
 
 @gluon_jit
+def read_two_floats(address: tl.tensor) -> tl.tuple:
+    text: tl.constexpr = "ld.shared.v2.f32 {$0, $1}, [$2];"
+    return gl.inline_asm_elementwise(text, "=f,=f,r", [address], (gl.float32,) * 2, False, 1)
+
+
+@gluon_jit
 def read_matrices(address: tl.tensor) -> tl.tuple:
     """Four of 8 by 16 bytes from shared memory. Each lane gives the address of a row, and gets a word of each."""
     text: tl.constexpr = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"

@@ -5,7 +5,7 @@ import triton.language as tl
 from ...common.base import compile_time, gl, gluon_jit
 from ...moe.gate import activate, apply_gate
 from ..common.barriers import await_signals
-from ..common.ptx import ptx, read_four_words, thread_number, to_pair
+from ..common.ptx import ptx, read_four_words, read_two_floats, thread_number, to_pair
 from .layout import INDICES_AT, OWN, RESULT_BYTES, ROW_SCALES_AT, WEIGHTS_AT, Item, Sizes
 
 _GATED_PITCH, _PITCH = tl.constexpr(64 + 16), tl.constexpr(128 + 16)
@@ -24,11 +24,9 @@ def _write_halves(pitch: int) -> str:
 @gluon_jit
 def _of_own_rows(at: tl.tensor, FIRST: tl.constexpr, M: tl.constexpr) -> tl.tuple:
     """The item's numbers at `at` for this lane's two rows of each eight, among the 32 from FIRST."""
-    text: tl.constexpr = "ld.shared.v2.f32 {$0, $1}, [$2];"
     numbers = ()  # type: tuple
     for row in gl.static_range(FIRST, min(FIRST + 32, M.tallest), 8):
-        own = at + 8 * (thread_number() & 3) + 4 * row
-        numbers += (gl.inline_asm_elementwise(text, "=f,=f,r", [own], (gl.float32,) * 2, False, 1),)
+        numbers += (read_two_floats(at + 8 * (thread_number() & 3) + 4 * row),)
     return numbers
 
 

@@ -12,11 +12,12 @@ from ...common.epilogue import load_bias
 from ...common.scales import row_scale_at
 from ...common.tiles import Tile
 from ..common.barriers import await_phase, await_signals, signal
+from ..common.chunks import has_large
 from ..common.cluster import in_cluster, store_cluster
-from ..common.decoder import LARGEST_PLAIN_SCALE, NVFP4_GAIN, decode_in_order, wide_type
+from ..common.decoder import NVFP4_GAIN, decode_in_order, wide_type
 from ..common.partials import write_partials
 from ..common.pdl import await_earlier_launches
-from ..common.ptx import in_any_lane, ptx, read_four_words, read_matrices, thread_number, to_pair, warp_number
+from ..common.ptx import ptx, read_four_words, read_matrices, thread_number, to_pair, warp_number
 from ..common.scheduler import Work, WorkTile
 from ..common.wgmma import biased, finish_mmas, zero_accumulators
 from .layout import (
@@ -88,9 +89,7 @@ def _mainloop(work_tile: WorkTile, turn: tl.tensor, place: _Place, HEIGHT: tl.co
     for step in range(work_tile.steps):
         words, scales = following
         ahead = gl.minimum(step + 1, work_tile.steps - 1)
-        if P.format == "mxfp4":
-            largest = gl.maximum(gl.maximum(scales[0], scales[1]), gl.maximum(scales[2], scales[3]))
-            is_large = in_any_lane(largest > LARGEST_PLAIN_SCALE)
+        is_large = has_large(scales, P)
         rows_at = place.shared + (turn + step & (STAGES - 1)) * STAGE_BYTES + ROWS_AT
         for row in gl.static_range(0, 4, 2):
             weights = _decode(words[row : row + 2], scales[row : row + 2], place.c, True, P)

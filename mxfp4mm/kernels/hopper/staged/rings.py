@@ -15,7 +15,7 @@ from ...common.base import compile_time, gl, gluon_jit
 from ...common.scales import block_of
 from ..common.barriers import await_phase
 from ..common.copies import await_copies
-from ..common.ptx import block_barrier, hopper, ptx, read_four_words, read_matrices
+from ..common.ptx import block_barrier, hopper, ptx, read_four_words, read_matrices, read_two_floats
 from ..common.tma import copy_box, with_map
 
 
@@ -203,8 +203,7 @@ def copy_token_scales(token_scales: tl.tensor, place: Place, T: tl.constexpr) ->
 @gluon_jit
 def read_token_scales(first: tl.tensor, place: Place, T: tl.constexpr) -> tl.tuple:
     """Those of this lane's two rows among the eight from `first`."""
-    at = place.shared + T.spare_stage + 8 * (place.thread & 3) + 4 * first
-    return gl.inline_asm_elementwise("ld.shared.v2.f32 {$0, $1}, [$2];", "=f,=f,r", [at], (gl.float32,) * 2, False, 1)
+    return read_two_floats(place.shared + T.spare_stage + 8 * (place.thread & 3) + 4 * first)
 
 
 @gluon_jit
