@@ -21,7 +21,7 @@ from mxfp4mm.kernels.moe.problem import Batch, Mixture, Weights
 from mxfp4mm.kernels.moe.scratch import Scratch
 
 ROWS = (0.125, 0.25, 0.5, 1, 2, 3, 4, 6, 8, 16, 24, 32, 48, 64, 128)  # of an expert, in the mean
-_NO_HANDOVER = "chosen_without_handover"
+_NO_HANDOVER, _UNROUNDED = "chosen_without_handover", "chosen_unrounded"
 
 
 def _mixture(shape: Layer, rows: float, bits: int) -> Mixture:
@@ -40,13 +40,17 @@ def _weights(shape: Layer) -> list[Weights]:
 
 
 def _plans(mixture: Mixture) -> dict[str, functools.partial]:
-    """Those that could be the fastest, and the chosen one without its handover."""
+    """Those that could be the fastest, and the chosen one without its handover, or without rounding to 8 bits."""
     rows = mixture.rows_per_expert
     kinds = (kind for kind, tallest in KINDS.items() if tallest / 192 <= rows <= tallest * 2)
     configs = {kind: experts_config(mixture, kind) for kind in kinds}
     if mixture.activation_bits == 16 and (chosen := choose_experts(mixture)).block_m > 1 and chosen.handed:
         configs[_NO_HANDOVER] = chosen._replace(handed=0)
-    return {name: functools.partial(build, mixture, config) for name, config in configs.items()}
+    plans = {name: functools.partial(build, mixture, config) for name, config in configs.items()}
+    if mixture.activation_bits == 8 and rows <= 8:
+        unrounded = mixture._replace(activation_bits=16)
+        plans[_UNROUNDED] = functools.partial(build, unrounded, choose_experts(unrounded))
+    return plans
 
 
 def _times(shape: Layer, mixture: Mixture, weights: list[Weights], skewed: bool) -> dict[str, float]:
@@ -75,7 +79,8 @@ def main() -> None:
         sep="\n",
     )
     columns = ["tokens", "top_k", "experts", "hidden", "inner", "activation_bits", "is_gated"]
-    writer = csv.DictWriter(sys.stdout, [*columns, "format", "skewed", *KINDS, _NO_HANDOVER], lineterminator="\n")
+    names = [*columns, "format", "skewed", *KINDS, _NO_HANDOVER, _UNROUNDED]
+    writer = csv.DictWriter(sys.stdout, names, lineterminator="\n")
     writer.writeheader()
     for shape, of_shape in mixtures.items():
         weights = _weights(shape)

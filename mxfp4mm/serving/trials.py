@@ -141,7 +141,7 @@ def norm_trials(device: torch.device, like: tuple[int, torch.dtype]) -> Iterator
 
 def experts_trials(device: torch.device, longest: Mixture) -> Iterator[Trial]:
     if few := unrounded_tokens(longest):
-        yield from _experts_trials(device, longest._replace(tokens=min(few, longest.tokens), activation_bits=16), 0)
+        yield from _experts_trials(device, longest._replace(tokens=few, activation_bits=16), 0)
     yield from _experts_trials(device, longest, few)
 
 

@@ -19,8 +19,9 @@ from mxfp4mm.kernels.hopper.heuristics import candidates
 from mxfp4mm.kernels.hopper.heuristics.estimate import COSTS, estimate
 from mxfp4mm.kernels.hopper.heuristics.experts import KINDS, choose_kind
 from mxfp4mm.kernels.moe.problem import Mixture
+from mxfp4mm.serving.rounding import as_served
 
-from ..support.paths import needs_hopper
+from ..support.paths import needs_hopper, posing_as
 
 TIMINGS = Path(__file__).parents[2] / "tuning"
 HEAD = "m,n,k,bits,kernel,microseconds,block_m,block_n,warps,ctas,pdl\n"
@@ -46,15 +47,33 @@ def test_the_choice_is_good_on_timings_that_it_was_not_fitted_to(file):
     assert statistics.geometric_mean(fit.losses(saved_timings.read(TIMINGS / file)).values()) < 1.03
 
 
-def test_the_kind_of_plan_for_experts_is_near_the_fastest_that_was_timed():
-    losses = []
+def _timed_experts():
     with (TIMINGS / "experts-h200.csv").open() as file:
         for row in csv.DictReader(line for line in file if not line.startswith("#")):
             sizes = {name: int(row[name]) for name in row.keys() & set(Mixture._fields) - {"format"}}
-            mixture = Mixture(**sizes, all_experts=sizes["experts"], gate=Gate(), interleaved=False)
-            losses.append(float(row[choose_kind(mixture)]) / min(float(row[kind]) for kind in KINDS if row[kind]))
-    assert statistics.geometric_mean(losses) < 1.015
-    assert max(losses) < 1.3
+            times = {name: float(row[name]) for name in (*KINDS, "chosen_unrounded") if row[name]}
+            yield Mixture(**sizes, all_experts=sizes["experts"], gate=Gate(), interleaved=False), times
+
+
+def test_the_kind_of_plan_for_experts_is_near_the_fastest_that_was_timed():
+    with posing_as("NVIDIA H200"):
+        losses = [
+            times[choose_kind(mixture)] / min(times[kind] for kind in times.keys() & KINDS)
+            for mixture, times in _timed_experts()
+        ]
+    assert statistics.geometric_mean(losses) < 1.01
+    assert max(losses) < 1.15
+
+
+def test_a_server_rounds_to_8_bits_where_that_was_faster():
+    with posing_as("NVIDIA H200"):
+        losses = [
+            times[choose_kind(mixture) if as_served(mixture) == mixture else "chosen_unrounded"] / min(times.values())
+            for mixture, times in _timed_experts()
+            if "chosen_unrounded" in times
+        ]
+    assert statistics.geometric_mean(losses) < 1.006
+    assert max(losses) < 1.11
 
 
 @pytest.mark.usefixtures("_on_an_h100")

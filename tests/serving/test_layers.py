@@ -57,7 +57,7 @@ def _standard(x, ids, weights, expert_map, x_scales, bits):
 
 
 @everywhere
-@pytest.mark.parametrize("tokens", [1, 13, 14, 90])
+@pytest.mark.parametrize("tokens", [1, 15, 16, 90])
 @pytest.mark.parametrize("mode", ["16", "8", "fp8"])
 def test_a_rank_with_scattered_experts_and_rows_of_padding(run, tokens, mode):
     x, ids, weights = random_routing(tokens, 10, 3, hidden=HIDDEN)
@@ -67,7 +67,7 @@ def test_a_rank_with_scattered_experts_and_rows_of_padding(run, tokens, mode):
     sent.view(torch.uint8)[2::5] = 255
     bits = 16 if mode == "16" else 8
     out = run(_standard, sent, ids, weights, expert_map, x_scales, bits)
-    local, bits = expert_map[ids].where(ids >= 0, -1), 16 if mode == "8" and tokens <= 13 else bits
+    local, bits = expert_map[ids].where(ids >= 0, -1), 16 if mode == "8" and tokens <= 15 else bits
     assert not expected.experts_fault(out, x.bfloat16(), local, weights, *_projections(), expected.gpt_oss_gate, bits)
 
 
@@ -94,7 +94,7 @@ def test_the_batched_layout_touches_only_the_counted_rows(run, counts, likely_to
     out = run(_batched, sent, counts, x_scales, likely_tokens, bits)
     ids = in_use.nonzero()[:, :1]
     routing = x[in_use].bfloat16(), ids, torch.ones_like(ids)
-    bits = 16 if mode == "8" and likely_tokens <= 20 else bits
+    bits = 16 if mode == "8" and likely_tokens <= 22 else bits
     assert not expected.experts_fault(out[in_use], *routing, *_projections(), expected.gpt_oss_gate, bits)
     assert (out[~in_use] == 7).all()
 

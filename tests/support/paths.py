@@ -18,6 +18,7 @@ from mxfp4mm import submission
 from mxfp4mm.kernels import dispatch, hopper
 from mxfp4mm.kernels.hopper import HopperDirect, HopperStaged
 from mxfp4mm.kernels.moe import dispatch as moe
+from mxfp4mm.serving.rounding import as_served
 
 from .simulator.device import SimulatedGpu
 
@@ -37,6 +38,15 @@ def dispatching(**replacements):
         mock.patch.object(moe, "plan_for", functools.cache(moe.plan_for.__wrapped__)),
     ):
         yield
+
+
+@contextlib.contextmanager
+def posing_as(card):
+    """For choices that depend on the card's name."""
+    as_served.cache_clear()
+    with mock.patch.multiple(torch.cuda, is_available=lambda: True, get_device_name=lambda: card):
+        yield
+    as_served.cache_clear()
 
 
 @contextlib.contextmanager

@@ -65,7 +65,7 @@ on_hopper = pytest.mark.parametrize(
 def block_inputs():
     """The last token stands for an image. With fewer tokens, DeepSeek-V4's block would not be rounded."""
     generator = torch.Generator().manual_seed(0)
-    return (32 * torch.randn((11, HIDDEN), generator=generator).sign()).bfloat16(), torch.tensor([*range(10), 129264])
+    return (32 * torch.randn((13, HIDDEN), generator=generator).sign()).bfloat16(), torch.tensor([*range(12), 129264])
 
 
 def adapters():
@@ -99,7 +99,7 @@ def test_a_models_own_block_with_the_bits_that_vllm_would_use(served, name):
     assert block["bits"] == (bits if device == "cuda" else 16)
     assert ("in place of no kernel" in block["log"][-1]) == (device == "cpu")
     routing = x, block["ids"], block["weights"]
-    served_bits = 16 if block["ids"].numel() <= 4 * EXPERTS else block["bits"]
+    served_bits = 16 if block["ids"].numel() <= 4.5 * EXPERTS else block["bits"]
     assert not expected.experts_fault(block["output"], *routing, up, down, lambda y: gate(*y.chunk(2, 1)), served_bits)
 
 

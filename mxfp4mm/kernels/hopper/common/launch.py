@@ -24,6 +24,11 @@ def sm_count() -> int:
     return torch.cuda.get_device_properties().multi_processor_count
 
 
+def has_slow_memory() -> bool:
+    """Whether it is an H100 or H800, whose SMs decode 16-bit weights faster than those arrive."""
+    return not torch.cuda.is_available() or not {"H100", "H800"}.isdisjoint(torch.cuda.get_device_name().split())
+
+
 def register_limit(warps: int, ctas: int) -> int:
     """Of a thread, if so many CTAs share an SM."""
     return min(255, 2048 // (warps * ctas) // 8 * 8)

@@ -6,7 +6,7 @@ from ...common.base import cdiv, power_of_two
 from ...moe.plan import Config
 from ...moe.problem import Mixture, Projection
 from ...moe.tiles import RUN
-from ..common.launch import sm_count
+from ..common.launch import has_slow_memory, sm_count
 from ..grouped import BUDGETS, HopperGrouped
 from ..skinny.experts import BLOCK_N, HopperSkinnyExperts
 
@@ -20,7 +20,8 @@ KINDS = {
 _SM_WARPS = 16  # of the skinny kernel, which its shared memory allows
 _SORT_BYTES = 8e6  # of weights, which take as long to read as a few choices take to sort
 _SKINNY_SHARE = 4.5  # rows of an expert, in the mean. With more, the busy ones need several tiles.
-_8_BIT_SHARE, _8_BIT_BYTES = 2, 1e9  # Beyond either, the 8-bit tensor cores make up for a slower start.
+_8_BIT_BYTES = 1e9  # of the chosen experts. Beyond that, the 8-bit tensor cores make up for a slower start.
+_SLOW_MEMORY_SHARE = 2  # With slow memory, they do so only beyond this many rows of an expert.
 # Rows of B that the card's CTAs hold at once. The down multiply can start on as many weights before those are done.
 _SKINNY_ROWS, _GROUPED_ROWS = 32768, 50688
 _HANDOVER_TOKENS = 2048  # Longer batches gain under 1%, and would keep their copy of the tokens for it.
@@ -50,12 +51,23 @@ def experts_config(mixture: Mixture, kind: str) -> Config:
     return Config(KINDS[kind], grouped_up, grouped_down, pdl=True, handed=handed)
 
 
+def _chosen_fraction(mixture: Mixture) -> float:
+    """Of the experts, if the routing is even."""
+    return -math.expm1(mixture.tokens * math.log1p(-min(mixture.top_k / mixture.all_experts, 0.999)))
+
+
+def suits_skinny(mixture: Mixture) -> bool:
+    """If so, any smaller batch does too."""
+    rows, is_brief = mixture.rows_per_expert, _chosen_fraction(mixture) * mixture.weight_bytes <= _8_BIT_BYTES
+    if mixture.activation_bits != 8 or is_brief:
+        return rows <= _SKINNY_SHARE
+    return rows <= _SLOW_MEMORY_SHARE and has_slow_memory()
+
+
 def choose_kind(mixture: Mixture) -> str:
-    rows, all_bytes = mixture.rows_per_expert, mixture.weight_bytes
-    chosen = -math.expm1(mixture.tokens * math.log1p(-min(mixture.top_k / mixture.all_experts, 0.999)))
-    is_brief = mixture.activation_bits != 8 or (rows <= _8_BIT_SHARE and chosen * all_bytes <= _8_BIT_BYTES)
-    if rows <= _SKINNY_SHARE and is_brief:
-        are_read_twice = mixture.tokens > 1 and (rows - chosen) * all_bytes > _SORT_BYTES
+    rows = mixture.rows_per_expert
+    if suits_skinny(mixture):
+        are_read_twice = mixture.tokens > 1 and (rows - _chosen_fraction(mixture)) * mixture.weight_bytes > _SORT_BYTES
         return "skinny_sorted" if are_read_twice or mixture.capacity else "skinny"
     return "grouped_short" if rows <= 32 else "grouped_tall"
 
