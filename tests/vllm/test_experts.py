@@ -118,9 +118,9 @@ OTHER_MODELS = {
 
 
 def layer_inputs(hidden, experts):
-    """x, large enough to reach the gates' limits, and the router's logits."""
+    """x, large enough to reach the gates' limits, and the router's logits. Fewer tokens would not be rounded."""
     generator = torch.Generator().manual_seed(0)
-    x, logits = (torch.randn((9, width), generator=generator) for width in (hidden, experts))
+    x, logits = (torch.randn((10, width), generator=generator) for width in (hidden, experts))
     return (x * 640 / hidden**0.5).bfloat16(), logits
 
 

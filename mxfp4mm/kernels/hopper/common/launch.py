@@ -25,7 +25,7 @@ def sm_count() -> int:
 
 
 def has_slow_memory() -> bool:
-    """Whether it is an H100 or H800, whose SMs decode 16-bit weights faster than those arrive."""
+    """An H100 or H800 decodes weights to 16 bits faster than they arrive. Without a GPU, an H100 stands in."""
     return not torch.cuda.is_available() or not {"H100", "H800"}.isdisjoint(torch.cuda.get_device_name().split())
 
 
