@@ -41,12 +41,17 @@ def dispatching(**replacements):
 
 
 @contextlib.contextmanager
-def posing_as(card):
-    """For choices that depend on the card's name."""
+def posing_as(name, multiprocessors=132):
+    """For choices that depend on the card."""
+    card = mock.Mock(multi_processor_count=multiprocessors)
     as_served.cache_clear()
-    with mock.patch.multiple(torch.cuda, is_available=lambda: True, get_device_name=lambda: card):
-        yield
-    as_served.cache_clear()
+    try:
+        with mock.patch.multiple(
+            torch.cuda, is_available=lambda: True, get_device_name=lambda: name, get_device_properties=lambda: card
+        ):
+            yield
+    finally:
+        as_served.cache_clear()
 
 
 @contextlib.contextmanager
