@@ -4,8 +4,10 @@ import argparse
 import contextlib
 import copy
 import functools
+import itertools
 import statistics
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -20,7 +22,7 @@ from torch import Tensor
 from mxfp4mm.bench import baselines, machine, timing
 
 PEERS = {"mxfp4mm": ("triton", "humming", "marlin", "flashinfer"), "mxfp4mm-8": ("humming-8", "flashinfer-8")}
-_COMPARED_TOKENS = 128
+_COMPARED_TOKENS, _REST_SECONDS = 128, 0.05
 
 
 def _fill(experts: Any, shape: Layer) -> None:
@@ -112,6 +114,13 @@ def _floor_calls(shape: Layer, routed: Sequence[tuple[Tensor, Tensor]]) -> list[
     ]
 
 
+def _after_a_rest(rounds: dict[str, list]) -> dict[str, float]:
+    """A card that has just met its power limit runs the next cell up to a quarter slower."""
+    torch.cuda.empty_cache()
+    time.sleep(_REST_SECONDS)
+    return timing.graph_microseconds(rounds, 5)
+
+
 def _entry(shape: Layer, counts: Sequence[int], skews: Sequence[bool], backend: str) -> Iterator[Any]:
     if is_tuned := backend.startswith("flashinfer"):
         flashinfer_layer.load()
@@ -130,16 +139,13 @@ def _entry(shape: Layer, counts: Sequence[int], skews: Sequence[bool], backend: 
     torch.cuda.empty_cache()
     if not is_tuned:
         yield None
-    times = {}
-    for skewed in skews:
-        for tokens in counts:
-            routed = inputs(shape, tokens, skewed)
-            rounds: dict = {"layer": [functools.partial(call, *pair) for pair in routed]}
-            if backend == "auto" and tokens < 1024:
-                rounds["floor"] = _floor_calls(shape, routed)
-            times[skewed, tokens] = timing.graph_microseconds(rounds, 5)
-            del rounds
-            torch.cuda.empty_cache()
+    times: dict = {cell: {} for cell in itertools.product(skews, counts)}
+    for skewed, tokens in times:
+        calls = [functools.partial(call, *pair) for pair in inputs(shape, tokens, skewed)]
+        times[skewed, tokens] |= _after_a_rest({"layer": calls})
+    for skewed, tokens in times:  # These come last, so that every back end meets the card in the same state.
+        if backend == "auto" and tokens < 1024:
+            times[skewed, tokens] |= _after_a_rest({"floor": _floor_calls(shape, inputs(shape, tokens, skewed))})
     yield times, output
 
 
