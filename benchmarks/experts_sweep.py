@@ -15,13 +15,14 @@ import mxfp4mm
 from mxfp4mm.bench import machine, timing
 from mxfp4mm.experts import pack_experts
 from mxfp4mm.kernels.common.compiling import compile_together
-from mxfp4mm.kernels.hopper.heuristics.experts import KINDS, choose_experts, experts_config
+from mxfp4mm.kernels.hopper import HopperGrouped
+from mxfp4mm.kernels.hopper.heuristics.experts import KINDS, choose_experts, experts_config, full_span
 from mxfp4mm.kernels.moe.plan import build
 from mxfp4mm.kernels.moe.problem import Batch, Mixture, Weights
 from mxfp4mm.kernels.moe.scratch import Scratch
 
 ROWS = (0.125, 0.25, 0.5, 1, 2, 3, 4, 6, 8, 16, 24, 32, 48, 64, 128)  # of an expert, in the mean
-_NO_HANDOVER, _UNROUNDED = "chosen_without_handover", "chosen_unrounded"
+_NO_HANDOVER, _UNNARROWED, _UNROUNDED = "chosen_without_handover", "chosen_unnarrowed", "chosen_unrounded"
 
 
 def _mixture(shape: Layer, rows: float, bits: int) -> Mixture:
@@ -40,12 +41,17 @@ def _weights(shape: Layer) -> list[Weights]:
 
 
 def _plans(mixture: Mixture) -> dict[str, functools.partial]:
-    """Those that could be the fastest, and the chosen one without its handover, or without rounding to 8 bits."""
+    """Those that could be the fastest, and the chosen one without its handover, its narrow items or its rounding."""
     rows = mixture.rows_per_expert
     kinds = (kind for kind, tallest in KINDS.items() if tallest / 192 <= rows <= tallest * 2)
     configs = {kind: experts_config(mixture, kind) for kind in kinds}
-    if mixture.activation_bits == 16 and (chosen := choose_experts(mixture)).block_m > 1 and chosen.handed:
+    chosen = choose_experts(mixture)
+    if mixture.activation_bits == 16 and chosen.block_m > 1 and chosen.handed:
         configs[_NO_HANDOVER] = chosen._replace(handed=0)
+    if isinstance(chosen.up, HopperGrouped):
+        up, down = (HopperGrouped(full_span(p), chosen.up.ctas) for p in (mixture.up, mixture.down))
+        if (up, down) != (chosen.up, chosen.down):
+            configs[_UNNARROWED] = chosen._replace(up=up, down=down)
     plans = {name: functools.partial(build, mixture, config) for name, config in configs.items()}
     if mixture.activation_bits == 8 and rows <= 8:
         unrounded = mixture._replace(activation_bits=16)
@@ -79,7 +85,7 @@ def main() -> None:
         sep="\n",
     )
     columns = ["tokens", "top_k", "experts", "hidden", "inner", "activation_bits", "is_gated"]
-    names = [*columns, "format", "skewed", *KINDS, _NO_HANDOVER, _UNROUNDED]
+    names = [*columns, "format", "skewed", *KINDS, _NO_HANDOVER, _UNNARROWED, _UNROUNDED]
     writer = csv.DictWriter(sys.stdout, names, lineterminator="\n")
     writer.writeheader()
     for shape, of_shape in mixtures.items():

@@ -65,6 +65,23 @@ def test_the_kind_of_plan_for_experts_is_near_the_fastest_that_was_timed():
     assert max(losses) < 1.15
 
 
+@pytest.mark.parametrize(
+    ("experts", "hidden", "inner", "rows", "spans"),
+    [
+        (8, 4096, 14336, 16, (3, 2)),
+        (8, 4096, 14336, 256, (3, 3)),
+        (32, 2880, 2880, 16, (3, 3)),
+        (256, 4096, 512, 16, (3, 6)),
+        (32, 2048, 768, 16, (3, 4)),
+        (2, 1024, 1024, 64, (1, 1)),
+    ],
+)
+def test_items_are_narrowed_only_to_fill_the_card(experts, hidden, inner, rows, spans):
+    with posing_as("NVIDIA H200"):
+        config = hopper.choose_experts(Mixture(experts * rows, 1, experts, experts, hidden, inner, Gate(), False))
+    assert (config.up.span, config.down.span) == spans
+
+
 def test_a_server_rounds_to_8_bits_where_that_was_faster():
     with posing_as("NVIDIA H200"):
         losses = [

@@ -39,7 +39,6 @@ def _assert_lean(mixture):
         _gpt_oss(1)._replace(repacked=True),
         _gpt_oss(256)._replace(repacked=True),
         _gpt_oss(8, 16, FP16),
-        _gpt_oss(8192, 8),
         _kimi(8, 4),
         _kimi(1024, 8),
         _kimi(8192),
@@ -55,8 +54,9 @@ def test_hoppers_kernels_keep_their_registers_and_their_mmas_in_flight(mixture):
     _assert_lean(mixture)
 
 
-def test_so_does_the_short_tiled_kernel_which_has_the_fewest_to_spare():
-    _assert_lean(_gpt_oss(128, 16, FP16))
+@pytest.mark.parametrize("mixture", [_gpt_oss(128, 16, FP16), _gpt_oss(128, 8), _gpt_oss(8192, 8)], ids=_name)
+def test_so_do_those_with_the_fewest_to_spare_on_every_triton(mixture):
+    _assert_lean(mixture)
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from mxfp4mm.serving.norm import add_norm
 pytestmark = [pytest.mark.gpu, pytest.mark.sanitize]
 
 BF16, FP16 = torch.bfloat16, torch.float16
+CHOICE = "mxfp4mm.kernels.hopper.heuristics.experts"
 RAGGED = [
     (HopperDirect(16, 48, 8, 2, True), FP16, 4),
     (HopperSkinny(4, 32, 4, 1, 2), FP16, 16),
@@ -34,7 +35,7 @@ RAGGED = [
 ]
 
 
-@mock.patch("mxfp4mm.kernels.hopper.heuristics.experts._SORT_BYTES", 0)  # or so small a layer would never be sorted
+@mock.patch(f"{CHOICE}._SORT_BYTES", 0)  # or so small a layer would never be sorted
 def _work():
     """Inputs are made on the CPU, so that the sanitizer sees little but our kernels."""
     for case in (cases.RANKED[0], cases.RANKED[4]):
@@ -62,7 +63,8 @@ def _work():
         for tokens in (1, 9, 60, 1100):  # unsorted, skinny, short, and tall with the long sort
             ids = torch.randint(-1, 6, (tokens, 2)).index_fill(0, torch.arange(min(tokens, 5)), 2)  # One is busy.
             routing = torch.randn(tokens, 320, dtype=BF16), ids, torch.rand(tokens, 2)
-            experts(*(tensor.cuda() for tensor in routing))
+            with mock.patch(f"{CHOICE}._FEW_WAVES", 2 * (kind == "nvfp4")):  # So small a layer has narrow items.
+                experts(*(tensor.cuda() for tensor in routing))
     for m, n in ((3, 33), (5, 2128), (19, 1040)):
         dense_linear(*(torch.randn(shape, dtype=BF16).cuda() for shape in ((m, 1088), (n, 1088), (n,))))
     add_norm(*(torch.randn(shape, dtype=BF16).cuda() for shape in (*[(3, 1088)] * 3, (1088,))), 1e-5, True)

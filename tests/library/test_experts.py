@@ -99,6 +99,18 @@ def test_scales_that_lie_far_apart_in_a_row(run, mode):
 
 
 @everywhere
+@pytest.mark.parametrize("groups", [20, 22, 26])
+def test_one_far_scale_in_any_chunk_of_a_k_that_ends_in_a_lone_or_a_half_one(run, groups):
+    """Expert e has it in chunk e, and the last has none. Each token meets one group of one expert alone."""
+    up, down, *_ = dense_weights(8, 32 * groups, 64)
+    powers = (2.0 ** (-12 * (torch.arange(groups) == 4 * torch.arange(8)[:, None] + 1))).repeat_interleave(32, 1)
+    ids = torch.arange(8).repeat_interleave(groups)[:, None]
+    x, _, weights = random_routing(len(ids), 8, 1, hidden=32 * groups)
+    x = (x * torch.eye(groups).repeat_interleave(32, 1).repeat(8, 1) / powers[ids[:, 0]]).bfloat16()
+    check(run, ((up * powers[:, None]).bfloat16(), down, None, None), (x, ids, weights), "silu", 8)
+
+
+@everywhere
 def test_a_rank_that_holds_a_quarter_of_the_experts(run):
     x, ids, weights = random_routing(24, 20, 4)
     check(run, dense_weights(5, 96, 72), (x, ids - 5, weights), total_experts=20)

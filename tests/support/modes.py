@@ -125,10 +125,11 @@ _HOPPER_EXPERTS = [
     _hopper_experts("hopper-unsorted", 1, HopperSkinnyExperts(warps=2, ctas=8)),
     _hopper_experts("hopper-sorted", 16, HopperSkinnyExperts(warps=1, ctas=16)),
     _hopper_experts("hopper-looping", 16, HopperSkinnyExperts(warps=4, ctas=4, loops=True)),
-    _hopper_experts("hopper-short", 48, HopperGrouped(2, 2)),
-    _hopper_experts("hopper-tall", 192, HopperGrouped(1, 1)),
+    _hopper_experts("hopper-short", 48, HopperGrouped(6, 2), HopperGrouped(4, 2)),
+    _hopper_experts("hopper-tall", 192, HopperGrouped(3, 1), HopperGrouped(2, 1)),
+    _hopper_experts("hopper-narrow", 48, HopperGrouped(2, 2), HopperGrouped(1, 2)),
 ]
-EXPERTS = [*ANY_LAYER, *_HOPPER_EXPERTS, *map(_repacked, _HOPPER_EXPERTS[:2] + _HOPPER_EXPERTS[3:])]
+EXPERTS = [*ANY_LAYER, *_HOPPER_EXPERTS, *map(_repacked, _HOPPER_EXPERTS[:2] + _HOPPER_EXPERTS[3:5])]
 _HOPPER_DENSE = [
     _hopper("hopper-skinny", HopperSkinny(16, 48, 2, 2), (16,)),
     _hopper("hopper-staged", HopperStaged(64, 128, 1, 1, 3)),

@@ -40,6 +40,14 @@ WARP_ANY = tl.constexpr("""{
     vote.sync.any.pred set, set, -1;
     selp.b32 $0, 1, 0, set;
 }""")
+# ptxas makes one instruction of this, but three of mad.wide.
+_FURTHER = tl.constexpr("""{
+    .reg .b32 low, high;
+    mov.b64 {low, high}, $1;
+    mad.lo.cc.u32 low, $2, $3, low;
+    madc.hi.u32 high, $2, $3, high;
+    mov.b64 $0, {low, high};
+}""")
 READ_FOUR_WORDS = tl.constexpr("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];")
 
 
@@ -67,6 +75,13 @@ def warp_number() -> tl.tensor:
 
 
 @gluon_jit
+def further(at: tl.tensor, count: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """An address so many strides of bytes on. Both are unsigned."""
+    operands = at, gl.to_tensor(count), gl.to_tensor(stride)
+    return gl.inline_asm_elementwise(_FURTHER, "=l,l,r,r", operands, gl.int64, True, 1).to(at.dtype, bitcast=True)
+
+
+@gluon_jit
 def read_four_words(address: tl.tensor) -> tl.tuple:
     """From shared memory."""
     return gl.inline_asm_elementwise(READ_FOUR_WORDS, "=r,=r,=r,=r,r", [address], (gl.int32,) * 4, False, 1)
@@ -86,11 +101,17 @@ def read_matrices(address: tl.tensor) -> tl.tuple:
 
 
 @gluon_jit
+def shared_start() -> tl.tensor:
+    """The address of the kernel's shared memory."""
+    return ptx("mov.u32 $0, global_smem;", ())
+
+
+@gluon_jit
 def claim_shared_memory(BYTES: tl.constexpr) -> tl.tensor:
     """Its address. Gluon drops memory that only PTX uses, so the last eight bytes become a barrier."""
     memory = gl.allocate_shared_memory(gl.int64, [BYTES // 8, 1], hopper.mbarrier.MBarrierLayout())
     hopper.mbarrier.init(memory.index(BYTES // 8 - 1), 1)
-    return ptx("mov.u32 $0, global_smem;", ())
+    return shared_start()
 
 
 @gluon_jit

@@ -18,7 +18,7 @@ from .layout import BUDGETS, MOST_STAGES, ROWS_AT, WARPGROUPS, Mode, Sizes, shar
 class HopperGrouped:
     """Warpgroup MMAs as tall as each tile, whose rows are gathered. With 8 bits, on the 8-bit tensor cores."""
 
-    rounds: int = 1  # of an item
+    span: int = WARPGROUPS.value  # the slabs of an item
     ctas: int = 1  # that share an SM
 
     def form(self, projection: Projection) -> Form | None:
@@ -34,7 +34,7 @@ class HopperGrouped:
         arithmetic: dict = {"e4m3": e4m3, "fp16": p.fp16 and wide, "format": p.format, "repacked": p.repacked}
         reorders = wide and not p.repacked
         mode = Mode(**vars(budget), **gating, **arithmetic, reorders=reorders, by_height=self.ctas > 1 and not e4m3)
-        tiles, slabs, span = mixture.most_tiles(block_m), p.columns // 64, self.rounds * WARPGROUPS.value
+        tiles, slabs, span = mixture.most_tiles(block_m), p.columns // 64, self.span
         stage_bytes = ROWS_AT.value + block_m * (128 if e4m3 else 256)
         stages = min(budget.ring_bytes // stage_bytes, MOST_STAGES.value)
         return precompiled(

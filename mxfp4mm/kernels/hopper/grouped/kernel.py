@@ -5,13 +5,14 @@ import triton.language as tl
 from ...common.base import compile_time, gl, gluon_jit
 from ...common.scales import row_scale_at
 from ...moe.epilogue import load_expert_bias
-from ..common.barriers import await_phase, await_signals, init_barrier, signal
-from ..common.chunks import own_scale, read_scales, row_place
+from ..common.barriers import await_signals, init_barrier, signal
+from ..common.chunks import own_scale, row_place
 from ..common.decoder import NVFP4_GAIN
 from ..common.handover import report_columns
 from ..common.pdl import await_earlier_launches, let_next_launch_start
-from ..common.ptx import block_barrier, first_lanes, hopper, ptx, thread_number, warp_number
+from ..common.ptx import block_barrier, first_lanes, hopper, ptx, shared_start, thread_number, warp_number
 from ..common.wgmma import zero_accumulators
+from .e4m3 import e4m3_round
 from .layout import (
     FREE_AT,
     ITEMS,
@@ -32,16 +33,19 @@ from .layout import (
     Sizes,
     advance,
     await_item,
+    await_stage,
     b_row,
     first_stage,
     free_item,
+    free_stage,
     item_at,
     rounds_of,
     scale_blocks,
     shared_bytes,
+    slab_of,
 )
 from .load import load_items
-from .mainloop import Step, Window, e4m3_step, own_codes, own_short_rows, unit_of, wide_step
+from .mainloop import Own, own_codes, own_short_rows, wide_round
 from .schedule import schedule_items
 from .write import write_results
 
@@ -83,43 +87,26 @@ def _join_stream(M: tl.constexpr) -> None:
 
 
 @gluon_jit
-def _multiply_round(
-    acc: tl.tuple, ring: Ring, item: Item, own: tl.tuple, shared: tl.tensor, sizes: Sizes, M: tl.constexpr
-) -> tl.tuple:
-    """`own` is what this lane reads. Without accumulators, the stages are only passed on.
-
-    As in CUTLASS, the barrier that counts the copies is all that the MMAs need to see them.
-    """
-    scales_at, codes_at, own_steps, short_rows, warpgroup = own
-    windows = (Window(gl.to_tensor(0), gl.to_tensor(0)),) * 2
-    for number in range((sizes.k + 127) >> 7):
-        stage = ring.at
-        await_phase(stage + LOADED_AT, ring.parity)
-        if len(acc) > 0:
-            scales = read_scales(stage, number, scales_at, M)
-            has_group = number < own_steps
-            step = Step(number, stage, stage + codes_at, short_rows, has_group, scales, item.rows, warpgroup)
-            if M.e4m3:
-                acc, windows = e4m3_step(acc, windows, step, M)
-            else:
-                acc = wide_step(acc, step, sizes, M)
-        signal(ring.used, USED_THREADS)
+def _idle_round(ring: Ring, shared: tl.tensor, sizes: Sizes) -> Ring:
+    for _ in range((sizes.k + 127) >> 7):
+        await_stage(ring)
+        free_stage(ring)
         ring = advance(ring, shared, sizes)
-    return acc, windows, ring
+    return ring
 
 
 @gluon_jit
 def _round_by_height(
-    ROWS: tl.constexpr, ring: Ring, item: Item, own: tl.tuple, shared: tl.tensor, sizes: Sizes, M: tl.constexpr
+    ROWS: tl.constexpr, ring: Ring, own: Own, shared: tl.tensor, sizes: Sizes, M: tl.constexpr
 ) -> tl.tuple:
     """Each height from ROWS up has its own loop, which saves a tenth of a step's instructions."""
-    if M.tallest == ROWS or item.rows <= ROWS:
-        acc, windows, ring = _multiply_round(zero_accumulators(ROWS), ring, item, own, shared, sizes, M)
+    if M.tallest == ROWS or own.rows <= ROWS:
+        acc, ring = wide_round(zero_accumulators(ROWS), ring, own, shared, sizes, M)
         # Constant zeros would be written inside the loop.
         acc += (ptx("mov.b32 $0, 0;", ()).to(gl.float32, bitcast=True),) * ((M.tallest - ROWS) // 2)
     else:
-        acc, windows, ring = _round_by_height(ROWS + 8, ring, item, own, shared, sizes, M)
-    return acc, windows, ring
+        acc, ring = _round_by_height(ROWS + 8, ring, own, shared, sizes, M)
+    return acc, ring
 
 
 @gluon_jit
@@ -129,20 +116,18 @@ def _multiply_items(
     bias: tl.tensor,
     table: tl.tensor,
     shared: tl.tensor,
-    warp: tl.tensor,
     sizes: Sizes,
     M: tl.constexpr,
 ) -> None:
-    warpgroup, own_row = warp >> 2, (thread_number() & 127) >> 2
-    codes_at, own_steps = warpgroup * SLAB_BYTES + own_codes(M), (sizes.k + 127 - 32 * (thread_number() & 3)) >> 7
-    short_rows = own_short_rows()
+    warpgroup, own_row = first_lanes(thread_number() >> 7), (thread_number() & 127) >> 2
+    codes_at, short_rows = warpgroup * SLAB_BYTES + own_codes(M), own_short_rows()
     ring, turn, acc = first_stage(shared), 0, zero_accumulators(M.tallest)
     for stage in range(sizes.stages):
         signal(USED + stage, USED_THREADS)
-    item = await_item(shared, turn)
+    item = await_item(turn)
     while item.rows > 0:
         for passed in range(rounds_of(item, sizes)):
-            slab = item.first_slab + passed * WARPGROUPS + warpgroup
+            slab = slab_of(item, passed, warpgroup, sizes)
             scales_at, biases, row_scales = (), (), ()  # type: tuple, tuple, tuple
             for is_low in gl.static_range(2):
                 row = b_row(slab, own_row, is_low, sizes, M)
@@ -151,30 +136,27 @@ def _multiply_items(
                     biases += (load_expert_bias(bias, item.expert, row, row < sizes.width, sizes.width),)
                 if M.format == "nvfp4":
                     row_scales += (_row_scale(scales, item, row, sizes),)
-            own = scales_at, codes_at, own_steps, short_rows, warpgroup
+            own = Own(scales_at, codes_at, short_rows, item.rows, warpgroup)
+            units = (gl.to_tensor(0.0),) * 2 if M.e4m3 else ()  # type: tuple
             if 64 * slab >= sizes.n:
-                _, windows, ring = _multiply_round((), ring, item, own, shared, sizes, M)
+                ring = _idle_round(ring, shared, sizes)
                 if M.by_height:  # Old sums would hold registers.
                     acc = zero_accumulators(M.tallest)
+            elif M.e4m3:
+                acc, units, ring = e4m3_round(acc, ring, own, shared, sizes, M)
             elif M.by_height:
-                acc, windows, ring = _round_by_height(8, ring, item, own, shared, sizes, M)
+                acc, ring = _round_by_height(8, ring, own, shared, sizes, M)
             else:
-                acc, windows, ring = _multiply_round(acc, ring, item, own, shared, sizes, M)
+                acc, ring = wide_round(acc, ring, own, shared, sizes, M)
+            if M.format == "nvfp4":
+                units = row_scales[0] * 2.0**NVFP4_GAIN, row_scales[1] * 2.0**NVFP4_GAIN
             if slab < sizes.slabs:
-                if M.e4m3:
-                    units = unit_of(windows[0]), unit_of(windows[1])  # type: tuple
-                else:
-                    units = (
-                        (row_scales[0] * 2.0**NVFP4_GAIN, row_scales[1] * 2.0**NVFP4_GAIN)
-                        if len(row_scales) > 0
-                        else ()
-                    )
                 write_results(out, acc, biases, units, item, slab, shared, warpgroup, sizes, M)
                 if M.gate is not None and (M.reorders or M.repacked):  # No rounding comes between the multiplies.
                     _hand_over(table, item, warpgroup, sizes, M)
         free_item(item)
         turn += 1
-        item = await_item(shared, turn)
+        item = await_item(turn)
 
 
 @gluon_jit(do_not_specialize=Sizes._fields)
@@ -210,21 +192,21 @@ def grouped_kernel(
     ALL_BYTES: tl.constexpr = shared_bytes(M.ring_bytes, M.buffers)
     sizes = Sizes(n, k, width, out_width, top_k, most_tiles, slabs, span, stages, stage_bytes, handed)
     memory = gl.allocate_shared_memory(gl.int64, [ALL_BYTES // 8, 1], hopper.mbarrier.MBarrierLayout())
-    shared, warp = ptx("mov.u32 $0, global_smem;", ()) + RING_AT, warp_number()
+    shared, warp = shared_start() + RING_AT, warp_number()
     hopper.mbarrier.init(memory.index((RING_AT + LOADED_AT) // 8), LOADERS)  # Gluon drops memory that only PTX uses.
     thread = thread_number()
     init_barrier(shared + thread * stage_bytes + LOADED_AT, LOADERS, (thread > 0) & (thread < stages))
-    init_barrier(item_at(shared, thread) + READY_AT, 32, thread < ITEMS)
-    init_barrier(item_at(shared, thread) + FREE_AT, MULTIPLIERS + LOADERS, thread < ITEMS)
+    init_barrier(item_at(thread) + READY_AT, 32, thread < ITEMS)
+    init_barrier(item_at(thread) + FREE_AT, MULTIPLIERS + LOADERS, thread < ITEMS)
     block_barrier()
     if warp < 4 * WARPGROUPS:
         ptx(_trade_text("inc", M.registers), ())
         _join_stream(M)
-        _multiply_items(out, scales, bias, table, shared, warp, sizes, M)
+        _multiply_items(out, scales, bias, table, shared, sizes, M)
     else:
         ptx(_trade_text("dec", M.other_registers), ())
         _join_stream(M)
         if warp < 5 * WARPGROUPS:
             load_items(a, codes, scales, shared, warp & 3, sizes, M)
         else:
-            schedule_items(a_scales, weights, table, order, shared, sizes, M)
+            schedule_items(a_scales, weights, table, order, sizes, M)

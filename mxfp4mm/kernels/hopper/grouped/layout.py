@@ -2,7 +2,7 @@
 
 A *slab* is 64 rows of an expert's B: 32 *top* rows and their 32 *low* partners. In the up multiply those are
 a gate's rows and the others. A *round* is a slab for each of the three multiplying warpgroups against a row tile,
-and a *step* is one chunk of that. An *item* is one or more rounds of a row tile.
+and a *step* is one chunk of that. An *item* is a row tile's rounds for a *span* of slabs.
 
 Shared memory holds a ring of items; from the address `shared`, a ring of stages; and buffers for each warpgroup's
 results. A stage holds a step: for each slab the codes as [group][row][16 bytes], swizzled so that reads miss each
@@ -17,8 +17,8 @@ import triton.language as tl
 
 from ...common.base import compile_time, gl, gluon_jit
 from ...moe.gate import Gate
-from ..common.barriers import arrive, await_phase
-from ..common.ptx import first_lanes, ptx, read_four_words
+from ..common.barriers import arrive, await_phase, signal
+from ..common.ptx import first_lanes, ptx, read_four_words, shared_start
 
 TALLEST, WARPGROUPS = tl.constexpr(192), tl.constexpr(3)
 MULTIPLIERS, LOADERS = tl.constexpr(128 * WARPGROUPS), tl.constexpr(32 * WARPGROUPS)  # threads
@@ -118,14 +118,25 @@ def advance(ring: Ring, shared: tl.tensor, sizes: Sizes) -> Ring:
 
 
 @gluon_jit
-def item_at(shared: tl.tensor, turn: tl.tensor) -> tl.tensor:
-    return shared - RING_AT + turn % ITEMS * ITEM_BYTES
+def await_stage(ring: Ring) -> None:
+    """As in CUTLASS, the barrier that counts the copies is all that the MMAs need to see them."""
+    await_phase(ring.at + LOADED_AT, ring.parity)
 
 
 @gluon_jit
-def await_item(shared: tl.tensor, turn: tl.tensor) -> Item:
+def free_stage(ring: Ring) -> None:
+    signal(ring.used, USED_THREADS)
+
+
+@gluon_jit
+def item_at(turn: tl.tensor) -> tl.tensor:
+    return shared_start() + turn % ITEMS * ITEM_BYTES  # Reading it again saves a register.
+
+
+@gluon_jit
+def await_item(turn: tl.tensor) -> Item:
     """`turn` counts the CTA's items."""
-    at = item_at(shared, turn)
+    at = item_at(turn)
     await_phase(at + READY_AT, turn // ITEMS)
     rows, expert, first_slot, first_slab = read_four_words(at)
     return Item(first_lanes(rows), first_lanes(expert), first_lanes(first_slot), first_lanes(first_slab), at)
@@ -139,6 +150,13 @@ def free_item(item: Item) -> None:
 @gluon_jit
 def rounds_of(item: Item, sizes: Sizes) -> tl.tensor:
     return (gl.minimum(sizes.span, sizes.slabs - item.first_slab) + WARPGROUPS - 1) // WARPGROUPS
+
+
+@gluon_jit
+def slab_of(item: Item, passed: tl.tensor, warpgroup: tl.tensor, sizes: Sizes) -> tl.tensor:
+    """After so many rounds. A warpgroup that a narrow item leaves idle gets one past the last."""
+    place = passed * WARPGROUPS + warpgroup
+    return gl.where(place < sizes.span, item.first_slab + place, sizes.slabs)
 
 
 @gluon_jit

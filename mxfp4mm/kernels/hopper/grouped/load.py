@@ -6,10 +6,9 @@ import triton.language as tl
 
 from ...common.base import code_offset, gl, gluon_jit
 from ...common.scales import block_of, scale_at
-from ...moe.tiles import slot_of
 from ..common.barriers import await_signals, signal
 from ..common.copies import FLIP, copy
-from ..common.ptx import ptx, read_four_words, thread_number
+from ..common.ptx import further, ptx, read_four_words, thread_number
 from .layout import (
     GROUP_BYTES,
     INDICES_AT,
@@ -34,6 +33,7 @@ from .layout import (
     group_swizzle,
     rounds_of,
     scale_blocks,
+    slab_of,
 )
 
 _LEAD = tl.constexpr(3)  # steps before an item's end at which the next is asked for
@@ -45,7 +45,16 @@ class _Places(NamedTuple):
     codes: tl.tensor
     scales: tl.tensor
     rows: tl.tensor
-    q: tl.tensor
+
+
+class _Rows(NamedTuple):
+    """Where a lane finds its rows of A."""
+
+    a: tl.tensor  # the address of its first piece of row 0, or in the down multiply of its own first row
+    pitch: tl.tensor
+    tokens: tl.tensor  # the address of their numbers, in the up multiply
+    left: tl.tensor  # of the tile, from the warp's first
+    own_left: tl.tensor  # and from the lane's
 
 
 class _Slab(NamedTuple):
@@ -79,51 +88,50 @@ def _find_slab(
 def _load_slab(
     stage: tl.tensor, own: _Places, slab: _Slab, step: tl.tensor, is_whole: tl.tensor, sizes: Sizes, M: tl.constexpr
 ) -> None:
-    codes = slab.codes + (1024 * step).to(gl.uint32)
-    scales = slab.scales + (block_of(step, M.format) * 256).to(gl.uint32)
+    # An expert has mostly one short tile. L2 then keeps the rest of the model's step.
+    IS_READ_ONCE: tl.constexpr = M.tallest < TALLEST
     for half in gl.static_range(2):
+        codes = further(slab.codes, 16 * step + half * (sizes.k >> (2 if M.interleaved else 3)), 64)
         for group in gl.static_range(4):
             to = (stage + (own.codes ^ FLIP)) ^ (group_swizzle(group, M) + FLIP)
-            copy(
-                to + (group * GROUP_BYTES + (512 if M.interleaved else 256) * half),
-                codes + 256 * group,
-                is_whole | (group < 2),
-                M.tallest < TALLEST,  # An expert has mostly one short tile. L2 then keeps the rest of the model's step.
-            )
-        codes += (16 if M.interleaved else 8) * sizes.k
-    copy(stage + own.scales, scales, True)
+            to += group * GROUP_BYTES + (512 if M.interleaved else 256) * half
+            copy(to, codes + 256 * group, is_whole | (group < 2), IS_READ_ONCE)
+    scales = further(slab.scales, block_of(step, M.format), 256)
+    wanted = not M.e4m3 or step & 1 == 0  # With e4m3, a block serves a pair of steps.
+    copy(stage + own.scales, scales, wanted)
     if M.is_gated and not M.interleaved:
-        copy(stage + own.scales + 256, scales + scale_at(32, 0, sizes.k, M.format), slab.has_third_block)
+        copy(stage + own.scales + 256, scales + scale_at(32, 0, sizes.k, M.format), slab.has_third_block & wanted)
 
 
 @gluon_jit
-def _load_rows(
-    stage: tl.tensor,
-    own: _Places,
-    a: tl.tensor,
-    item: Item,
-    ours: tl.tensor,
-    is_whole: tl.tensor,
-    sizes: Sizes,
-    M: tl.constexpr,
-) -> None:
+def _find_rows(a: tl.tensor, item: Item, ours: tl.tensor, sizes: Sizes, M: tl.constexpr) -> _Rows:
     """The warps take turns, sixteen rows each. Lanes 8 q to 8 q + 7 copy rows q, q + 4, ... from the bytes `a`."""
-    EIGHT_ROWS: tl.constexpr = 1024 if M.e4m3 else 2048
-    row_bytes = ((sizes.k + 127 & -128) if M.e4m3 else 2 * sizes.k).to(gl.uint32)
-    first = 16 * ours
-    while first < item.rows:
-        even = stage + first * (EIGHT_ROWS // 8) + own.rows
-        odd = (even ^ 64) + 512
-        if M.gate is not None:
-            tokens = read_four_words(item.at + INDICES_AT + 4 * first + 16 * own.q)
+    pitch, q = (sizes.k + 127 & -128) if M.e4m3 else 2 * sizes.k, thread_number() >> 3 & 3
+    if M.gate is None:
+        a = further(a, item.first_slot + 16 * ours + q, pitch)
+    return _Rows(a, pitch, item.at + INDICES_AT + 64 * ours + 16 * q, item.rows - 16 * ours, item.rows - 16 * ours - q)
+
+
+@gluon_jit
+def _load_rows(TOP: tl.constexpr, to: tl.tuple, rows: _Rows, is_whole: tl.tensor, M: tl.constexpr) -> None:
+    """From this warp's row TOP on. Those past the tile's last stay as they were, and give sums that nobody reads."""
+    if rows.left > TOP:
+        indices = (TOP, TOP + 4, TOP + 8, TOP + 12) if M.gate is None else read_four_words(rows.tokens + 4 * TOP)
         for i in gl.static_range(4):
-            index = slot_of(item, first + own.q + 4 * i) if M.gate is None else tokens[i]
-            source, wanted = a + index.to(gl.uint32).to(gl.int64) * row_bytes, (first + 8 < item.rows) | (i < 2)
-            to = (odd if i % 2 else even) + i // 2 * EIGHT_ROWS
-            copy(to, source, wanted)
+            source, wanted = further(rows.a, indices[i], rows.pitch), rows.own_left > TOP + 4 * i
+            place = to[i % 2] + (i % 2 * 512 + (TOP + i // 2 * 8) * (128 if M.e4m3 else 256))
+            copy(place, source, wanted)
             if not M.e4m3:
-                copy(to + 1024, source + 128, wanted & is_whole)
-        first += 16 * WARPGROUPS
+                copy(place + 1024, source + 128, wanted & is_whole)
+        if M.tallest > TOP + 16 * WARPGROUPS:
+            _load_rows(TOP + 16 * WARPGROUPS, to, rows, is_whole, M)
+
+
+@gluon_jit
+def _of_step(rows: _Rows, step: tl.tensor, M: tl.constexpr) -> _Rows:
+    """The moves keep LLVM from working out every turn's numbers before the loop, for which registers are too few."""
+    tokens, own_left = ptx("mov.b32 $0, $1;", (rows.tokens,)), ptx("mov.b32 $0, $1;", (rows.own_left,))
+    return _Rows(further(rows.a, step, 128 if M.e4m3 else 256), rows.pitch, tokens, rows.left, own_left)
 
 
 @gluon_jit
@@ -136,16 +144,15 @@ def load_items(
     own = _Places(
         ours * SLAB_BYTES + codes_at(row, is_low, M),
         ours * SLAB_BYTES + SCALES_AT + lane * 16,
-        ROWS_AT + (lane >> 3) * 128 + (lane & 7 ^ lane >> 3) * 16,
-        lane >> 3,
+        ROWS_AT + ours * (2048 if M.e4m3 else 4096) + (lane >> 3) * 128 + (lane & 7 ^ lane >> 3) * 16,
     )
     a += (lane & 7) * 16
-    item = await_item(shared, turn)
+    item = await_item(turn)
     while item.rows > 0:
-        rounds = rounds_of(item, sizes)
+        rounds, rows = rounds_of(item, sizes), _find_rows(a, item, ours, sizes, M)
         until_asking = gl.maximum(rounds * steps - _LEAD, 0)
         for passed in range(rounds):
-            slab = item.first_slab + passed * WARPGROUPS + ours
+            slab = slab_of(item, passed, ours, sizes)
             source = _find_slab(codes, scales, item, slab, sizes, M)
             step = 0
             while step < steps:
@@ -155,12 +162,11 @@ def load_items(
                     signal(WANTED, WANTED_THREADS)
                 if 64 * slab < sizes.n:
                     _load_slab(stage, own, source, step, is_whole, sizes, M)
-                chunk = a + gl.cast(step * (128 if M.e4m3 else 256), gl.uint32)
-                _load_rows(stage, own, chunk, item, ours, is_whole, sizes, M)
+                _load_rows(0, (stage + own.rows, stage + (own.rows ^ 64)), _of_step(rows, step, M), is_whole, M)
                 ptx("cp.async.mbarrier.arrive.noinc.shared.b64 [$1];", (stage + LOADED_AT,))
                 ring, until_asking, step = advance(ring, shared, sizes), until_asking - 1, step + 1
         free_item(item)
         turn += 1
-        item = await_item(shared, turn)
+        item = await_item(turn)
     for stage in range(sizes.stages):  # No barrier is left half met.
         await_signals(USED + stage, USED_THREADS)

@@ -43,7 +43,6 @@ def schedule_items(
     weights: tl.tensor,
     table: tl.tensor,
     order: tl.tensor,
-    shared: tl.tensor,
     sizes: Sizes,
     M: tl.constexpr,
 ) -> None:
@@ -56,7 +55,7 @@ def schedule_items(
         if M.gate is None:
             await_tile(table, tile_number, sizes.handed, sizes.k)
         tile = row_tile(None, table, gl.minimum(tile_number, sizes.most_tiles - 1), 0)
-        rows, at = first_lanes(gl.where(tile_number < sizes.most_tiles, tile.rows, 0)), item_at(shared, turn)
+        rows, at = first_lanes(gl.where(tile_number < sizes.most_tiles, tile.rows, 0)), item_at(turn)
         await_phase(at + FREE_AT, turn // ITEMS + 1)
         ptx(_WRITE_FIELDS, (at, lane, rows, tile.expert, tile.first_slot, number % per_tile * sizes.span, tile_number))
         if rows > 0:

@@ -7,7 +7,7 @@ from ...moe.plan import Config
 from ...moe.problem import Mixture, Projection
 from ...moe.tiles import RUN
 from ..common.launch import has_slow_memory, sm_count
-from ..grouped import BUDGETS, HopperGrouped
+from ..grouped import BUDGETS, WARPGROUPS, HopperGrouped
 from ..skinny.experts import BLOCK_N, HopperSkinnyExperts
 
 # The kinds of plan, with the most rows of a tile.
@@ -24,6 +24,9 @@ _8_BIT_BYTES = 1e9  # of the chosen experts. Beyond that, the 8-bit tensor cores
 _SLOW_MEMORY_SHARE = 2  # With slow memory, they do so only beyond this many rows of an expert.
 # Rows of B that the card's CTAs hold at once. The down multiply can start on as many weights before those are done.
 _SKINNY_ROWS, _GROUPED_ROWS = 32768, 50688
+# With e4m3, tiles of so many rows leave room for a fifth stage. That pays unless experts often have more.
+_DEEP_ROWS, _DEEP_SHARE = 184, 128
+_FEW_WAVES = 2  # With more, the last is a small part of the whole.
 _HANDOVER_TOKENS = 2048  # Longer batches gain under 1%, and would keep their copy of the tokens for it.
 
 
@@ -38,6 +41,19 @@ def _skinny(mixture: Mixture, projection: Projection, loops: bool) -> HopperSkin
     return HopperSkinnyExperts(warps=warps, ctas=ctas, loops=loops)
 
 
+def full_span(projection: Projection) -> int:
+    """The whole rounds that give an item at least eight steps."""
+    return WARPGROUPS.value * cdiv(1024, projection.k)
+
+
+def _grouped(mixture: Mixture, projection: Projection, ctas: int) -> HopperGrouped:
+    """Where a few waves would leave SMs idle, items are as narrow as they can be without one more."""
+    slabs, span, at_once = projection.columns // 64, full_span(projection), ctas * sm_count()
+    tiles = mixture.experts * (1 + int(mixture.rows_per_expert / BUDGETS[ctas].tallest))
+    waves = cdiv(tiles * cdiv(slabs, span), at_once)
+    return HopperGrouped(cdiv(slabs, waves * at_once // tiles) if waves <= _FEW_WAVES else span, ctas)
+
+
 def experts_config(mixture: Mixture, kind: str) -> Config:
     projections = mixture.up, mixture.down
     if kind in ("skinny", "skinny_sorted"):
@@ -46,9 +62,10 @@ def experts_config(mixture: Mixture, kind: str) -> Config:
         up, down = (_skinny(mixture, p, loops) for p in projections)
         return Config(KINDS[kind], up, down, pdl=True, handed=cdiv(_SKINNY_ROWS, mixture.inner))
     ctas = 2 if kind == "grouped_short" else 1
-    grouped_up, grouped_down = (HopperGrouped(rounds=cdiv(1024, p.k), ctas=ctas) for p in projections)
+    grouped_up, grouped_down = (_grouped(mixture, p, ctas) for p in projections)
     handed = cdiv(_GROUPED_ROWS, mixture.inner) if mixture.tokens <= _HANDOVER_TOKENS else 0
-    return Config(KINDS[kind], grouped_up, grouped_down, pdl=True, handed=handed)
+    is_deep = mixture.activation_bits == 8 and ctas == 1 and mixture.rows_per_expert <= _DEEP_SHARE
+    return Config(_DEEP_ROWS if is_deep else KINDS[kind], grouped_up, grouped_down, pdl=True, handed=handed)
 
 
 def _chosen_fraction(mixture: Mixture) -> float:

@@ -6,7 +6,7 @@ from ...common.base import axis_index, gl, gluon_jit, row_major_layout
 from ...common.epilogue import store
 from ..common.barriers import await_signals, signal
 from ..common.pdl import await_earlier_launches, let_next_launch_start
-from ..common.ptx import READ_FOUR_WORDS, block_barrier, hopper, ptx, thread_number, warp_number
+from ..common.ptx import READ_FOUR_WORDS, block_barrier, hopper, ptx, shared_start, thread_number, warp_number
 from ..common.scheduler import UNSPECIALISED, Work
 from .layout import (
     ALL_BYTES,
@@ -87,7 +87,7 @@ def persistent_kernel(
         hopper.mbarrier.init(memory.index((stage * STAGE_BYTES + LOADED_AT) // 8), LOADS_ARRIVALS)
     hopper.fence_async_shared()
     block_barrier()
-    shared, warp = ptx("mov.u32 $0, global_smem;", ()), warp_number()
+    shared, warp = shared_start(), warp_number()
     if warp < 8:
         ptx("setmaxnreg.inc.sync.aligned.u32 216;", ())
         multiply_tiles(scales, bias, out, partials, shared, work, P)

@@ -9,7 +9,7 @@ from ...common.tiles import Tile, first_weight_row
 from ..common.cluster import in_cluster, store_cluster
 from ..common.partials import write_partials
 from ..common.pdl import await_earlier_launches, let_next_launch_start, prefetch
-from ..common.ptx import SYNC_ANY, block_barrier, ptx, thread_number, warp_number
+from ..common.ptx import SYNC_ANY, block_barrier, ptx, shared_start, thread_number, warp_number
 from ..common.scheduler import UNSPECIALISED, Work, work_tile_at
 from ..common.store import store_slices
 from ..common.tma import fetch_map
@@ -102,7 +102,7 @@ def staged_kernel(
     tile, first_step, own_steps = work_tile_at(number, work, in_cluster(), T.block_n)
     thread, warp = thread_number(), warp_number()
     k_slice = (warp.to(gl.uint32) // (T.block_n // 16)).to(gl.int32) if T.slices > 1 else gl.to_tensor(0)
-    place = Place(ptx("mov.u32 $0, global_smem;", ()), thread, k_slice)
+    place = Place(shared_start(), thread, k_slice)
     if warp < T.block_n // 16:
         _prefetch_strip(
             codes,
