@@ -116,7 +116,6 @@ def _floor_calls(shape: Layer, routed: Sequence[tuple[Tensor, Tensor]]) -> list[
 
 def _after_a_rest(rounds: dict[str, list]) -> dict[str, float]:
     """A card that has just met its power limit runs the next cell up to a quarter slower."""
-    torch.cuda.empty_cache()
     time.sleep(_REST_SECONDS)
     return timing.graph_microseconds(rounds, 5)
 

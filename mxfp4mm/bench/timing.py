@@ -96,6 +96,7 @@ def host_microseconds(calls: Mapping[str, Callable[[], object]], count: int = _B
 def graph_microseconds(rounds: Mapping[_Name, Sequence[Callable[[], object]]], replays: int) -> dict[_Name, float]:
     """The time of one call, where each contender's calls run back to back in a CUDA graph. The graphs take turns."""
     graphs = {}
+    torch.cuda.empty_cache()  # Earlier graphs' memory, which a capture that runs short cannot free.
     with torch.cuda.stream(torch.cuda.Stream()):  # A capture needs a stream of its own.
         torch.cuda.synchronize()
         for name, calls in rounds.items():

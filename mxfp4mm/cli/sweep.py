@@ -58,7 +58,6 @@ def run(cases: Sequence[Case], bits: int, most: int, file: Path) -> int:
     for case in tqdm(sorted(problems, key=lambda case: (case.n, case.k)), disable=None, leave=False):
         times = _time(case, problems[case], entrants[case])
         timings += map(partial(Timed, problems[case]), entrants[case], times)
-        torch.cuda.empty_cache()  # Each graph had memory of its own.
     write_new_file(file, saved_timings.as_csv(timings, machine.describe() | {"mxfp4mm": __version__}).encode())
     print(f"wrote {len(timings)} timings to {file}, from: {machine.headline()}", file=sys.stderr)
     return 0
