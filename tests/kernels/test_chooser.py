@@ -21,7 +21,7 @@ from mxfp4mm.kernels.hopper.heuristics.experts import KINDS, choose_kind
 from mxfp4mm.kernels.moe.problem import Mixture
 from mxfp4mm.serving.rounding import as_served
 
-from ..support.paths import needs_hopper, posing_as
+from ..support.paths import card_with, needs_hopper
 
 TIMINGS = Path(__file__).parents[2] / "tuning"
 HEAD = "m,n,k,bits,kernel,microseconds,block_m,block_n,warps,ctas,pdl\n"
@@ -47,20 +47,20 @@ def test_the_choice_is_good_on_timings_that_it_was_not_fitted_to(file):
     assert statistics.geometric_mean(fit.losses(saved_timings.read(TIMINGS / file)).values()) < 1.03
 
 
-def _timed_experts():
-    with (TIMINGS / "experts-h200.csv").open() as file:
+def _timed_experts(card):
+    with (TIMINGS / f"experts-{card}.csv").open() as file:
         for row in csv.DictReader(line for line in file if not line.startswith("#")):
             sizes = {name: int(row[name]) for name in row.keys() & set(Mixture._fields) - {"format"}}
             times = {name: float(row[name]) for name in (*KINDS, "chosen_unrounded") if row[name]}
             yield Mixture(**sizes, all_experts=sizes["experts"], gate=Gate(), interleaved=False), times
 
 
-def test_the_kind_of_plan_for_experts_is_near_the_fastest_that_was_timed():
-    with posing_as("NVIDIA H200"):
-        losses = [
-            times[choose_kind(mixture)] / min(times[kind] for kind in times.keys() & KINDS)
-            for mixture, times in _timed_experts()
-        ]
+@pytest.mark.parametrize("card", ["h100", "h200"])
+def test_the_kind_of_plan_for_experts_is_near_the_fastest_that_was_timed(card):
+    losses = [
+        times[choose_kind(mixture)] / min(times[kind] for kind in times.keys() & KINDS)
+        for mixture, times in _timed_experts(card)
+    ]
     assert statistics.geometric_mean(losses) < 1.01
     assert max(losses) < 1.15
 
@@ -77,20 +77,20 @@ def test_the_kind_of_plan_for_experts_is_near_the_fastest_that_was_timed():
     ],
 )
 def test_items_are_narrowed_only_to_fill_the_card(experts, hidden, inner, rows, spans):
-    with posing_as("NVIDIA H200"):
+    with card_with(132):
         config = hopper.choose_experts(Mixture(experts * rows, 1, experts, experts, hidden, inner, Gate(), False))
     assert (config.up.span, config.down.span) == spans
 
 
-def test_a_server_rounds_to_8_bits_where_that_was_faster():
-    with posing_as("NVIDIA H200"):
-        losses = [
-            times[choose_kind(mixture) if as_served(mixture) == mixture else "chosen_unrounded"] / min(times.values())
-            for mixture, times in _timed_experts()
-            if "chosen_unrounded" in times
-        ]
-    assert statistics.geometric_mean(losses) < 1.006
-    assert max(losses) < 1.11
+@pytest.mark.parametrize("card", ["h100", "h200"])
+def test_a_server_rounds_to_8_bits_where_that_was_faster(card):
+    losses = []
+    for mixture, times in _timed_experts(card):
+        if unrounded := times.get("chosen_unrounded"):
+            rounded = times[choose_kind(mixture)]
+            losses.append((rounded if as_served(mixture) == mixture else unrounded) / min(rounded, unrounded))
+    assert statistics.geometric_mean(losses) < 1.007
+    assert max(losses) < 1.06
 
 
 @pytest.mark.usefixtures("_on_an_h100")

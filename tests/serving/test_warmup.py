@@ -17,7 +17,7 @@ from mxfp4mm.serving.rounding import as_served, unrounded_tokens
 from mxfp4mm.serving.settings import Switch
 
 from ..support.modes import ANY_LAYER
-from ..support.paths import dispatching, needs_hopper, posing_as
+from ..support.paths import dispatching, needs_hopper
 
 _MIXTURE = Mixture(40, 2, 6, 12, 128, 96, Gate(), False, id_type=torch.int32, down_bias_type=torch.bfloat16)
 LAYERS = {
@@ -62,18 +62,14 @@ def test_8_bits_warm_just_the_plans_that_they_will_serve_with(tokens, bits):
     assert {of_kind[0] for of_kind in warmed} == bits
 
 
-@pytest.mark.parametrize(
-    ("card", "inner", "most"),
-    [("H200", 512, 192), ("H200", 1024, 37), ("H100 80GB HBM3", 512, 192), ("H100 80GB HBM3", 1024, 85)],
-)
-def test_a_larger_layer_and_faster_memory_round_smaller_batches(card, inner, most):
+@pytest.mark.parametrize(("inner", "most"), [(512, 192), (1024, 37)])
+def test_a_larger_layer_rounds_smaller_batches(inner, most):
     longest = Mixture(8192, 6, 256, 256, 4096, inner, Gate(), False, activation_bits=8)
-    with posing_as(f"NVIDIA {card}"):
-        bits = [as_served(longest._replace(tokens=tokens)).activation_bits for tokens in range(1, 400)]
-        assert bits == [16] * most + [8] * (399 - most)
-        assert unrounded_tokens(longest) == most
-        assert unrounded_tokens(longest._replace(tokens=9)) == 9
-        assert unrounded_tokens(longest._replace(is_fp8=True)) == 0
+    bits = [as_served(longest._replace(tokens=tokens)).activation_bits for tokens in range(1, 400)]
+    assert bits == [16] * most + [8] * (399 - most)
+    assert unrounded_tokens(longest) == most
+    assert unrounded_tokens(longest._replace(tokens=9)) == 9
+    assert unrounded_tokens(longest._replace(is_fp8=True)) == 0
 
 
 def _spoiling(plan_for):

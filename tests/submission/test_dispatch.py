@@ -17,7 +17,7 @@ from mxfp4mm.kernels.hopper import HopperDirect, HopperStaged
 from mxfp4mm.submission import Gfx950, Portable
 
 from ..support.inputs import assert_right, varied
-from ..support.paths import dispatching, posing_as
+from ..support.paths import card_with, dispatching
 
 SHAPES = [(4, 64, 512), (16, 128, 7168), (200, 256, 1536)]
 
@@ -103,7 +103,7 @@ def test_a_config_refuses_what_it_cannot_serve(config, field):
 
 def test_the_hopper_choice_follows_the_cards_size():
     def blocks(multiprocessors):
-        with posing_as("NVIDIA H100", multiprocessors):
+        with card_with(multiprocessors):
             config = _choose_hopper(64, 4096, 14336)
         return 64 // config.block_m * 4096 // config.block_n * config.splits
 

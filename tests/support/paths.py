@@ -18,7 +18,6 @@ from mxfp4mm import submission
 from mxfp4mm.kernels import dispatch, hopper
 from mxfp4mm.kernels.hopper import HopperDirect, HopperStaged
 from mxfp4mm.kernels.moe import dispatch as moe
-from mxfp4mm.serving.rounding import as_served
 
 from .simulator.device import SimulatedGpu
 
@@ -40,18 +39,10 @@ def dispatching(**replacements):
         yield
 
 
-@contextlib.contextmanager
-def posing_as(name, multiprocessors=132):
-    """For choices that depend on the card."""
+def card_with(multiprocessors):
+    """For choices that depend on the card's size."""
     card = mock.Mock(multi_processor_count=multiprocessors)
-    as_served.cache_clear()
-    try:
-        with mock.patch.multiple(
-            torch.cuda, is_available=lambda: True, get_device_name=lambda: name, get_device_properties=lambda: card
-        ):
-            yield
-    finally:
-        as_served.cache_clear()
+    return mock.patch.multiple(torch.cuda, is_available=lambda: True, get_device_properties=lambda: card)
 
 
 @contextlib.contextmanager

@@ -24,11 +24,6 @@ def sm_count() -> int:
     return torch.cuda.get_device_properties().multi_processor_count
 
 
-def has_slow_memory() -> bool:
-    """An H100 or H800 decodes weights to 16 bits faster than they arrive. Without a GPU, an H100 stands in."""
-    return not torch.cuda.is_available() or not {"H100", "H800"}.isdisjoint(torch.cuda.get_device_name().split())
-
-
 def register_limit(warps: int, ctas: int) -> int:
     """Of a thread, if so many CTAs share an SM."""
     return min(255, 2048 // (warps * ctas) // 8 * 8)

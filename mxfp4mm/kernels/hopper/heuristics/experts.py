@@ -1,4 +1,4 @@
-"""Which kernels and tiles serve a layer of experts. The limits are from `tuning/experts-h200.csv`."""
+"""Which kernels and tiles serve a layer of experts. The limits are from `tuning/experts-*.csv`."""
 
 import math
 
@@ -6,7 +6,7 @@ from ...common.base import cdiv, power_of_two
 from ...moe.plan import Config
 from ...moe.problem import Mixture, Projection
 from ...moe.tiles import RUN
-from ..common.launch import has_slow_memory, sm_count
+from ..common.launch import sm_count
 from ..grouped import BUDGETS, WARPGROUPS, HopperGrouped
 from ..skinny.experts import BLOCK_N, HopperSkinnyExperts
 
@@ -20,8 +20,8 @@ KINDS = {
 _SM_WARPS = 16  # of the skinny kernel, which its shared memory allows
 _SORT_BYTES = 8e6  # of weights, which take as long to read as a few choices take to sort
 _SKINNY_SHARE = 4.5  # rows of an expert, in the mean. With more, the busy ones need several tiles.
+_SHORT_SHARE, _SHORT_8_BIT_SHARE = 40, 32  # likewise, for the grouped kernel's short tiles
 _8_BIT_BYTES = 1e9  # of the chosen experts. Beyond that, the 8-bit tensor cores make up for a slower start.
-_SLOW_MEMORY_SHARE = 2  # With slow memory, they do so only beyond this many rows of an expert.
 # Rows of B that the card's CTAs hold at once. The down multiply can start on as many weights before those are done.
 _SKINNY_ROWS, _GROUPED_ROWS = 32768, 50688
 # With e4m3, tiles of so many rows leave room for a fifth stage. That pays unless experts often have more.
@@ -75,10 +75,8 @@ def _chosen_fraction(mixture: Mixture) -> float:
 
 def suits_skinny(mixture: Mixture) -> bool:
     """If so, any smaller batch does too."""
-    rows, is_brief = mixture.rows_per_expert, _chosen_fraction(mixture) * mixture.weight_bytes <= _8_BIT_BYTES
-    if mixture.activation_bits != 8 or is_brief:
-        return rows <= _SKINNY_SHARE
-    return rows <= _SLOW_MEMORY_SHARE and has_slow_memory()
+    is_brief = _chosen_fraction(mixture) * mixture.weight_bytes <= _8_BIT_BYTES
+    return mixture.rows_per_expert <= _SKINNY_SHARE and (mixture.activation_bits != 8 or is_brief)
 
 
 def choose_kind(mixture: Mixture) -> str:
@@ -86,7 +84,8 @@ def choose_kind(mixture: Mixture) -> str:
     if suits_skinny(mixture):
         are_read_twice = mixture.tokens > 1 and (rows - _chosen_fraction(mixture)) * mixture.weight_bytes > _SORT_BYTES
         return "skinny_sorted" if are_read_twice or mixture.capacity else "skinny"
-    return "grouped_short" if rows <= 32 else "grouped_tall"
+    short_share = _SHORT_8_BIT_SHARE if mixture.activation_bits == 8 else _SHORT_SHARE
+    return "grouped_short" if rows <= short_share else "grouped_tall"
 
 
 def choose_experts(mixture: Mixture) -> Config:
