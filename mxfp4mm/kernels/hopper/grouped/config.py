@@ -34,12 +34,12 @@ class HopperGrouped:
         arithmetic: dict = {"e4m3": e4m3, "fp16": p.fp16 and wide, "format": p.format, "repacked": p.repacked}
         reorders = wide and not p.repacked
         mode = Mode(**vars(budget), **gating, **arithmetic, reorders=reorders, by_height=self.ctas > 1 and not e4m3)
-        tiles, slabs, span = mixture.most_tiles(block_m), p.columns // 64, self.span
+        tiles, slabs = mixture.most_tiles(block_m), p.columns // 64
         stage_bytes = ROWS_AT.value + block_m * (128 if e4m3 else 256)
         stages = min(budget.ring_bytes // stage_bytes, MOST_STAGES.value)
         return precompiled(
             grouped_kernel,
-            min(tiles * cdiv(slabs, span), self.ctas * sm_count()),
+            min(tiles * cdiv(slabs, self.span), self.ctas * sm_count()),
             (
                 torch.uint8,
                 torch.float32 if e4m3 else None,
@@ -47,7 +47,7 @@ class HopperGrouped:
                 torch.uint8,
                 *mixture.pointer_types(p, block_m),
             ),
-            Sizes(p.n, p.k, p.width, p.out_width, p.top_k, tiles, slabs, span, stages, stage_bytes, handed),
+            Sizes(p.n, p.k, p.width, p.out_width, p.top_k, tiles, slabs, self.span, stages, stage_bytes, handed),
             (as_constants(mode),),
             shared_bytes=shared_bytes(budget.ring_bytes, budget.buffers),
             num_warps=16,

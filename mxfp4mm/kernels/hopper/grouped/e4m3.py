@@ -13,7 +13,7 @@ from ..common.chunks import read_scales
 from ..common.decoder import E4M3_SHIFTS, E4M3_UNIT_SHIFT, FIRST_SHIFT, e4m3_table, look_up_by_sign, row_maximum
 from ..common.ptx import read_four_words, thread_number
 from ..common.wgmma import finish_mmas, update
-from .layout import LOW_AT, OWN, ROWS_AT, Ring, Sizes, advance, await_stage, free_stage
+from .layout import LOW_AT, OWN, ROWS_AT, Ring, Sizes, advance, await_stage, free_stage, steps_of
 from .mainloop import Own, start_batch
 
 # A window may fall this far below its row's highest, or the accumulators would leave fp32.
@@ -143,7 +143,7 @@ def _misfit(shifts: tl.tuple) -> tl.tensor:
 def e4m3_round(acc: tl.tuple, ring: Ring, own: Own, shared: tl.tensor, sizes: Sizes, M: tl.constexpr) -> tl.tuple:
     """The accumulators, the units of the top and low ones, and the ring. A pair with a half step goes by windows."""
     await_stage(ring)
-    firsts, steps = _within(read_scales(ring.at, 0, own.scales, M), 0, sizes), (sizes.k + 127) >> 7
+    firsts, steps = _within(read_scales(ring.at, 0, own.scales, M), 0, sizes), steps_of(sizes)
     windows = _first_window(firsts[0]), _first_window(firsts[1])
     plain_steps = gl.where(sizes.k & 127 == 0, steps, steps - 1 & -2)
     for number in range(0, steps, 2):

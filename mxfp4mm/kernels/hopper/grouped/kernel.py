@@ -43,6 +43,7 @@ from .layout import (
     scale_blocks,
     shared_bytes,
     slab_of,
+    steps_of,
 )
 from .load import load_items
 from .mainloop import Own, own_codes, own_short_rows, wide_round
@@ -88,7 +89,7 @@ def _join_stream(M: tl.constexpr) -> None:
 
 @gluon_jit
 def _idle_round(ring: Ring, shared: tl.tensor, sizes: Sizes) -> Ring:
-    for _ in range((sizes.k + 127) >> 7):
+    for _ in range(steps_of(sizes)):
         await_stage(ring)
         free_stage(ring)
         ring = advance(ring, shared, sizes)

@@ -153,6 +153,12 @@ def rounds_of(item: Item, sizes: Sizes) -> tl.tensor:
 
 
 @gluon_jit
+def steps_of(sizes: Sizes) -> tl.tensor:
+    """Those of a round. Every warp must count alike, or the ring would stall."""
+    return (sizes.k + 127) >> 7
+
+
+@gluon_jit
 def slab_of(item: Item, passed: tl.tensor, warpgroup: tl.tensor, sizes: Sizes) -> tl.tensor:
     """After so many rounds. A warpgroup that a narrow item leaves idle gets one past the last."""
     place = passed * WARPGROUPS + warpgroup

@@ -34,6 +34,7 @@ from .layout import (
     rounds_of,
     scale_blocks,
     slab_of,
+    steps_of,
 )
 
 _LEAD = tl.constexpr(3)  # steps before an item's end at which the next is asked for
@@ -138,7 +139,7 @@ def _of_step(rows: _Rows, step: tl.tensor, M: tl.constexpr) -> _Rows:
 def load_items(
     a: tl.tensor, codes: tl.tensor, scales: tl.tensor, shared: tl.tensor, ours: tl.tensor, sizes: Sizes, M: tl.constexpr
 ) -> None:
-    ring, turn, steps = first_stage(shared), 0, (sizes.k + 127) >> 7
+    ring, turn, steps = first_stage(shared), 0, steps_of(sizes)
     lane = thread_number() & 31
     row, is_low = _own_row(M)
     own = _Places(

@@ -14,7 +14,18 @@ from ...common.base import compile_time, gl, gluon_jit
 from ..common.chunks import add_group, decode_half, has_large, read_scales
 from ..common.ptx import read_matrices, thread_number
 from ..common.wgmma import by_height, describe_rows, finish_mmas, mma_text, update
-from .layout import GROUP_BYTES, ROWS_AT, Ring, Sizes, advance, await_stage, codes_at, free_stage, group_swizzle
+from .layout import (
+    GROUP_BYTES,
+    ROWS_AT,
+    Ring,
+    Sizes,
+    advance,
+    await_stage,
+    codes_at,
+    free_stage,
+    group_swizzle,
+    steps_of,
+)
 
 
 class Own(NamedTuple):
@@ -129,7 +140,7 @@ def _wide_step(acc: tl.tuple, step: _Step, sizes: Sizes, M: tl.constexpr) -> tl.
 
 @gluon_jit
 def wide_round(acc: tl.tuple, ring: Ring, own: Own, shared: tl.tensor, sizes: Sizes, M: tl.constexpr) -> tl.tuple:
-    for number in range((sizes.k + 127) >> 7):
+    for number in range(steps_of(sizes)):
         await_stage(ring)
         acc = _wide_step(acc, _Step(number, ring.at, read_scales(ring.at, number, own.scales, M), own), sizes, M)
         free_stage(ring)
