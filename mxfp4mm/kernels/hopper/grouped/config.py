@@ -30,7 +30,7 @@ class HopperGrouped:
             self, block_m=(block_m in range(8, budget.tallest + 1, 8), f"a multiple of 8 to {budget.tallest}")
         )
         wide = p.bits == 16
-        gating: dict = {"gate": p.gate, "is_gated": p.is_gated, "interleaved": p.interleaved}
+        gating: dict = {"gate": p.gate, "is_gated": p.is_gated, "interleaved": p.interleaved or not p.is_gated}
         arithmetic: dict = {"e4m3": e4m3, "fp16": p.fp16 and wide, "format": p.format, "repacked": p.repacked}
         reorders = wide and not p.repacked
         mode = Mode(**vars(budget), **gating, **arithmetic, reorders=reorders, by_height=self.ctas > 1 and not e4m3)

@@ -39,7 +39,6 @@ from .layout import (
     free_item,
     free_stage,
     item_at,
-    rounds_of,
     scale_blocks,
     shared_bytes,
     slab_of,
@@ -48,7 +47,7 @@ from .layout import (
 from .load import load_items
 from .mainloop import Own, own_codes, own_short_rows, wide_round
 from .schedule import schedule_items
-from .write import write_results
+from .write import Sums, write_results
 
 
 @compile_time
@@ -57,11 +56,12 @@ def _trade_text(direction: str, registers: int) -> str:
 
 
 @gluon_jit
-def _scale_at(row: tl.tensor, slab: tl.tensor, sizes: Sizes, M: tl.constexpr) -> tl.tensor:
-    """Where this lane's scale of the expert's `row` lies in its slab, in an even step."""
-    first, second = scale_blocks(slab, sizes, M)
+def _scale_at(own_row: tl.tensor, is_low: tl.tensor, warpgroup: tl.tensor, sizes: Sizes, M: tl.constexpr) -> tl.tensor:
+    """Where in a stage this lane's scale lies, in an even step. That is the same for every slab."""
+    row = b_row(0, own_row, is_low, sizes, M)
+    first, second = scale_blocks(0, sizes, M)
     block = gl.where(row >> 5 == first, 0, (row >> 5) - second + 1)
-    return SCALES_AT + block * 256 + own_scale(M) + row_place(row & 31)
+    return warpgroup * SLAB_BYTES + SCALES_AT + block * 256 + own_scale(M) + row_place(row & 31)
 
 
 @gluon_jit
@@ -122,17 +122,17 @@ def _multiply_items(
 ) -> None:
     warpgroup, own_row = first_lanes(thread_number() >> 7), (thread_number() & 127) >> 2
     codes_at, short_rows = warpgroup * SLAB_BYTES + own_codes(M), own_short_rows()
+    scales_at = _scale_at(own_row, 0, warpgroup, sizes, M), _scale_at(own_row, 1, warpgroup, sizes, M)
     ring, turn, acc = first_stage(shared), 0, zero_accumulators(M.tallest)
     for stage in range(sizes.stages):
         signal(USED + stage, USED_THREADS)
-    item = await_item(turn)
+    item = await_item(turn, sizes)
     while item.rows > 0:
-        for passed in range(rounds_of(item, sizes)):
-            slab = slab_of(item, passed, warpgroup, sizes)
-            scales_at, biases, row_scales = (), (), ()  # type: tuple, tuple, tuple
+        for first in range(item.first_slab, item.end_slab, WARPGROUPS):
+            slab = slab_of(item, first, warpgroup, sizes)
+            biases, row_scales = (), ()  # type: tuple, tuple
             for is_low in gl.static_range(2):
                 row = b_row(slab, own_row, is_low, sizes, M)
-                scales_at += (warpgroup * SLAB_BYTES + _scale_at(row, slab, sizes, M),)
                 if bias is not None:
                     biases += (load_expert_bias(bias, item.expert, row, row < sizes.width, sizes.width),)
                 if M.format == "nvfp4":
@@ -152,12 +152,12 @@ def _multiply_items(
             if M.format == "nvfp4":
                 units = row_scales[0] * 2.0**NVFP4_GAIN, row_scales[1] * 2.0**NVFP4_GAIN
             if slab < sizes.slabs:
-                write_results(out, acc, biases, units, item, slab, shared, warpgroup, sizes, M)
+                write_results(out, Sums(acc, biases, units), item, slab, shared, warpgroup, sizes, M)
                 if M.gate is not None and (M.reorders or M.repacked):  # No rounding comes between the multiplies.
                     _hand_over(table, item, warpgroup, sizes, M)
         free_item(item)
         turn += 1
-        item = await_item(turn)
+        item = await_item(turn, sizes)
 
 
 @gluon_jit(do_not_specialize=Sizes._fields)

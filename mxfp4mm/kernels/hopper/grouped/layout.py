@@ -1,10 +1,10 @@
 """What a CTA's warps agree on: its work, its shared memory, and its barriers.
 
-A *slab* is 64 rows of an expert's B: 32 *top* rows and their 32 *low* partners. In the up multiply those are
-a gate's rows and the others. A *round* is a slab for each of the three multiplying warpgroups against a row tile,
+A *slab* is 64 rows of an expert's B: 32 *top* rows and their 32 *low* partners. Those are a gate's rows and the
+others, or else neighbours. A *round* is a slab for each of the three multiplying warpgroups against a row tile,
 and a *step* is one chunk of that. An *item* is a row tile's rounds for a *span* of slabs.
 
-Shared memory holds a ring of items; from the address `shared`, a ring of stages; and buffers for each warpgroup's
+Shared memory holds a ring of items; from the address `shared`, a ring of stages; and any buffers for each warpgroup's
 results. A stage holds a step: for each slab the codes as [group][row][16 bytes], swizzled so that reads miss each
 other's banks, and blocks of scales as they lie in memory; then the barrier that counts its loads; then A, in blocks
 of eight rows by 128 bytes with that swizzle.
@@ -27,10 +27,10 @@ LOW_AT, GROUP_BYTES = tl.constexpr(512), tl.constexpr(1024)
 SCALES_AT = tl.constexpr(4 * GROUP_BYTES)
 SLAB_BYTES = tl.constexpr(SCALES_AT + 3 * 256)
 LOADED_AT, ROWS_AT = tl.constexpr(WARPGROUPS * SLAB_BYTES), tl.constexpr(15 * 1024)
-MOST_STAGES, RESULT_BYTES = tl.constexpr(8), tl.constexpr(32 * (128 + 16))
+MOST_STAGES, BUFFER_BYTES = tl.constexpr(8), tl.constexpr(32 * (128 + 16))
 
 # An item has the fields of `Item`, two barriers, its tile's number, and three words for each row.
-ITEMS, RING_AT = tl.constexpr(3), tl.constexpr(7 * 1024)
+ITEMS, RING_AT = tl.constexpr(2), tl.constexpr(5 * 1024)
 READY_AT, FREE_AT, TILE_AT, INDICES_AT = tl.constexpr(16), tl.constexpr(24), tl.constexpr(32), tl.constexpr(48)
 ROW_SCALES_AT, WEIGHTS_AT = tl.constexpr(INDICES_AT + 4 * TALLEST), tl.constexpr(INDICES_AT + 8 * TALLEST)
 ITEM_BYTES = tl.constexpr(INDICES_AT + 12 * TALLEST)
@@ -53,12 +53,12 @@ class Budget:
 
 
 # By the CTAs that share an SM. With few rows a step waits on its own latencies, which a second hides.
-BUDGETS = {1: Budget(TALLEST.value, 192 * 1024, 2, 160, 32), 2: Budget(48, 92 * 1024, 1, 72, 40)}
+BUDGETS = {1: Budget(TALLEST.value, 195 * 1024, 2, 160, 32), 2: Budget(48, 108 * 1024, 0, 72, 40)}
 
 
 @compile_time
 def shared_bytes(ring_bytes: int, buffers: int) -> int:
-    return RING_AT.value + ring_bytes + WARPGROUPS.value * buffers * RESULT_BYTES.value
+    return RING_AT.value + ring_bytes + WARPGROUPS.value * buffers * BUFFER_BYTES.value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Mode(Budget):
     repacked: bool
     gate: Gate | None
     is_gated: bool
-    interleaved: bool
+    interleaved: bool  # A low row follows its top row, or else lies in the second half of B.
     reorders: bool  # its results, for the down multiply's decoder
     by_height: bool  # Each height has its own loop, or else all share one.
 
@@ -95,6 +95,7 @@ class Item(NamedTuple):
     expert: tl.tensor
     first_slot: tl.tensor
     first_slab: tl.tensor
+    end_slab: tl.tensor
     at: tl.tensor
 
 
@@ -134,22 +135,18 @@ def item_at(turn: tl.tensor) -> tl.tensor:
 
 
 @gluon_jit
-def await_item(turn: tl.tensor) -> Item:
+def await_item(turn: tl.tensor, sizes: Sizes) -> Item:
     """`turn` counts the CTA's items."""
     at = item_at(turn)
     await_phase(at + READY_AT, turn // ITEMS)
     rows, expert, first_slot, first_slab = read_four_words(at)
-    return Item(first_lanes(rows), first_lanes(expert), first_lanes(first_slot), first_lanes(first_slab), at)
+    first_slab, end_slab = first_lanes(first_slab), first_lanes(gl.minimum(first_slab + sizes.span, sizes.slabs))
+    return Item(first_lanes(rows), first_lanes(expert), first_lanes(first_slot), first_slab, end_slab, at)
 
 
 @gluon_jit
 def free_item(item: Item) -> None:
     arrive(item.at + FREE_AT)
-
-
-@gluon_jit
-def rounds_of(item: Item, sizes: Sizes) -> tl.tensor:
-    return (gl.minimum(sizes.span, sizes.slabs - item.first_slab) + WARPGROUPS - 1) // WARPGROUPS
 
 
 @gluon_jit
@@ -159,22 +156,15 @@ def steps_of(sizes: Sizes) -> tl.tensor:
 
 
 @gluon_jit
-def slab_of(item: Item, passed: tl.tensor, warpgroup: tl.tensor, sizes: Sizes) -> tl.tensor:
-    """After so many rounds. A warpgroup that a narrow item leaves idle gets one past the last."""
-    place = passed * WARPGROUPS + warpgroup
-    return gl.where(place < sizes.span, item.first_slab + place, sizes.slabs)
+def slab_of(item: Item, first: tl.tensor, warpgroup: tl.tensor, sizes: Sizes) -> tl.tensor:
+    """In the round that begins with the `first`. A warpgroup that a narrow item leaves idle gets one past the last."""
+    return gl.where(first + warpgroup < item.end_slab, first + warpgroup, sizes.slabs)
 
 
 @gluon_jit
 def b_row(slab: tl.tensor, row: tl.tensor, is_low: tl.tensor, sizes: Sizes, M: tl.constexpr) -> tl.tensor:
     """The expert's row that is a slab's top or low `row`."""
-    if not M.is_gated:
-        found = 64 * slab + row + 32 * is_low
-    elif M.interleaved:
-        found = 64 * slab + 2 * row + is_low
-    else:
-        found = 32 * slab + row + (sizes.width >> 1) * is_low
-    return found
+    return 64 * slab + 2 * row + is_low if M.interleaved else 32 * slab + row + (sizes.width >> 1) * is_low
 
 
 @gluon_jit

@@ -31,7 +31,6 @@ from .layout import (
     first_stage,
     free_item,
     group_swizzle,
-    rounds_of,
     scale_blocks,
     slab_of,
     steps_of,
@@ -100,7 +99,7 @@ def _load_slab(
     scales = further(slab.scales, block_of(step, M.format), 256)
     wanted = not M.e4m3 or step & 1 == 0  # With e4m3, a block serves a pair of steps.
     copy(stage + own.scales, scales, wanted)
-    if M.is_gated and not M.interleaved:
+    if not M.interleaved:
         copy(stage + own.scales + 256, scales + scale_at(32, 0, sizes.k, M.format), slab.has_third_block & wanted)
 
 
@@ -148,12 +147,12 @@ def load_items(
         ROWS_AT + ours * (2048 if M.e4m3 else 4096) + (lane >> 3) * 128 + (lane & 7 ^ lane >> 3) * 16,
     )
     a += (lane & 7) * 16
-    item = await_item(turn)
+    item = await_item(turn, sizes)
     while item.rows > 0:
-        rounds, rows = rounds_of(item, sizes), _find_rows(a, item, ours, sizes, M)
+        rounds, rows = gl.cdiv(item.end_slab - item.first_slab, WARPGROUPS), _find_rows(a, item, ours, sizes, M)
         until_asking = gl.maximum(rounds * steps - _LEAD, 0)
-        for passed in range(rounds):
-            slab = slab_of(item, passed, ours, sizes)
+        for first in range(item.first_slab, item.end_slab, WARPGROUPS):
+            slab = slab_of(item, first, ours, sizes)
             source = _find_slab(codes, scales, item, slab, sizes, M)
             step = 0
             while step < steps:
@@ -168,6 +167,6 @@ def load_items(
                 ring, until_asking, step = advance(ring, shared, sizes), until_asking - 1, step + 1
         free_item(item)
         turn += 1
-        item = await_item(turn)
+        item = await_item(turn, sizes)
     for stage in range(sizes.stages):  # No barrier is left half met.
         await_signals(USED + stage, USED_THREADS)

@@ -24,8 +24,6 @@ _SHORT_SHARE, _SHORT_8_BIT_SHARE = 40, 32  # likewise, for the grouped kernel's 
 _8_BIT_BYTES = 1e9  # of the chosen experts. Beyond that, the 8-bit tensor cores make up for a slower start.
 # Rows of B that the card's CTAs hold at once. The down multiply can start on as many weights before those are done.
 _SKINNY_ROWS, _GROUPED_ROWS = 32768, 50688
-# With e4m3, tiles of so many rows leave room for a fifth stage. That pays unless experts often have more.
-_DEEP_ROWS, _DEEP_SHARE = 184, 128
 _FEW_WAVES = 2  # With more, the last is a small part of the whole.
 _HANDOVER_TOKENS = 2048  # Longer batches gain under 1%, and would keep their copy of the tokens for it.
 
@@ -64,8 +62,7 @@ def experts_config(mixture: Mixture, kind: str) -> Config:
     ctas = 2 if kind == "grouped_short" else 1
     grouped_up, grouped_down = (_grouped(mixture, p, ctas) for p in projections)
     handed = cdiv(_GROUPED_ROWS, mixture.inner) if mixture.tokens <= _HANDOVER_TOKENS else 0
-    is_deep = mixture.activation_bits == 8 and ctas == 1 and mixture.rows_per_expert <= _DEEP_SHARE
-    return Config(_DEEP_ROWS if is_deep else KINDS[kind], grouped_up, grouped_down, pdl=True, handed=handed)
+    return Config(KINDS[kind], grouped_up, grouped_down, pdl=True, handed=handed)
 
 
 def _chosen_fraction(mixture: Mixture) -> float:
