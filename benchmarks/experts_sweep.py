@@ -21,7 +21,7 @@ from mxfp4mm.kernels.moe.plan import build
 from mxfp4mm.kernels.moe.problem import Batch, Mixture, Weights
 from mxfp4mm.kernels.moe.scratch import Scratch
 
-ROWS = (0.125, 0.25, 0.5, 1, 2, 3, 4, 6, 8, 16, 24, 32, 48, 64, 128)  # of an expert, in the mean
+ROWS = (0.125, 0.25, 0.5, 1, 2, 3, 4, 6, 8, 16, 24, 32, 40, 48, 64, 128)  # of an expert, in the mean
 _NO_HANDOVER, _UNNARROWED, _UNROUNDED = "chosen_without_handover", "chosen_unnarrowed", "chosen_unrounded"
 
 

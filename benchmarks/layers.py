@@ -57,5 +57,5 @@ def inputs(shape: Layer, tokens: int, skewed: bool) -> list[tuple[Tensor, Tensor
     torch.manual_seed(tokens)
     x = 4 * torch.randn((tokens, shape.hidden), device="cuda")
     logits = -torch.empty((16 if tokens < 1024 else 4, tokens, shape.experts), device="cuda").exponential_().log()
-    logits[..., : shape.experts // 10] += 2.3 * skewed
+    logits[..., : max(shape.experts // 10, 1)] += 2.3 * skewed
     return [(x.bfloat16(), some) for some in (logits.bfloat16() if shape.scoring == "softmax" else logits)]

@@ -1,10 +1,11 @@
-"""Where the grouped kernel keeps a slab's codes. A wrong place here still gives right results, only more slowly."""
+"""The grouped kernel's shared memory. A wrong place for the codes still gives right results, only more slowly."""
 
 import itertools
 from types import SimpleNamespace
 
 import pytest
 
+from mxfp4mm.kernels.hopper.common.launch import shared_limit
 from mxfp4mm.kernels.hopper.grouped import layout
 
 LINE, PIECE = 128, 16
@@ -35,3 +36,10 @@ def test_eight_lanes_that_read_together_meet_in_no_bank(mode):
     for first_row, first_group, is_low in itertools.product(range(0, 32, rows), range(0, 4, groups), (0, 1)):
         lanes = itertools.product(range(first_group, first_group + groups), range(first_row, first_row + rows))
         assert {_place(mode, group, row, is_low) % LINE for group, row in lanes} == set(range(0, LINE, PIECE))
+
+
+@pytest.mark.parametrize(("ctas", "budget"), layout.BUDGETS.items())
+def test_a_budget_fits_its_share_of_an_sm_with_five_stages_of_8_bits(ctas, budget):
+    assert layout.ITEMS.value * layout.ITEM_BYTES.value <= layout.RING_AT.value
+    assert layout.shared_bytes(budget.ring_bytes, budget.buffers) <= shared_limit(ctas)
+    assert 5 * (layout.ROWS_AT.value + budget.tallest * 128) <= budget.ring_bytes

@@ -178,6 +178,15 @@ def test_a_rare_stall_of_the_host_does_not_count_but_a_habit_does():
 
 
 @pytest.mark.gpu
+def test_timing_in_graphs_lets_go_of_the_earlier_ones_memory():
+    reserved = []
+    for _ in range(4):
+        timing.graph_microseconds({"fill": [lambda: torch.zeros(1 << 26, device="cuda")]}, 1)
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] - reserved[0] < 1 << 28
+
+
+@pytest.mark.gpu
 def test_the_tuner_drops_a_wrong_config():
     class Zeros:
         def build(self, m, n, k):

@@ -23,6 +23,7 @@ FLIP = tl.constexpr(128)
 
 @gluon_jit
 def copy(to: tl.tensor, source: tl.tensor, wanted: tl.tensor, IS_READ_ONCE: tl.constexpr = False) -> None:
+    """What IS_READ_ONCE leaves L2 first. Scales must go with their codes, or they fill it and slow those down."""
     ptx(_COPY_ONCE if IS_READ_ONCE else _COPY, (to, source, gl.cast(wanted, gl.int32)))
 
 

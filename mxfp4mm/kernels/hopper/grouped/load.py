@@ -98,9 +98,10 @@ def _load_slab(
             copy(to, codes + 256 * group, is_whole | (group < 2), IS_READ_ONCE)
     scales = further(slab.scales, block_of(step, M.format), 256)
     wanted = not M.e4m3 or step & 1 == 0  # With e4m3, a block serves a pair of steps.
-    copy(stage + own.scales, scales, wanted)
+    to = (stage + (own.scales ^ FLIP)) ^ FLIP
+    copy(to, scales, wanted, IS_READ_ONCE)
     if not M.interleaved:
-        copy(stage + own.scales + 256, scales + scale_at(32, 0, sizes.k, M.format), slab.has_third_block & wanted)
+        copy(to + 256, scales + scale_at(32, 0, sizes.k, M.format), slab.has_third_block & wanted, IS_READ_ONCE)
 
 
 @gluon_jit

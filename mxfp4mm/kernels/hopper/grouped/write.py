@@ -69,8 +69,8 @@ def _of_own_rows(item: Item, AT: tl.constexpr, FIRST: tl.constexpr, thread: tl.t
 
 
 @gluon_jit
-def _finished(sums: Sums, item: Item, FIRST: tl.constexpr, thread: tl.tensor, M: tl.constexpr) -> tl.tuple:
-    """This lane's results among the eight rows from FIRST, as [column][row]."""
+def _totals(sums: Sums, item: Item, FIRST: tl.constexpr, thread: tl.tensor, M: tl.constexpr) -> tl.tuple:
+    """This lane's true sums among the eight rows from FIRST, as [top or low][row], with the bias and any weight."""
     scales, x = _of_own_rows(item, ROW_SCALES_AT, FIRST, thread) if M.e4m3 else (1.0, 1.0), ()  # type: tuple, tuple
     for i in gl.static_range(4):
         total = sums.acc[FIRST // 2 + i]
@@ -78,12 +78,8 @@ def _finished(sums: Sums, item: Item, FIRST: tl.constexpr, thread: tl.tensor, M:
         x += (total + sums.biases[i // 2] if len(sums.biases) > 0 else total,)
     if M.gate is None:
         w = _of_own_rows(item, WEIGHTS_AT, FIRST, thread)
-        results = x[0] * w[0], x[1] * w[1], x[2] * w[0], x[3] * w[1]  # type: tuple
-    elif M.is_gated:
-        results = apply_gate(x[0], x[2], M.gate), apply_gate(x[1], x[3], M.gate)
-    else:
-        results = activate(x[0], M.gate), activate(x[1], M.gate), activate(x[2], M.gate), activate(x[3], M.gate)
-    return results
+        x = x[0] * w[0], x[1] * w[1], x[2] * w[0], x[3] * w[1]
+    return x
 
 
 @gluon_jit
@@ -96,8 +92,12 @@ def _leave(
         for row in gl.static_range(2):
             _store(target, row, 2 * own, to_pair(x[row], x[2 + row], dtype), "$2", M)
     else:
-        for low in gl.static_range(len(x) // 2):
-            pair = to_pair(x[2 * low], x[2 * low + 1], dtype) & gl.where(2 * own + low < real, -1, 0)
+        for low in gl.static_range(1 if M.is_gated else 2):
+            if M.is_gated:
+                pair = to_pair(apply_gate(x[0], x[2], M.gate), apply_gate(x[1], x[3], M.gate), dtype)
+            else:
+                pair = to_pair(activate(x[2 * low], M.gate), activate(x[2 * low + 1], M.gate), dtype)
+            pair &= gl.where(2 * own + low < real, -1, 0)
             _store(target, 0, own if M.is_gated else 2 * own + low, pair, "half0", M)
             _store(target, 1, own if M.is_gated else 2 * own + low, pair, "half1", M)
 
@@ -116,7 +116,7 @@ def _write_short(out: tl.tensor, sums: Sums, item: Item, real: tl.tensor, sizes:
                 index = indices[i].to(gl.int32, bitcast=True) if M.gate is None else first + i
                 rows += (further(out, index, 2 * sizes.out_width),)
             target = _Target(rows, (first < left, first + 1 < left))
-            _leave(_finished(sums, item, first, thread, M), target, thread, real, out.dtype.element_ty, M)
+            _leave(_totals(sums, item, first, thread, M), target, thread, real, out.dtype.element_ty, M)
 
 
 @gluon_jit
@@ -165,7 +165,7 @@ def _write_tall(
             thread, eights = thread_number(), ()  # type: tl.tensor, tuple
             stores = _fetch(out, first - 32, item, buffers, sizes, M) if first > 0 else ()
             for row in gl.static_range(first, first + 32, 8):
-                eights += (_finished(sums, item, row, thread, M),)
+                eights += (_totals(sums, item, row, thread, M),)
             if first == 0:
                 await_signals(OWN + warpgroup, 128)  # What the buffer held has left it.
             for i in gl.static_range(4):

@@ -111,10 +111,7 @@ def _copy_rows(
 
 
 @gluon_jit
-def _copy_codes(
-    stage: tl.tensor, source: Source, chunks: tl.tensor, lane: tl.tensor, HALF: tl.constexpr, T: tl.constexpr
-) -> None:
-    to = stage + (16 * lane ^ FLIP) ^ FLIP
+def _copy_codes(to: tl.tensor, source: Source, chunks: tl.tensor, HALF: tl.constexpr, T: tl.constexpr) -> None:
     for strip in gl.static_range(T.strips):
         copy(to + 1024 * strip + 512 * HALF, source.strips[strip] + 1024 * chunks + 512 * HALF, True, True)
 
@@ -133,12 +130,13 @@ def fill(
     chunks = gl.cast(step * gl.num_warps(), gl.uint32).to(gl.int64)
     left = source.left - step * (128 * gl.num_warps())
     if left > 0:
+        to = stage + (16 * lane ^ FLIP) ^ FLIP
         for i in gl.static_range(len(source.blocks) if WEIGHTS else 0):
             at = source.blocks[i] + block_of(chunks, T.format) * 256
-            copy(stage + 16 * lane + 1024 * T.strips + 512 * i, at, (lane < 16) | (2 * i + 1 < T.blocks))
+            copy(to + 1024 * T.strips + 512 * i, at, (lane < 16) | (2 * i + 1 < T.blocks), True)
         for half in gl.static_range(2):
             if half == 0 or T.whole or left > 64:
                 if WEIGHTS:
-                    _copy_codes(stage, source, chunks, lane, half, T)
+                    _copy_codes(to, source, chunks, half, T)
                 if ROWS:
                     _copy_rows(stage, source, chunks, lane, half, T)
