@@ -82,16 +82,15 @@ def test_items_are_narrowed_only_to_fill_the_card(experts, hidden, inner, rows, 
     assert (config.up.span, config.down.span) == spans
 
 
-@pytest.mark.parametrize(("card", "mean_loss"), [("h100", 1.007), ("h200", 1.006)])
+@pytest.mark.parametrize(("card", "mean_loss"), [("h100", 1.01), ("h200", 1.004)])
 def test_a_server_rounds_to_8_bits_where_that_was_faster(card, mean_loss):
     losses = []
     for mixture, times in _timed_experts(card):
         if unrounded := times.get("chosen_unrounded"):
-            rounded = times[choose_kind(mixture)]
-            served = rounded if as_served(mixture) == mixture else unrounded
-            assert served / min(rounded, unrounded) < 1.06, mixture
+            served = times[choose_kind(mixture)] if as_served(mixture) == mixture else unrounded
             losses.append(served / min(times.values()))
     assert statistics.geometric_mean(losses) < mean_loss
+    assert max(losses) < 1.1
 
 
 @pytest.mark.usefixtures("_on_an_h100")

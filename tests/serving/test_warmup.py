@@ -62,7 +62,7 @@ def test_8_bits_warm_just_the_plans_that_they_will_serve_with(tokens, bits):
     assert {of_kind[0] for of_kind in warmed} == bits
 
 
-@pytest.mark.parametrize(("inner", "most"), [(512, 192), (1024, 37)])
+@pytest.mark.parametrize(("inner", "most"), [(512, 192), (1024, 31)])
 def test_a_larger_layer_rounds_smaller_batches(inner, most):
     longest = Mixture(8192, 6, 256, 256, 4096, inner, Gate(), False, activation_bits=8)
     bits = [as_served(longest._replace(tokens=tokens)).activation_bits for tokens in range(1, 400)]
