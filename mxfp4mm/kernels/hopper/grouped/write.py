@@ -1,7 +1,7 @@
-"""A warpgroup's results. Lane 4 r + c has a column of its own, or two without a gate, in rows 2 c and 2 c + 1 of eight.
+"""A warpgroup's results. Lane 4 r + c holds one gated column, or else two neighbours, in rows 2 c and 2 c + 1 of eight.
 
-A short tile's leave straight from the registers, which takes a third of the instructions for few rows.
-A tall tile's go through shared memory, 32 rows at a time, so that they leave in whole lines.
+Those of a short tile leave straight from the registers, which takes a third of the instructions for few rows.
+Those of a tall tile go through shared memory, 32 rows at a time, so that they leave in whole lines.
 """
 
 from typing import NamedTuple
