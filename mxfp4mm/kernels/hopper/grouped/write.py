@@ -59,7 +59,7 @@ def _store(
 ) -> None:
     if M.reorders and M.gate is not None:
         column = (column & 32) + (column & 3) * 8 + (column >> 2 & 7)
-    at = target.rows[ROW] + (2 * column if M.buffers > 0 else column)
+    at = target.rows[ROW] + (2 * column if M.buffers > 0 else column)  # A shared address counts bytes.
     ptx(_store_text(M.buffers > 0, PART), (at, pair, gl.cast(target.wanted[ROW], gl.int32)))
 
 
@@ -98,8 +98,9 @@ def _leave(
             else:
                 pair = to_pair(activate(x[2 * low], M.gate), activate(x[2 * low + 1], M.gate), dtype)
             pair &= gl.where(2 * own + low < real, -1, 0)
-            _store(target, 0, own if M.is_gated else 2 * own + low, pair, "half0", M)
-            _store(target, 1, own if M.is_gated else 2 * own + low, pair, "half1", M)
+            column = own if M.is_gated else 2 * own + low
+            _store(target, 0, column, pair, "half0", M)
+            _store(target, 1, column, pair, "half1", M)
 
 
 @gluon_jit
@@ -125,7 +126,7 @@ def _fetch(out: tl.tensor, first: tl.tensor, item: Item, buffers: tl.tensor, siz
     ACROSS: tl.constexpr = 4 if M.is_gated else 8  # threads that share a row
     thread, stores = thread_number() & 127, ()  # type: tl.tensor, tuple
     piece = thread & ACROSS - 1
-    pieces = buffers + (first >> 5 & 1) * BUFFER_BYTES + 16 * piece
+    pieces = buffers + (first >> 5 & M.buffers - 1) * BUFFER_BYTES + 16 * piece
     for top in gl.static_range(0, 32, 128 // ACROSS):
         row = top + (thread >> (2 if M.is_gated else 3))
         if M.gate is None:
@@ -169,7 +170,7 @@ def _write_tall(
             if first == 0:
                 await_signals(OWN + warpgroup, 128)  # What the buffer held has left it.
             for i in gl.static_range(4):
-                at = buffers + 2 * (thread & 3) * PITCH + (first // 32 % 2 * BUFFER_BYTES + 8 * i * PITCH)
+                at = buffers + 2 * (thread & 3) * PITCH + (first // 32 % M.buffers * BUFFER_BYTES + 8 * i * PITCH)
                 _leave(eights[i], _Target((at, at + PITCH), (1, 1)), thread, real, out.dtype.element_ty, M)
             _send(stores)
             await_signals(OWN + warpgroup, 128)
