@@ -1,21 +1,24 @@
-"""The three loading warps. Each copies one warpgroup's slab, and a third of the rows of A, which it gathers."""
+"""The three loading warps. Each brings one warpgroup's slab, and a third of the rows of A.
+
+All that lies together comes by TMA. A thread's own copies slow the MMAs down, so they only gather tokens.
+"""
 
 from typing import NamedTuple
 
 import triton.language as tl
 
-from ...common.base import code_offset, gl, gluon_jit
+from ...common.base import compile_time, gl, gluon_jit
 from ...common.scales import block_of, scale_at
 from ..common.barriers import await_signals, signal
-from ..common.copies import FLIP, copy
-from ..common.ptx import further, ptx, read_four_words, thread_number
+from ..common.copies import copy
+from ..common.ptx import first_lanes, further, ptx, read_four_words, thread_number
+from ..common.tma import copy_box, fetch_map, with_map
 from .layout import (
-    GROUP_BYTES,
+    BLOCK_BYTES,
     INDICES_AT,
     LOADED_AT,
     ROWS_AT,
-    SCALES_AT,
-    SLAB_BYTES,
+    SLAB_SCALES_BYTES,
     TALLEST,
     USED,
     USED_THREADS,
@@ -27,147 +30,168 @@ from .layout import (
     advance,
     await_item,
     b_row,
-    codes_at,
     first_stage,
     free_item,
-    group_swizzle,
-    scale_blocks,
+    slab_at,
     slab_of,
     steps_of,
 )
 
 _LEAD = tl.constexpr(3)  # steps before an item's end at which the next is asked for
+_A_MAP = tl.constexpr(7)  # its place among the kernel's parameters
 
 
-class _Places(NamedTuple):
-    """Where in a stage a lane's first pieces go."""
-
-    codes: tl.tensor
-    scales: tl.tensor
-    rows: tl.tensor
+@compile_time
+def _in_one_lane(text: str) -> str:
+    return f"{{ .reg .pred wanted; elect.sync _|wanted, -1; @!wanted bra done; {text} done: }}"
 
 
-class _Rows(NamedTuple):
-    """Where a lane finds its rows of A."""
+@compile_time
+def _slab_text(blocks: int, is_read_once: bool) -> str:
+    """Codes go to $1 from line $4, and if $5, scales to $2. The barrier is $3. Each block's strip and scales follow."""
+    hint, policy = (".L2::cache_hint", ", policy") if is_read_once else ("", "")
+    kind = f"shared::cluster.global.mbarrier::complete_tx::bytes{hint}"
+    codes = (
+        f"cp.async.bulk.tensor.3d.{kind} [$1 + {BLOCK_BYTES.value * i}], [map, {{0, $4, ${6 + 2 * i}}}], [$3]{policy};"
+        for i in range(blocks)
+    )
+    scales = (f"cp.async.bulk.{kind} [$2 + {256 * i}], [${7 + 2 * i}], 256, [$3]{policy};" for i in range(blocks))
+    return _in_one_lane(f"""
+        .reg .b64 policy;
+        .reg .b32 size;
+        createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
+        setp.ne.b32 wanted, $5, 0;
+        selp.b32 size, {blocks * (BLOCK_BYTES.value + 256)}, {blocks * BLOCK_BYTES.value}, wanted;
+        mbarrier.expect_tx.shared.b64 [$3], size;
+        {"".join(codes)}
+        @!wanted bra done;
+        {"".join(scales)}""")
 
-    a: tl.tensor  # the address of its first piece of row 0, or in the down multiply of its own first row
+
+@compile_time
+def _boxes_text(halves: int, box_rows: int, tallest: int) -> str:
+    """Every third box of A goes to $1, from column $3 and row $4, while $5 rows are left. The barrier is $2."""
+    turns = (
+        f"""setp.gt.s32 wanted, $5, {top};
+        @!wanted bra done;
+        add.s32 row, $4, {top};
+        mbarrier.expect_tx.shared.b64 [$2], {halves * box_rows * 128};"""
+        + "".join(copy_box(f"$1 + {128 * (top + i * tallest)}", ("$3", "next")[i], "row", "$2") for i in range(halves))
+        for top in range(0, tallest, WARPGROUPS.value * box_rows)
+    )
+    return _in_one_lane(f".reg .b32 row, next; add.s32 next, $3, 64; {''.join(turns)}")
+
+
+@gluon_jit
+def _find_blocks(scales: tl.tensor, item: Item, slab: tl.tensor, sizes: Sizes, M: tl.constexpr) -> tl.tuple:
+    """For each of a slab's blocks, its first *strip* of sixteen rows, and the address of its first scales."""
+    first_row, blocks = (item.expert * sizes.n).to(gl.uint32), ()  # type: tl.tensor, tuple
+    for i in gl.static_range(M.blocks):
+        row = first_row + (b_row(slab, 31 if i == M.blocks - 1 else 0, i > 0, sizes, M) & -32).to(
+            gl.uint32
+        )
+        blocks += ((row >> 4, scales + scale_at(row.to(gl.int64), 0, sizes.k, M.format)),)
+    return blocks
+
+
+@gluon_jit
+def _load_slab(stage: tl.tensor, ours: tl.tensor, blocks: tl.tuple, step: tl.tensor, M: tl.constexpr) -> None:
+    # An expert has mostly one short tile. L2 then keeps the rest of the model's step.
+    text: tl.constexpr = with_map("grouped_kernel", _slab_text(M.blocks, M.tallest < TALLEST))
+    has_scales = gl.cast(not M.e4m3 or step & 1 == 0, gl.int32)  # With e4m3, they serve a pair of steps.
+    operands = (stage + slab_at(ours, M), stage + ours * SLAB_SCALES_BYTES, stage + LOADED_AT)  # type: tuple
+    operands += (8 * step, has_scales)
+    for i in gl.static_range(M.blocks):
+        operands += (blocks[i][0], blocks[i][1] + 256 * block_of(step, M.format))
+    ptx(text, operands)
+
+
+@gluon_jit
+def _first_row(item: Item, M: tl.constexpr) -> tl.tensor:
+    """Of A, where the tile's rows lie together: by their slots, or in the batched layout."""
+    ptx("fence.proxy.async.global;", ())  # They may just have been handed over.
+    return item.first_slot if M.gate is None else first_lanes(ptx("ld.shared.b32 $0, [$1];", (item.at + INDICES_AT,)))
+
+
+@gluon_jit
+def _load_boxes(
+    stage: tl.tensor, ours: tl.tensor, first_row: tl.tensor, rows: tl.tensor, step: tl.tensor, M: tl.constexpr
+) -> None:
+    """The last box may bring other tiles' rows, which give sums that nobody reads."""
+    text: tl.constexpr = with_map("grouped_kernel", _boxes_text(1 if M.e4m3 else 2, M.box_rows, M.tallest), _A_MAP)
+    top = ours * M.box_rows
+    ptx(text, (stage + ROWS_AT + 128 * top, stage + LOADED_AT, 128 * step, first_row + top, rows - top))
+
+
+class _Tokens(NamedTuple):
+    """Where a lane finds its rows of A. The warps take turns, sixteen rows each."""
+
+    a: tl.tensor  # the address of its first piece of token 0
     pitch: tl.tensor
-    tokens: tl.tensor  # the address of their numbers, in the up multiply
+    numbers: tl.tensor  # their address
+    to: tl.tensor  # where in a stage its first piece goes
     left: tl.tensor  # of the tile, from the warp's first
     own_left: tl.tensor  # and from the lane's
 
 
-class _Slab(NamedTuple):
-    """Where a lane's first pieces of a slab lie."""
-
-    codes: tl.tensor
-    scales: tl.tensor
-    has_third_block: tl.tensor
+@gluon_jit
+def _find_tokens(a: tl.tensor, item: Item, ours: tl.tensor, sizes: Sizes, M: tl.constexpr) -> _Tokens:
+    """Lanes 8 q to 8 q + 7 copy rows q, q + 4, ... from the bytes `a`."""
+    piece, q, left = thread_number() & 7, thread_number() >> 3 & 3, item.rows - 16 * ours
+    pitch, to = (sizes.k + 127 & -128) if M.e4m3 else 2 * sizes.k, ROWS_AT + 128 * (16 * ours + q) + 16 * (piece ^ q)
+    return _Tokens(a + 16 * piece, pitch, item.at + INDICES_AT + 64 * ours + 16 * q, to, left, left - q)
 
 
 @gluon_jit
-def _own_row(M: tl.constexpr) -> tl.tuple:
-    """A lane copies this row and the one sixteen on, and whether they are low. Lanes follow the order of memory."""
-    lane = thread_number() & 31
-    return (lane >> 1, lane & 1) if M.interleaved else (lane & 15, lane >> 4)
-
-
-@gluon_jit
-def _find_slab(
-    codes: tl.tensor, scales: tl.tensor, item: Item, slab: tl.tensor, sizes: Sizes, M: tl.constexpr
-) -> _Slab:
-    lane, first_row = thread_number() & 31, (item.expert * sizes.n).to(gl.uint32).to(gl.int64)
-    row, is_low = _own_row(M)
-    first, second = scale_blocks(slab, sizes, M)
-    codes += code_offset(first_row + b_row(slab, row, is_low, sizes, M).to(gl.uint32), 0, sizes.k)
-    scales += scale_at(first_row + 32 * gl.where(lane < 16, first, second).to(gl.uint32), 0, sizes.k, M.format)
-    return _Slab(codes, scales + (lane & 15) * 16, (lane >= 16) & (b_row(slab, 31, 1, sizes, M) >> 5 > second))
-
-
-@gluon_jit
-def _load_slab(
-    stage: tl.tensor, own: _Places, slab: _Slab, step: tl.tensor, is_whole: tl.tensor, sizes: Sizes, M: tl.constexpr
+def _gather(
+    TOP: tl.constexpr, stage: tl.tensor, tokens: _Tokens, step: tl.tensor, sizes: Sizes, M: tl.constexpr
 ) -> None:
-    # An expert has mostly one short tile. L2 then keeps the rest of the model's step.
-    IS_READ_ONCE: tl.constexpr = M.tallest < TALLEST
-    for half in gl.static_range(2):
-        codes = further(slab.codes, 16 * step + half * (sizes.k >> (2 if M.interleaved else 3)), 64)
-        for group in gl.static_range(4):
-            to = (stage + (own.codes ^ FLIP)) ^ (group_swizzle(group, M) + FLIP)
-            to += group * GROUP_BYTES + (512 if M.interleaved else 256) * half
-            copy(to, codes + 256 * group, is_whole | (group < 2), IS_READ_ONCE)
-    scales = further(slab.scales, block_of(step, M.format), 256)
-    wanted = not M.e4m3 or step & 1 == 0  # With e4m3, a block serves a pair of steps.
-    to = (stage + (own.scales ^ FLIP)) ^ FLIP
-    copy(to, scales, wanted, IS_READ_ONCE)
-    if not M.interleaved:
-        copy(to + 256, scales + scale_at(32, 0, sizes.k, M.format), slab.has_third_block & wanted, IS_READ_ONCE)
-
-
-@gluon_jit
-def _find_rows(a: tl.tensor, item: Item, ours: tl.tensor, sizes: Sizes, M: tl.constexpr) -> _Rows:
-    """The warps take turns, sixteen rows each. Lanes 8 q to 8 q + 7 copy rows q, q + 4, ... from the bytes `a`."""
-    pitch, q = (sizes.k + 127 & -128) if M.e4m3 else 2 * sizes.k, thread_number() >> 3 & 3
-    if M.gate is None:
-        a = further(a, item.first_slot + 16 * ours + q, pitch)
-    return _Rows(a, pitch, item.at + INDICES_AT + 64 * ours + 16 * q, item.rows - 16 * ours, item.rows - 16 * ours - q)
-
-
-@gluon_jit
-def _load_rows(TOP: tl.constexpr, to: tl.tuple, rows: _Rows, is_whole: tl.tensor, M: tl.constexpr) -> None:
-    """From this warp's row TOP on. Those past the tile's last stay as they were, and give sums that nobody reads."""
-    if rows.left > TOP:
-        indices = (TOP, TOP + 4, TOP + 8, TOP + 12) if M.gate is None else read_four_words(rows.tokens + 4 * TOP)
+    """From this warp's row TOP on. A tall tile repeats its last row up to sixteen, which is cheaper than testing."""
+    if tokens.left > TOP:
+        a, numbers = further(tokens.a, step, 128 if M.e4m3 else 256), read_four_words(tokens.numbers + 4 * TOP)
         for i in gl.static_range(4):
-            source, wanted = further(rows.a, indices[i], rows.pitch), rows.own_left > TOP + 4 * i
-            place = to[i % 2] + (i % 2 * 512 + (TOP + i // 2 * 8) * (128 if M.e4m3 else 256))
+            source, wanted = further(a, numbers[i], tokens.pitch), M.tallest == TALLEST or tokens.own_left > 4 * i
+            place = stage + (tokens.to ^ i % 2 * 64) + 128 * (TOP + 4 * i)
             copy(place, source, wanted)
             if not M.e4m3:
-                copy(place + 1024, source + 128, wanted & is_whole)
+                copy(place + 128 * M.tallest, source + 128, wanted and step < sizes.k >> 7)
         if M.tallest > TOP + 16 * WARPGROUPS:
-            _load_rows(TOP + 16 * WARPGROUPS, to, rows, is_whole, M)
+            _gather(TOP + 16 * WARPGROUPS, stage, tokens, step, sizes, M)
 
 
 @gluon_jit
-def _of_step(rows: _Rows, step: tl.tensor, M: tl.constexpr) -> _Rows:
-    """The moves keep LLVM from working out every turn's numbers before the loop, for which registers are too few."""
-    tokens, own_left = ptx("mov.b32 $0, $1;", (rows.tokens,)), ptx("mov.b32 $0, $1;", (rows.own_left,))
-    return _Rows(further(rows.a, step, 128 if M.e4m3 else 256), rows.pitch, tokens, rows.left, own_left)
+def fetch_maps(M: tl.constexpr) -> None:
+    ptx(fetch_map("grouped_kernel"), ())
+    if M.box_rows > 0:
+        ptx(fetch_map("grouped_kernel", _A_MAP), ())
 
 
 @gluon_jit
 def load_items(
-    a: tl.tensor, codes: tl.tensor, scales: tl.tensor, shared: tl.tensor, ours: tl.tensor, sizes: Sizes, M: tl.constexpr
+    a: tl.tensor, scales: tl.tensor, shared: tl.tensor, ours: tl.tensor, sizes: Sizes, M: tl.constexpr
 ) -> None:
     ring, turn, steps = first_stage(shared), 0, steps_of(sizes)
-    lane = thread_number() & 31
-    row, is_low = _own_row(M)
-    own = _Places(
-        ours * SLAB_BYTES + codes_at(row, is_low, M),
-        ours * SLAB_BYTES + SCALES_AT + lane * 16,
-        ROWS_AT + ours * (2048 if M.e4m3 else 4096) + (lane >> 3) * 128 + (lane & 7 ^ lane >> 3) * 16,
-    )
-    a += (lane & 7) * 16
     item = await_item(turn, sizes)
     while item.rows > 0:
-        rounds, rows = gl.cdiv(item.end_slab - item.first_slab, WARPGROUPS), _find_rows(a, item, ours, sizes, M)
-        until_asking = gl.maximum(rounds * steps - _LEAD, 0)
+        until_asking = gl.maximum(gl.cdiv(item.end_slab - item.first_slab, WARPGROUPS) * steps - _LEAD, 0)
+        rows = _first_row(item, M) if M.box_rows > 0 else _find_tokens(a, item, ours, sizes, M)
         for first in range(item.first_slab, item.end_slab, WARPGROUPS):
             slab = slab_of(item, first, ours, sizes)
-            source = _find_slab(codes, scales, item, slab, sizes, M)
-            step = 0
-            while step < steps:
-                stage, is_whole = ring.at, step < sizes.k >> 7
+            blocks = _find_blocks(scales, item, slab, sizes, M)
+            for step in range(steps):
                 await_signals(ring.used, USED_THREADS)
                 if until_asking == 0:
                     signal(WANTED, WANTED_THREADS)
                 if 64 * slab < sizes.n:
-                    _load_slab(stage, own, source, step, is_whole, sizes, M)
-                _load_rows(0, (stage + own.rows, stage + (own.rows ^ 64)), _of_step(rows, step, M), is_whole, M)
-                ptx("cp.async.mbarrier.arrive.noinc.shared.b64 [$1];", (stage + LOADED_AT,))
-                ring, until_asking, step = advance(ring, shared, sizes), until_asking - 1, step + 1
+                    _load_slab(ring.at, ours, blocks, step, M)
+                if M.box_rows > 0:
+                    _load_boxes(ring.at, ours, rows, item.rows, step, M)
+                else:
+                    _gather(0, ring.at, rows, step, sizes, M)
+                ptx("cp.async.mbarrier.arrive.noinc.shared.b64 [$1];", (ring.at + LOADED_AT,))
+                ring, until_asking = advance(ring, shared, M), until_asking - 1
         free_item(item)
         turn += 1
         item = await_item(turn, sizes)
-    for stage in range(sizes.stages):  # No barrier is left half met.
+    for stage in gl.static_range(M.stages):  # No barrier is left half met.
         await_signals(USED + stage, USED_THREADS)
