@@ -11,7 +11,7 @@ from ...common.base import compile_time, gl, gluon_jit
 from ...common.scales import block_of, scale_at
 from ..common.barriers import await_signals, signal
 from ..common.copies import copy
-from ..common.ptx import first_lanes, further, ptx, read_four_words, thread_number
+from ..common.ptx import first_lanes, ptx, read_four_words, thread_number
 from ..common.tma import copy_box, fetch_map, with_map
 from .layout import (
     BLOCK_BYTES,
@@ -87,9 +87,7 @@ def _find_blocks(scales: tl.tensor, item: Item, slab: tl.tensor, sizes: Sizes, M
     """For each of a slab's blocks, its first *strip* of sixteen rows, and the address of its first scales."""
     first_row, blocks = (item.expert * sizes.n).to(gl.uint32), ()  # type: tl.tensor, tuple
     for i in gl.static_range(M.blocks):
-        row = first_row + (b_row(slab, 31 if i == M.blocks - 1 else 0, i > 0, sizes, M) & -32).to(
-            gl.uint32
-        )
+        row = first_row + (b_row(slab, 31 if i == M.blocks - 1 else 0, i > 0, sizes, M) & -32).to(gl.uint32)
         blocks += ((row >> 4, scales + scale_at(row.to(gl.int64), 0, sizes.k, M.format)),)
     return blocks
 
@@ -127,19 +125,18 @@ class _Tokens(NamedTuple):
     """Where a lane finds its rows of A. The warps take turns, sixteen rows each."""
 
     a: tl.tensor  # the address of its first piece of token 0
-    pitch: tl.tensor
-    numbers: tl.tensor  # their address
+    offsets: tl.tensor  # the address of its rows' offsets from there
     to: tl.tensor  # where in a stage its first piece goes
     left: tl.tensor  # of the tile, from the warp's first
     own_left: tl.tensor  # and from the lane's
 
 
 @gluon_jit
-def _find_tokens(a: tl.tensor, item: Item, ours: tl.tensor, sizes: Sizes, M: tl.constexpr) -> _Tokens:
+def _find_tokens(a: tl.tensor, item: Item, ours: tl.tensor) -> _Tokens:
     """Lanes 8 q to 8 q + 7 copy rows q, q + 4, ... from the bytes `a`."""
     piece, q, left = thread_number() & 7, thread_number() >> 3 & 3, item.rows - 16 * ours
-    pitch, to = (sizes.k + 127 & -128) if M.e4m3 else 2 * sizes.k, ROWS_AT + 128 * (16 * ours + q) + 16 * (piece ^ q)
-    return _Tokens(a + 16 * piece, pitch, item.at + INDICES_AT + 64 * ours + 16 * q, to, left, left - q)
+    to = ROWS_AT + 128 * (16 * ours + q) + 16 * (piece ^ q)
+    return _Tokens(a + 16 * piece, item.at + INDICES_AT + 64 * ours + 16 * q, to, left, left - q)
 
 
 @gluon_jit
@@ -148,9 +145,10 @@ def _gather(
 ) -> None:
     """From this warp's row TOP on. A tall tile repeats its last row up to sixteen, which is cheaper than testing."""
     if tokens.left > TOP:
-        a, numbers = further(tokens.a, step, 128 if M.e4m3 else 256), read_four_words(tokens.numbers + 4 * TOP)
+        a = tokens.a + (step * (128 if M.e4m3 else 256)).to(gl.uint32).to(gl.int64)
+        offsets = read_four_words(tokens.offsets + 4 * TOP)
         for i in gl.static_range(4):
-            source, wanted = further(a, numbers[i], tokens.pitch), M.tallest == TALLEST or tokens.own_left > 4 * i
+            source, wanted = a + offsets[i].to(gl.uint32).to(gl.int64), M.tallest == TALLEST or tokens.own_left > 4 * i
             place = stage + (tokens.to ^ i % 2 * 64) + 128 * (TOP + 4 * i)
             copy(place, source, wanted)
             if not M.e4m3:
@@ -174,7 +172,7 @@ def load_items(
     item = await_item(turn, sizes)
     while item.rows > 0:
         until_asking = gl.maximum(gl.cdiv(item.end_slab - item.first_slab, WARPGROUPS) * steps - _LEAD, 0)
-        rows = _first_row(item, M) if M.box_rows > 0 else _find_tokens(a, item, ours, sizes, M)
+        rows = _first_row(item, M) if M.box_rows > 0 else _find_tokens(a, item, ours)
         for first in range(item.first_slab, item.end_slab, WARPGROUPS):
             slab = slab_of(item, first, ours, sizes)
             blocks = _find_blocks(scales, item, slab, sizes, M)

@@ -20,6 +20,7 @@ from .layout import (
     WEIGHTS_AT,
     Sizes,
     item_at,
+    steps_of,
     write_word,
 )
 
@@ -46,7 +47,11 @@ def schedule_items(
     sizes: Sizes,
     M: tl.constexpr,
 ) -> None:
-    """Lane i holds rows i, i + 32, ... A row's *index* is its token in the up multiply, and its choice in the down."""
+    """Lane i holds rows i, i + 32, ... A row's *index* is its token in the up multiply, and its choice in the down.
+
+    Those of tokens to gather are left as offsets in bytes: a multiply of 64 bits would hold up the MMAs.
+    """
+    pitch = 1 if M.box_rows else 128 * steps_of(sizes) if M.e4m3 else 2 * sizes.k
     lane, per_tile = thread_number() & 31, (sizes.slabs + sizes.span - 1) // sizes.span
     place = lane if M.gate is None else (lane & 16) + (lane & 3) * 4 + (lane >> 2 & 3)  # as the loaders read them
     number, turn, rows = gl.program_id(0), 0, 1
@@ -69,7 +74,7 @@ def schedule_items(
                 if M.gate is None:
                     factors += (gl.to_tensor(1.0) if weights is None else widen(gl.load(weights + indices[i])),)
             for i in gl.static_range(len(indices)):
-                write_word(at + 4 * place + (INDICES_AT + 128 * i), indices[i])
+                write_word(at + 4 * place + (INDICES_AT + 128 * i), indices[i] * pitch)
                 if M.e4m3:
                     write_word(at + 4 * lane + (ROW_SCALES_AT + 128 * i), scales[i])
                 if M.gate is None:
