@@ -17,7 +17,7 @@ block_barrier: Any = getattr(gl, "barrier", None) or getattr(gl, "thread_barrier
 
 @compile_time
 def _constraints(types: tl.tuple_type) -> str:
-    return ",".join(["=r"] + ["l" if kind.is_ptr() else "r" for kind in types.types])
+    return ",".join(["=r"] + ["l" if kind.is_ptr() or kind.is_int64() else "r" for kind in types.types])
 
 
 @gluon_jit

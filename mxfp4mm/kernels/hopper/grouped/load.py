@@ -39,6 +39,14 @@ from .layout import (
 
 _LEAD = tl.constexpr(3)  # steps before an item's end at which the next is asked for
 _A_MAP = tl.constexpr(7)  # its place among the kernel's parameters
+_POLICY = tl.constexpr(f"""{{
+    .reg .pred is_short;
+    .reg .b64 first, normal;
+    setp.le.s32 is_short, $1, {TALLEST.value // 2};
+    createpolicy.fractional.L2::evict_first.b64 first, 1.0;
+    createpolicy.fractional.L2::evict_normal.b64 normal, 1.0;
+    selp.b64 $0, first, normal, is_short;
+}}""")
 
 
 @compile_time
@@ -47,19 +55,19 @@ def _in_one_lane(text: str) -> str:
 
 
 @compile_time
-def _slab_text(blocks: int, is_read_once: bool) -> str:
-    """Codes go to $1 from line $4, and if $5, scales to $2. The barrier is $3. Each block's strip and scales follow."""
-    hint, policy = (".L2::cache_hint", ", policy") if is_read_once else ("", "")
-    kind = f"shared::cluster.global.mbarrier::complete_tx::bytes{hint}"
+def _slab_text(blocks: int) -> str:
+    """Codes go to $1 from line $4, and if $5, scales to $2. The barrier is $3, and L2's policy $6.
+
+    Each block's strip and scales follow.
+    """
+    kind = "shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
     codes = (
-        f"cp.async.bulk.tensor.3d.{kind} [$1 + {BLOCK_BYTES.value * i}], [map, {{0, $4, ${6 + 2 * i}}}], [$3]{policy};"
+        f"cp.async.bulk.tensor.3d.{kind} [$1 + {BLOCK_BYTES.value * i}], [map, {{0, $4, ${7 + 2 * i}}}], [$3], $6;"
         for i in range(blocks)
     )
-    scales = (f"cp.async.bulk.{kind} [$2 + {256 * i}], [${7 + 2 * i}], 256, [$3]{policy};" for i in range(blocks))
+    scales = (f"cp.async.bulk.{kind} [$2 + {256 * i}], [${8 + 2 * i}], 256, [$3], $6;" for i in range(blocks))
     return _in_one_lane(f"""
-        .reg .b64 policy;
         .reg .b32 size;
-        createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
         setp.ne.b32 wanted, $5, 0;
         selp.b32 size, {blocks * (BLOCK_BYTES.value + 256)}, {blocks * BLOCK_BYTES.value}, wanted;
         mbarrier.expect_tx.shared.b64 [$3], size;
@@ -93,12 +101,19 @@ def _find_blocks(scales: tl.tensor, item: Item, slab: tl.tensor, sizes: Sizes, M
 
 
 @gluon_jit
-def _load_slab(stage: tl.tensor, ours: tl.tensor, blocks: tl.tuple, step: tl.tensor, M: tl.constexpr) -> None:
-    # An expert has mostly one short tile. L2 then keeps the rest of the model's step.
-    text: tl.constexpr = with_map("grouped_kernel", _slab_text(M.blocks, M.tallest < TALLEST))
+def _policy(item: Item) -> tl.tensor:
+    """Weights leave L2 first unless other tiles are likely to share them. L2 then keeps the rest of the model's step."""
+    return gl.inline_asm_elementwise(_POLICY, "=l,r", [item.rows], gl.int64, True, 1)
+
+
+@gluon_jit
+def _load_slab(
+    stage: tl.tensor, ours: tl.tensor, blocks: tl.tuple, policy: tl.tensor, step: tl.tensor, M: tl.constexpr
+) -> None:
+    text: tl.constexpr = with_map("grouped_kernel", _slab_text(M.blocks))
     has_scales = gl.cast(not M.e4m3 or step & 1 == 0, gl.int32)  # With e4m3, they serve a pair of steps.
     operands = (stage + slab_at(ours, M), stage + ours * SLAB_SCALES_BYTES, stage + LOADED_AT)  # type: tuple
-    operands += (8 * step, has_scales)
+    operands += (8 * step, has_scales, policy)
     for i in gl.static_range(M.blocks):
         operands += (blocks[i][0], blocks[i][1] + 256 * block_of(step, M.format))
     ptx(text, operands)
@@ -175,13 +190,13 @@ def load_items(
         rows = _first_row(item, M) if M.box_rows > 0 else _find_tokens(a, item, ours)
         for first in range(item.first_slab, item.end_slab, WARPGROUPS):
             slab = slab_of(item, first, ours, sizes)
-            blocks = _find_blocks(scales, item, slab, sizes, M)
+            blocks, policy = _find_blocks(scales, item, slab, sizes, M), _policy(item)
             for step in range(steps):
                 await_signals(ring.used, USED_THREADS)
                 if until_asking == 0:
                     signal(WANTED, WANTED_THREADS)
                 if 64 * slab < sizes.n:
-                    _load_slab(ring.at, ours, blocks, step, M)
+                    _load_slab(ring.at, ours, blocks, policy, step, M)
                 if M.box_rows > 0:
                     _load_boxes(ring.at, ours, rows, item.rows, step, M)
                 else:
