@@ -80,6 +80,12 @@ def misencodes_copies(launch: Launch) -> bool:
     return bool(re.search(r"desc\[UR\d*[13579]\]", _sass(launch)))
 
 
+def loaders_multiply_wide(launch: Launch) -> bool:
+    """Whether a step of the grouped kernel's loaders has a multiply of 64 bits, which holds up the MMAs."""
+    *steps, _ = _sass(launch).split("ARRIVES.LDGSTSBAR")
+    return any(re.search(r"\bIMAD\.(WIDE|HI)", step.rpartition("BAR.SYNC")[2]) for step in steps)
+
+
 def spills(launch: Launch) -> bool:
     """Whether the kernel keeps registers in memory, on either vendor's GPU."""
     if "amdgcn" in launch.files:

@@ -52,6 +52,14 @@ def test_a_misencoded_copy(copy, has_fault):
         assert resources.misencodes_copies(None) == has_fault
 
 
+@pytest.mark.parametrize(("place", "has_fault"), [(0, False), (1, True), (2, False)])
+def test_a_wide_multiply_before_inside_and_after_a_loaders_step(place, has_fault):
+    code = ["BAR.SYNC R2, 0x1e0 ; UIMAD.WIDE UR6, UR7, 0x100, URZ ;", "ARRIVES.LDGSTSBAR.64.ARVCNT [UR9] ;"]
+    code.insert(place, "IMAD.WIDE.U32 R4, R9, UR18, R2 ;")
+    with mock.patch.object(resources, "_sass", return_value=" ".join(code)):
+        assert resources.loaders_multiply_wide(None) == has_fault
+
+
 def test_spills_on_gfx950():
     shape = 64, 64, 16384
     configs = submission.native_gfx950(*shape), submission.Gfx950(32, 4, 16, 8)

@@ -30,6 +30,7 @@ def _assert_lean(mixture):
     assert sum(launch.name in ("grouped_kernel", "skinny_experts_kernel") for launch in launches) == 2
     assert not any(map(resources.serialises_mmas, launches))
     assert not any(map(resources.misencodes_copies, launches))
+    assert not any(map(resources.loaders_multiply_wide, launches))
     assert not any(map(resources.spills, launches))
 
 
@@ -42,6 +43,7 @@ def _assert_lean(mixture):
         _kimi(8, 4),
         _kimi(1024, 8),
         _kimi(8192),
+        _kimi(8192, 8)._replace(experts=28, capacity=4096, weight_type=None),
         _kimi(16)._replace(inner=128, down_bias_type=BF16),
         _kimi(24)._replace(inner=176, format="nvfp4"),
         _gpt_oss(512)._replace(format="nvfp4"),

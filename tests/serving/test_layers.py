@@ -99,6 +99,21 @@ def test_the_batched_layout_touches_only_the_counted_rows(run, counts, likely_to
     assert (out[~in_use] == 7).all()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("likely_tokens", [100, 1000], ids=["short tiles", "tall tiles"])
+def test_the_batched_layout_reaches_rows_beyond_4_gib(likely_tokens):
+    if torch.cuda.mem_get_info()[0] < 24e9:
+        pytest.skip("needs 24 GB")
+    rows = torch.randn((EXPERT_COUNT, 72, HIDDEN), generator=torch.Generator().manual_seed(0)).bfloat16()
+    x = rows.new_empty(EXPERT_COUNT, 2**32 // (2 * HIDDEN * (EXPERT_COUNT - 1)) + 8, HIDDEN, device="cuda")
+    x[:, :72] = rows
+    counts = torch.full((EXPERT_COUNT,), 72, dtype=torch.int32, device="cuda")
+    out = _batched(x, counts, None, likely_tokens, 16)[:, :72].flatten(0, 1).cpu()
+    ids = torch.arange(EXPERT_COUNT).repeat_interleave(72)[:, None]
+    routing = rows.flatten(0, 1), ids, torch.ones_like(ids)
+    assert not expected.experts_fault(out, *routing, *_projections(), expected.gpt_oss_gate, 16)
+
+
 class _Shifts:
     """An adapter whose effect is that of larger biases. It depends on what it is shown, as LoRA does."""
 

@@ -10,21 +10,35 @@ _COPY = tl.constexpr("""{
     setp.ne.b32 wanted, $3, 0;
     @wanted cp.async.cg.shared.global [$1], [$2], 16;
 }""")
-_COPY_ONCE = tl.constexpr("""{
+_POLICY = tl.constexpr("""{
+    .reg .pred is_read_once;
+    .reg .b64 first, normal;
+    setp.ne.b32 is_read_once, $1, 0;
+    createpolicy.fractional.L2::evict_first.b64 first, 1.0;
+    createpolicy.fractional.L2::evict_normal.b64 normal, 1.0;
+    selp.b64 $0, first, normal, is_read_once;
+}""")
+_COPY_BY_POLICY = tl.constexpr("""{
     .reg .pred wanted;
-    .reg .b64 policy;
     setp.ne.b32 wanted, $3, 0;
-    createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
-    @wanted cp.async.cg.shared.global.L2::cache_hint [$1], [$2], 16, policy;
+    @wanted cp.async.cg.shared.global.L2::cache_hint [$1], [$2], 16, $4;
 }""")
 # ptxas misencodes that copy if it can split a uniform term off the address. An XOR before the sum and after hides it.
 FLIP = tl.constexpr(128)
 
 
 @gluon_jit
-def copy(to: tl.tensor, source: tl.tensor, wanted: tl.tensor, IS_READ_ONCE: tl.constexpr = False) -> None:
-    """What IS_READ_ONCE leaves L2 first. Scales must go with their codes, or they fill it and slow those down."""
-    ptx(_COPY_ONCE if IS_READ_ONCE else _COPY, (to, source, gl.cast(wanted, gl.int32)))
+def l2_policy(is_read_once: tl.tensor) -> tl.tensor:
+    """What `is_read_once` leaves L2 first. Scales must go with their codes, or they fill it and slow those down."""
+    return gl.inline_asm_elementwise(_POLICY, "=l,r", [gl.cast(is_read_once, gl.int32)], gl.int64, True, 1)
+
+
+@gluon_jit
+def copy(to: tl.tensor, source: tl.tensor, wanted: tl.tensor, policy: tl.tensor = None) -> None:
+    if policy is None:
+        ptx(_COPY, (to, source, gl.cast(wanted, gl.int32)))
+    else:
+        ptx(_COPY_BY_POLICY, (to, source, gl.cast(wanted, gl.int32), policy))
 
 
 @gluon_jit

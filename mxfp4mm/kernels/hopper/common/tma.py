@@ -1,6 +1,5 @@
-"""Tensors as the copy engine reads them: in *boxes* of lines of 128 bytes, swizzled, and with zeros outside."""
+"""A as the copy engine reads it: in *boxes* of some rows by 64 values, with the 128-byte swizzle and zeros outside."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,35 +7,32 @@ import torch
 from torch import Tensor
 
 from ...common.base import compile_time, gl
+from ...common.problem import Problem
 
 
-def describer(dtype: torch.dtype, shape: list[int], lines: list[int]) -> tuple[Any, Callable[[Tensor], Any]]:
-    """An example to compile with, and the way from a tensor to its descriptor. A box has so many `lines`."""
+def describer(problem: Problem, box_rows: int) -> tuple[Any, Callable[[Tensor], Any]]:
+    """An example to compile with, and the way from A to its descriptor."""
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor  # Not every vendor's Triton has it.
 
-    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    boxes = shape, strides, [*lines, 128 // dtype.itemsize], gl.NVMMASharedLayout(128, 8 * dtype.itemsize, len(shape))
+    boxes = [problem.m, problem.k], [problem.k, 1], [box_rows, 64], gl.NVMMASharedLayout(128, 16)
 
-    def describe(tensor: Tensor) -> Any:
-        if tensor.is_cuda:  # A descriptor needs CUDA's context, which a new thread lacks. The device stays the same.
-            torch.cuda.set_device(tensor.get_device())
-        return TensorDescriptor(tensor, *boxes)
+    def describe(a: Tensor) -> Any:
+        if a.is_cuda:  # A descriptor needs CUDA's context, which a new thread lacks. The device stays the same.
+            torch.cuda.set_device(a.get_device())
+        return TensorDescriptor(a, *boxes)
 
-    return describe(torch.empty(0, dtype=dtype, device="meta")), describe
-
-
-@compile_time
-def with_map(kernel: str, text: str, parameter: int = 0) -> str:
-    """`text` may use the address `map` of a descriptor, which Gluon does not tell.
-
-    In PTX, each descriptor is followed by two parameters for each of its axes.
-    """
-    return f"{{ .reg .b64 map; mov.b64 map, {kernel}_param_{parameter}; cvta.param.u64 map, map; {text} }}"
+    return describe(torch.empty(0, dtype=problem.dtype, device="meta")), describe
 
 
 @compile_time
-def fetch_map(kernel: str, parameter: int = 0) -> str:
-    return with_map(kernel, "prefetch.tensormap [map];", parameter)
+def with_map(kernel: str, text: str) -> str:
+    """`text` may use the descriptor's address `map`. Gluon does not tell it, so it must be the first parameter."""
+    return f"{{ .reg .b64 map; mov.b64 map, {kernel}_param_0; cvta.param.u64 map, map; {text} }}"
+
+
+@compile_time
+def fetch_map(kernel: str) -> str:
+    return with_map(kernel, "prefetch.tensormap [map];")
 
 
 @compile_time

@@ -13,7 +13,7 @@ from ..common.chunks import read_scales
 from ..common.decoder import E4M3_SHIFTS, E4M3_UNIT_SHIFT, FIRST_SHIFT, e4m3_table, look_up_by_sign, row_maximum
 from ..common.ptx import read_four_words, thread_number
 from ..common.wgmma import finish_mmas, update
-from .layout import OWN, ROWS_AT, Ring, Sizes, advance, await_stage, free_stage, steps_of
+from .layout import LOW_AT, OWN, ROWS_AT, Ring, Sizes, advance, await_stage, free_stage, steps_of
 from .mainloop import Own, start_batch
 
 # A window may fall this far below its row's highest, or the accumulators would leave fp32.
@@ -56,8 +56,9 @@ def _moved(window: Window, left: tl.tensor) -> tl.tuple:
 
 
 @gluon_jit
-def _read_codes(ring: Ring, own: Own) -> tl.tuple:
-    return read_four_words(ring.at + own.codes[0]), read_four_words(ring.at + own.codes[1])
+def _read_codes(ring: Ring, own: Own, M: tl.constexpr) -> tl.tuple:
+    at = ring.at + own.codes
+    return read_four_words(at), read_four_words(at ^ 16 if M.interleaved else at + LOW_AT)
 
 
 @gluon_jit
@@ -100,7 +101,7 @@ def _step_by_windows(
     while again:
         top_table, top_left = _table_or_zeros(top_left, top)
         low_table, low_left = _table_or_zeros(low_left, low)
-        acc = _start_step(acc, _read_codes(ring, own), (top_table, low_table), ring, own, keep, M)
+        acc = _start_step(acc, _read_codes(ring, own, M), (top_table, low_table), ring, own, keep, M)
         keep, again = gl.to_tensor(True), any_of(OWN + own.warpgroup, 128, (top_left & low_left) >= 0)
         acc = finish_mmas(acc)
         if again:
@@ -117,7 +118,7 @@ def _step_by_windows(
 def _start_second(acc: tl.tuple, shifts: tl.tuple, first: Ring, second: Ring, own: Own, M: tl.constexpr) -> tl.tuple:
     """Where registers allow, the first step's MMAs run while the second is decoded. This frees the first's stage."""
     await_stage(second)
-    codes = _read_codes(second, own)
+    codes = _read_codes(second, own, M)
     if M.registers < 128:
         acc = finish_mmas(acc)
         free_stage(first)
@@ -148,21 +149,21 @@ def e4m3_round(acc: tl.tuple, ring: Ring, own: Own, shared: tl.tensor, sizes: Si
     for number in range(0, steps, 2):
         await_stage(ring)
         even, odd = read_scales(ring.at, 0, own.scales, M), read_scales(ring.at, 1, own.scales, M)
-        codes, has_odd = _read_codes(ring, own), number + 1 < steps
+        codes, has_odd = _read_codes(ring, own, M), number + 1 < steps
         shifts, odd_shifts = _shifts(even, windows), _shifts(odd, windows)
         if any_of(OWN + own.warpgroup, 128, _misfit(shifts) | _misfit(odd_shifts) & has_odd | (number >= plain_steps)):
             for step in range(number, gl.minimum(number + 2, steps)):
                 await_stage(ring)
                 acc, windows = _step_by_windows(acc, windows, _within(even, step, sizes), ring, own, step > 0, M)
                 free_stage(ring)
-                ring, even = advance(ring, shared, M), odd
+                ring, even = advance(ring, shared, sizes), odd
         else:
             acc = _start_step(acc, codes, (e4m3_table(shifts[0]), e4m3_table(shifts[1])), ring, own, number > 0, M)
             if has_odd:
-                second = advance(ring, shared, M)
+                second = advance(ring, shared, sizes)
                 acc, ring = finish_mmas(_start_second(acc, odd_shifts, ring, second, own, M)), second
             else:  # With one wait for both, ptxas runs short of registers.
                 acc = finish_mmas(acc)
             free_stage(ring)
-            ring = advance(ring, shared, M)
+            ring = advance(ring, shared, sizes)
     return acc, (_unit_of(windows[0]), _unit_of(windows[1])), ring

@@ -22,7 +22,8 @@ from .layout import (
     OWN,
     READY_AT,
     RING_AT,
-    SLAB_SCALES_BYTES,
+    SCALES_AT,
+    SLAB_BYTES,
     TILE_AT,
     USED,
     USED_THREADS,
@@ -38,13 +39,12 @@ from .layout import (
     free_item,
     free_stage,
     item_at,
-    own_row,
-    row_in_blocks,
+    scale_blocks,
     shared_bytes,
     slab_of,
     steps_of,
 )
-from .load import fetch_maps, load_items
+from .load import load_items
 from .mainloop import Own, own_codes, own_short_rows, wide_round
 from .schedule import schedule_items
 from .write import Sums, write_results
@@ -56,9 +56,12 @@ def _trade_text(direction: str, registers: int) -> str:
 
 
 @gluon_jit
-def _scale_at(row: tl.tensor, is_low: tl.tensor, warpgroup: tl.tensor, sizes: Sizes, M: tl.constexpr) -> tl.tensor:
-    """Where in a stage this lane's scale lies, in an even step."""
-    return warpgroup * SLAB_SCALES_BYTES + own_scale(M) + row_place(row_in_blocks(row, is_low, sizes, M))
+def _scale_at(own_row: tl.tensor, is_low: tl.tensor, warpgroup: tl.tensor, sizes: Sizes, M: tl.constexpr) -> tl.tensor:
+    """Where in a stage this lane's scale lies, in an even step. That is the same for every slab."""
+    row = b_row(0, own_row, is_low, sizes, M)
+    first, second = scale_blocks(0, sizes, M)
+    block = gl.where(row >> 5 == first, 0, (row >> 5) - second + 1)
+    return warpgroup * SLAB_BYTES + SCALES_AT + block * 256 + own_scale(M) + row_place(row & 31)
 
 
 @gluon_jit
@@ -85,11 +88,11 @@ def _join_stream(M: tl.constexpr) -> None:
 
 
 @gluon_jit
-def _idle_round(ring: Ring, shared: tl.tensor, sizes: Sizes, M: tl.constexpr) -> Ring:
+def _idle_round(ring: Ring, shared: tl.tensor, sizes: Sizes) -> Ring:
     for _ in range(steps_of(sizes)):
         await_stage(ring)
         free_stage(ring)
-        ring = advance(ring, shared, M)
+        ring = advance(ring, shared, sizes)
     return ring
 
 
@@ -117,11 +120,11 @@ def _multiply_items(
     sizes: Sizes,
     M: tl.constexpr,
 ) -> None:
-    warpgroup, slab_row = first_lanes(thread_number() >> 7), own_row(thread_number(), M)
-    codes_at, short_rows = own_codes(warpgroup, sizes, M), own_short_rows()
-    scales_at = _scale_at(slab_row, 0, warpgroup, sizes, M), _scale_at(slab_row, 1, warpgroup, sizes, M)
+    warpgroup, own_row = first_lanes(thread_number() >> 7), (thread_number() & 127) >> 2
+    codes_at, short_rows = warpgroup * SLAB_BYTES + own_codes(M), own_short_rows()
+    scales_at = _scale_at(own_row, 0, warpgroup, sizes, M), _scale_at(own_row, 1, warpgroup, sizes, M)
     ring, turn, acc = first_stage(shared), 0, zero_accumulators(M.tallest)
-    for stage in gl.static_range(M.stages):
+    for stage in range(sizes.stages):
         signal(USED + stage, USED_THREADS)
     item = await_item(turn, sizes)
     while item.rows > 0:
@@ -129,7 +132,7 @@ def _multiply_items(
             slab = slab_of(item, first, warpgroup, sizes)
             biases, row_scales = (), ()  # type: tuple, tuple
             for is_low in gl.static_range(2):
-                row = b_row(slab, slab_row, is_low, sizes, M)
+                row = b_row(slab, own_row, is_low, sizes, M)
                 if bias is not None:
                     biases += (load_expert_bias(bias, item.expert, row, row < sizes.width, sizes.width),)
                 if M.format == "nvfp4":
@@ -137,7 +140,7 @@ def _multiply_items(
             own = Own(scales_at, codes_at, short_rows, item.rows, warpgroup)
             units = (gl.to_tensor(0.0),) * 2 if M.e4m3 else ()  # type: tuple
             if 64 * slab >= sizes.n:
-                ring = _idle_round(ring, shared, sizes, M)
+                ring = _idle_round(ring, shared, sizes)
                 if M.by_height:  # Old sums would hold registers.
                     acc = zero_accumulators(M.tallest)
             elif M.e4m3:
@@ -159,9 +162,9 @@ def _multiply_items(
 
 @gluon_jit(do_not_specialize=Sizes._fields)
 def grouped_kernel(
-    codes: tl.tensor,
     a: tl.tensor,
     a_scales: tl.tensor,
+    codes: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
     weights: tl.tensor,
@@ -177,22 +180,23 @@ def grouped_kernel(
     most_tiles: tl.tensor,
     slabs: tl.tensor,
     span: tl.tensor,
+    stages: tl.tensor,
+    stage_bytes: tl.tensor,
     handed: tl.tensor,
     M: tl.constexpr,
 ) -> None:
     """A CTA holds a row tile against three slabs at a time, and its warps meet only at barriers.
 
     Warps 0 to 11 multiply and write, 12 to 14 load ahead, and 15 finds the next work.
-    `codes` is a descriptor, and so is `a` unless it is gathered.
     The sizes are arguments, so one compiled kernel serves all layers and batches of a mode.
     """
     ALL_BYTES: tl.constexpr = shared_bytes(M.ring_bytes, M.buffers)
-    sizes = Sizes(n, k, width, out_width, top_k, most_tiles, slabs, span, handed)
+    sizes = Sizes(n, k, width, out_width, top_k, most_tiles, slabs, span, stages, stage_bytes, handed)
     memory = gl.allocate_shared_memory(gl.int64, [ALL_BYTES // 8, 1], hopper.mbarrier.MBarrierLayout())
     shared, warp = shared_start() + RING_AT, warp_number()
     hopper.mbarrier.init(memory.index((RING_AT + LOADED_AT) // 8), LOADERS)  # Gluon drops memory that only PTX uses.
     thread = thread_number()
-    init_barrier(shared + thread * M.stage_bytes + LOADED_AT, LOADERS, (thread > 0) & (thread < M.stages))
+    init_barrier(shared + thread * stage_bytes + LOADED_AT, LOADERS, (thread > 0) & (thread < stages))
     init_barrier(item_at(thread) + READY_AT, 32, thread < ITEMS)
     init_barrier(item_at(thread) + FREE_AT, MULTIPLIERS + LOADERS, thread < ITEMS)
     block_barrier()
@@ -202,9 +206,8 @@ def grouped_kernel(
         _multiply_items(out, scales, bias, table, shared, sizes, M)
     else:
         ptx(_trade_text("dec", M.other_registers), ())
-        fetch_maps(M)
         _join_stream(M)
         if warp < 5 * WARPGROUPS:
-            load_items(a, scales, shared, warp & 3, sizes, M)
+            load_items(a, codes, scales, shared, warp & 3, sizes, M)
         else:
             schedule_items(a_scales, weights, table, order, sizes, M)

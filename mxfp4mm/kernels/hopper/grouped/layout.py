@@ -5,9 +5,9 @@ others, or else neighbours. A *round* is a slab for each of the three multiplyin
 and a *step* is one chunk of that. An *item* is a row tile's rounds for a *span* of slabs.
 
 Shared memory holds a ring of items; from the address `shared`, a ring of stages; and any buffers for each warpgroup's
-results. A stage holds a step: the slabs' scales, the barrier that counts its loads, A, and the slabs' codes.
-A is rows of 128 bytes, twice over with 16 bits. Codes and scales come in *blocks* of 32 rows, as they lie in memory.
-A slab has two, or three if its low rows start inside one. A and the codes have the 128-byte swizzle.
+results. A stage holds a step: for each slab the codes as [group][row][16 bytes], swizzled so that reads miss each
+other's banks, and blocks of scales as they lie in memory; then the barrier that counts its loads; then A, in blocks
+of eight rows by 128 bytes with that swizzle.
 """
 
 import dataclasses
@@ -23,9 +23,11 @@ from ..common.ptx import first_lanes, ptx, read_four_words, shared_start
 TALLEST, WARPGROUPS = tl.constexpr(192), tl.constexpr(3)
 MULTIPLIERS, LOADERS = tl.constexpr(128 * WARPGROUPS), tl.constexpr(32 * WARPGROUPS)  # threads
 
-BLOCK_BYTES, SLAB_SCALES_BYTES = tl.constexpr(32 * 64), tl.constexpr(3 * 256)
-LOADED_AT, ROWS_AT = tl.constexpr(WARPGROUPS * SLAB_SCALES_BYTES), tl.constexpr(3 * 1024)
-BUFFER_BYTES = tl.constexpr(32 * (128 + 16))
+LOW_AT, GROUP_BYTES = tl.constexpr(512), tl.constexpr(1024)
+SCALES_AT = tl.constexpr(4 * GROUP_BYTES)
+SLAB_BYTES = tl.constexpr(SCALES_AT + 3 * 256)
+LOADED_AT, ROWS_AT = tl.constexpr(WARPGROUPS * SLAB_BYTES), tl.constexpr(15 * 1024)
+MOST_STAGES, BUFFER_BYTES = tl.constexpr(8), tl.constexpr(32 * (128 + 16))
 
 # An item has the fields of `Item`, two barriers, its tile's number, and three words for each row.
 ITEMS, RING_AT = tl.constexpr(2), tl.constexpr(5 * 1024)
@@ -70,13 +72,9 @@ class Mode(Budget):
     gate: Gate | None
     is_gated: bool
     interleaved: bool  # A low row follows its top row, or else lies in the second half of B.
+    gathers: bool  # its rows of A, or else a tile's lie together
     reorders: bool  # its results, for the down multiply's decoder
     by_height: bool  # Each height has its own loop, or else all share one.
-    blocks: int  # of a slab
-    box_rows: int  # of A's descriptor; none if its rows are gathered
-    codes_at: int  # in a stage
-    stage_bytes: int
-    stages: int
 
 
 class Sizes(NamedTuple):
@@ -88,6 +86,8 @@ class Sizes(NamedTuple):
     most_tiles: tl.tensor
     slabs: tl.tensor  # of a row tile; the last may only write padding
     span: tl.tensor  # slabs of an item
+    stages: tl.tensor
+    stage_bytes: tl.tensor
     handed: tl.tensor  # row tiles
 
 
@@ -112,9 +112,9 @@ def first_stage(shared: tl.tensor) -> Ring:
 
 
 @gluon_jit
-def advance(ring: Ring, shared: tl.tensor, M: tl.constexpr) -> Ring:
-    at, used, parity = ring.at + M.stage_bytes, ring.used + 1, ring.parity
-    if used == USED + M.stages:
+def advance(ring: Ring, shared: tl.tensor, sizes: Sizes) -> Ring:
+    at, used, parity = ring.at + sizes.stage_bytes, ring.used + 1, ring.parity
+    if used == USED + sizes.stages:
         at, used, parity = shared, gl.to_tensor(USED), parity ^ 1
     return Ring(at, used, parity)
 
@@ -157,6 +157,12 @@ def steps_of(sizes: Sizes) -> tl.tensor:
 
 
 @gluon_jit
+def a_pitch(sizes: Sizes, M: tl.constexpr) -> tl.tensor:
+    """The bytes of a row of A."""
+    return 128 * steps_of(sizes) if M.e4m3 else 2 * sizes.k
+
+
+@gluon_jit
 def slab_of(item: Item, first: tl.tensor, warpgroup: tl.tensor, sizes: Sizes) -> tl.tensor:
     """In the round that begins with the `first`. A warpgroup that a narrow item leaves idle gets one past the last."""
     return gl.where(first + warpgroup < item.end_slab, first + warpgroup, sizes.slabs)
@@ -169,28 +175,25 @@ def b_row(slab: tl.tensor, row: tl.tensor, is_low: tl.tensor, sizes: Sizes, M: t
 
 
 @gluon_jit
-def own_row(thread: tl.tensor, M: tl.constexpr) -> tl.tensor:
-    """The top and low row that a multiplying `thread` holds. Those of neighbours must miss each other's banks."""
-    row = thread >> 2 & 31
-    return (row & 24) + (row >> 1 & 3) + 4 * (row & 1) if M.e4m3 and M.interleaved else row
+def codes_at(row: tl.tensor, is_low: tl.tensor, M: tl.constexpr) -> tl.tensor:
+    """Where in its group a top or low `row` lies, before the `group_swizzle`.
+
+    A line of memory must land in one line here, under one XOR. Otherwise its copy asks L2 for it in pieces.
+    """
+    return 32 * row + 16 * ((is_low ^ row >> 2) & 1) if M.interleaved else LOW_AT * is_low + 16 * row
 
 
 @gluon_jit
-def row_in_blocks(row: tl.tensor, is_low: tl.tensor, sizes: Sizes, M: tl.constexpr) -> tl.tensor:
-    """Which of the rows of a slab's blocks is its top or low `row`."""
-    return 2 * row + is_low if M.interleaved else row + is_low * (32 + (sizes.width >> 1 & 31 if M.blocks > 2 else 0))
+def group_swizzle(group: tl.tensor, M: tl.constexpr) -> tl.tensor:
+    """With e4m3, neighbouring lanes read four groups at once."""
+    return 0 if not M.e4m3 else 16 * (group & 1) + 32 * (group & 2) if M.interleaved else 32 * group
 
 
 @gluon_jit
-def slab_at(warpgroup: tl.tensor, M: tl.constexpr) -> tl.tensor:
-    return M.codes_at + warpgroup * (M.blocks * BLOCK_BYTES)
-
-
-@gluon_jit
-def code_place(row: tl.tensor, group: tl.tensor) -> tl.tensor:
-    """Where a group of a `row_in_blocks` lies in its slab."""
-    line = 2 * group + (row >> 3 & 1)
-    return 1024 * (row >> 4) + 128 * line + 16 * (row & 7 ^ line)
+def scale_blocks(slab: tl.tensor, sizes: Sizes, M: tl.constexpr) -> tl.tuple:
+    """A *scale block* is 32 rows' scales. A stage has the first of these, then the second and perhaps the next."""
+    first = b_row(slab, 0, 0, sizes, M) >> 5
+    return first, gl.maximum(b_row(slab, 0, 1, sizes, M) >> 5, first + 1)
 
 
 @gluon_jit

@@ -15,17 +15,15 @@ from ..common.chunks import add_group, decode_half, has_large, read_scales
 from ..common.ptx import read_matrices, thread_number
 from ..common.wgmma import by_height, describe_rows, finish_mmas, mma_text, update
 from .layout import (
-    BLOCK_BYTES,
+    GROUP_BYTES,
     ROWS_AT,
     Ring,
     Sizes,
     advance,
     await_stage,
-    code_place,
+    codes_at,
     free_stage,
-    own_row,
-    row_in_blocks,
-    slab_at,
+    group_swizzle,
     steps_of,
 )
 
@@ -34,7 +32,7 @@ class Own(NamedTuple):
     """What stays the same for a lane all through a round. Places are those in a stage."""
 
     scales: tl.tuple  # the places of its top and low row's
-    codes: tl.tuple
+    codes: tl.tensor
     short_rows: tl.tensor  # where in a short tile's A it reads
     rows: tl.tensor  # of the tile
     warpgroup: tl.tensor
@@ -48,18 +46,15 @@ class _Step(NamedTuple):
 
 
 @gluon_jit
-def own_codes(warpgroup: tl.tensor, sizes: Sizes, M: tl.constexpr) -> tl.tuple:
-    """This lane's two reads: a group of its top and its low row with e4m3, and else a row of each half's matrices."""
-    thread, at = thread_number(), slab_at(warpgroup, M)
+def own_codes(M: tl.constexpr) -> tl.tensor:
+    """Where in a slab this lane reads: a whole group with e4m3, and else a row of the warp's four matrices."""
+    thread = thread_number()
+    lane, first = thread & 31, (thread >> 5 & 3) * 8
     if M.e4m3:
-        first = at + code_place(row_in_blocks(own_row(thread, M), 0, sizes, M), thread & 3)
-        second = at + code_place(row_in_blocks(own_row(thread, M), 1, sizes, M), thread & 3)
-        if M.blocks == 2 and not M.interleaved:  # The same, which the compiler does not see.
-            second = first + BLOCK_BYTES
+        own = (lane & 3) * GROUP_BYTES + (codes_at(first + (lane >> 2), 0, M) ^ group_swizzle(lane & 3, M))
     else:
-        row = row_in_blocks((thread >> 2 & 24) + (thread & 7), thread >> 3 & 1, sizes, M)
-        first, second = at + code_place(row, thread >> 4 & 1), at + code_place(row, 2 + (thread >> 4 & 1))
-    return first, second
+        own = (lane >> 4) * GROUP_BYTES + codes_at(first + (lane & 7), lane >> 3 & 1, M)
+    return own
 
 
 @gluon_jit
@@ -71,9 +66,9 @@ def own_short_rows() -> tl.tensor:
 @compile_time
 def _batch_text(acc: int, kind: str, is_exact: bool) -> str:
     """After the accumulators come sixteen words of weights, A's address over 16, the case, and whether to add."""
-    weights = 2 * acc
+    weights, pitch = 2 * acc, 1024 if kind == "e4m3" else 2048
     rows, case, keep = (f"${weights + 16 + i}" for i in range(3))
-    descriptors = describe_rows(rows, range(0, 8, 2))
+    descriptors = describe_rows(rows, range(0, 8, 2), pitch)
 
     def batch(height: int) -> str:
         mmas = (mma_text(kind, height, 0, weights + 4 * i, 2 * i, "1" if i else "keep") for i in range(4))
@@ -102,8 +97,10 @@ def start_batch(
 @gluon_jit
 def _start_half(acc: tl.tuple, step: _Step, is_large: tl.tensor, FIRST: tl.constexpr, M: tl.constexpr) -> tl.tuple:
     """Two groups. From sixteen rows on, a warp by itself would spend too much on reading A."""
-    AT: tl.constexpr = ROWS_AT + 64 * M.tallest * FIRST
-    weights = decode_half(read_matrices(step.stage + step.own.codes[FIRST // 2]), step.scales, is_large, FIRST, M)
+    AT: tl.constexpr = ROWS_AT + 512 * FIRST
+    weights = decode_half(
+        read_matrices(step.stage + step.own.codes + FIRST * GROUP_BYTES), step.scales, is_large, FIRST, M
+    )
     if len(acc) == 4:
         for group in gl.static_range(2):
             pairs = read_matrices(step.stage + AT + (step.own.short_rows ^ 64 * group))
@@ -147,5 +144,5 @@ def wide_round(acc: tl.tuple, ring: Ring, own: Own, shared: tl.tensor, sizes: Si
         await_stage(ring)
         acc = _wide_step(acc, _Step(number, ring.at, read_scales(ring.at, number, own.scales, M), own), sizes, M)
         free_stage(ring)
-        ring = advance(ring, shared, M)
+        ring = advance(ring, shared, sizes)
     return acc, ring

@@ -19,8 +19,8 @@ from .layout import (
     WANTED_THREADS,
     WEIGHTS_AT,
     Sizes,
+    a_pitch,
     item_at,
-    steps_of,
     write_word,
 )
 
@@ -49,11 +49,10 @@ def schedule_items(
 ) -> None:
     """Lane i holds rows i, i + 32, ... A row's *index* is its token in the up multiply, and its choice in the down.
 
-    Those of tokens to gather are left as offsets in bytes: a multiply of 64 bits would hold up the MMAs.
+    Tokens to gather are left as their offsets in bytes, in the order in which the loaders read them.
     """
-    pitch = 1 if M.box_rows else 128 * steps_of(sizes) if M.e4m3 else 2 * sizes.k
     lane, per_tile = thread_number() & 31, (sizes.slabs + sizes.span - 1) // sizes.span
-    place = lane if M.gate is None else (lane & 16) + (lane & 3) * 4 + (lane >> 2 & 3)  # as the loaders read them
+    place, pitch = ((lane & 16) + (lane & 3) * 4 + (lane >> 2 & 3), a_pitch(sizes, M)) if M.gathers else (lane, 1)
     number, turn, rows = gl.program_id(0), 0, 1
     while rows > 0:
         tile_number = number // per_tile

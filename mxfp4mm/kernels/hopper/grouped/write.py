@@ -12,7 +12,7 @@ from ...common.base import compile_time, gl, gluon_jit
 from ...moe.gate import activate, apply_gate
 from ..common.barriers import await_signals
 from ..common.ptx import further, ptx, read_four_words, read_two_floats, thread_number, to_pair
-from .layout import BUFFER_BYTES, INDICES_AT, OWN, ROW_SCALES_AT, WEIGHTS_AT, Item, Sizes, own_row
+from .layout import BUFFER_BYTES, INDICES_AT, OWN, ROW_SCALES_AT, WEIGHTS_AT, Item, Sizes
 
 _SEND = tl.constexpr("""{
     .reg .pred wanted;
@@ -87,7 +87,7 @@ def _leave(
     x: tl.tuple, target: _Target, thread: tl.tensor, real: tl.tensor, dtype: tl.constexpr, M: tl.constexpr
 ) -> None:
     """The slab has so many `real` rows of B. The up multiply writes zeros for the others."""
-    own = own_row(thread, M)
+    own = thread >> 2 & 31
     if M.gate is None:
         for row in gl.static_range(2):
             _store(target, row, 2 * own, to_pair(x[row], x[2 + row], dtype), "$2", M)

@@ -49,8 +49,7 @@ class HopperPersistent:
             splits=(self.splits in range(1, 17), "from 1 to 16"),
             activation_bits=(problem.activation_bits == 16, "16"),
         )
-        work = self.work(problem)
-        example, describe = describer(problem.dtype, [problem.m, problem.k], [BOX_ROWS.value])
+        work, (example, describe) = self.work(problem), describer(problem, BOX_ROWS.value)
         mode = as_constants(dataclasses.replace(problem.layer, n=0, k=0, width=0))
         start = compile_launcher(
             persistent_kernel,

@@ -13,7 +13,7 @@ import triton.language as tl
 from ...common.base import code_offset, gl, gluon_jit
 from ...common.scales import block_of, scale_at
 from ..common.chunks import row_place
-from ..common.copies import FLIP, copy
+from ..common.copies import FLIP, copy, l2_policy
 from ..common.launch import shared_limit
 from ..common.ptx import thread_number
 
@@ -113,7 +113,7 @@ def _copy_rows(
 @gluon_jit
 def _copy_codes(to: tl.tensor, source: Source, chunks: tl.tensor, HALF: tl.constexpr, T: tl.constexpr) -> None:
     for strip in gl.static_range(T.strips):
-        copy(to + 1024 * strip + 512 * HALF, source.strips[strip] + 1024 * chunks + 512 * HALF, True, True)
+        copy(to + 1024 * strip + 512 * HALF, source.strips[strip] + 1024 * chunks + 512 * HALF, True, l2_policy(True))
 
 
 @gluon_jit
@@ -133,7 +133,7 @@ def fill(
         to = stage + (16 * lane ^ FLIP) ^ FLIP
         for i in gl.static_range(len(source.blocks) if WEIGHTS else 0):
             at = source.blocks[i] + block_of(chunks, T.format) * 256
-            copy(to + 1024 * T.strips + 512 * i, at, (lane < 16) | (2 * i + 1 < T.blocks), True)
+            copy(to + 1024 * T.strips + 512 * i, at, (lane < 16) | (2 * i + 1 < T.blocks), l2_policy(True))
         for half in gl.static_range(2):
             if half == 0 or T.whole or left > 64:
                 if WEIGHTS:

@@ -31,7 +31,7 @@ class _Rows(NamedTuple):
 
 
 def _boxes(problem: Problem, tiling: Tiling) -> _Rows:
-    example, describe = describer(problem.dtype, [problem.m, problem.k], [tiling.box_rows])
+    example, describe = describer(problem, tiling.box_rows)
     return _Rows(example, lambda a, _: describe(a), 0)
 
 
