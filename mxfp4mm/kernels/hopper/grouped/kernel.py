@@ -66,7 +66,7 @@ def _scale_at(own_row: tl.tensor, is_low: tl.tensor, warpgroup: tl.tensor, sizes
 
 @gluon_jit
 def _row_scale(scales: tl.tensor, item: Item, row: tl.tensor, sizes: Sizes) -> tl.tensor:
-    at = row_scale_at(scales, item.expert.to(gl.int64) * sizes.n + row, sizes.k)
+    at = row_scale_at(scales, (item.expert * sizes.n + row).to(gl.uint32).to(gl.int64), sizes.k)
     return gl.load(at, row < sizes.width, 0)
 
 
