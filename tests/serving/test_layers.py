@@ -11,6 +11,7 @@ from mxfp4mm.serving.packing import pack_weights
 
 from ..support.experts import dense_weights, random_routing
 from ..support.modes import EXPERTS
+from ..support.paths import room_on_the_gpu
 
 EXPERT_COUNT, HIDDEN, INNER = 5, 256, 96
 GPT_OSS = Gate(alpha=1.702, gate_limit=7, up_limit=7, up_offset=1)
@@ -102,13 +103,14 @@ def test_the_batched_layout_touches_only_the_counted_rows(run, counts, likely_to
 @pytest.mark.gpu
 @pytest.mark.parametrize("likely_tokens", [100, 1000], ids=["short tiles", "tall tiles"])
 def test_the_batched_layout_reaches_rows_beyond_4_gib(likely_tokens):
-    if torch.cuda.mem_get_info()[0] < 24e9:
-        pytest.skip("needs 24 GB")
     rows = torch.randn((EXPERT_COUNT, 72, HIDDEN), generator=torch.Generator().manual_seed(0)).bfloat16()
-    x = rows.new_empty(EXPERT_COUNT, 2**32 // (2 * HIDDEN * (EXPERT_COUNT - 1)) + 8, HIDDEN, device="cuda")
-    x[:, :72] = rows
-    counts = torch.full((EXPERT_COUNT,), 72, dtype=torch.int32, device="cuda")
-    out = _batched(x, counts, None, likely_tokens, 16)[:, :72].flatten(0, 1).cpu()
+    capacity = 2**32 // (2 * HIDDEN * (EXPERT_COUNT - 1)) + 8
+    with room_on_the_gpu():
+        x, out = rows.new_zeros(2, EXPERT_COUNT, capacity, HIDDEN, device="cuda")
+        x[:, :72] = rows
+        counts = torch.full((EXPERT_COUNT,), 72, dtype=torch.int32, device="cuda")
+        layers.run_batched_experts(_layer(x.device, 16, 2, capacity=capacity), x, counts, likely_tokens, out)
+        x, out = None, out[:, :72].flatten(0, 1).cpu()
     ids = torch.arange(EXPERT_COUNT).repeat_interleave(72)[:, None]
     routing = rows.flatten(0, 1), ids, torch.ones_like(ids)
     assert not expected.experts_fault(out, *routing, *_projections(), expected.gpt_oss_gate, 16)
