@@ -26,7 +26,7 @@ class HopperGrouped:
 
     def launcher(self, mixture: Mixture, projection: Projection, block_m: int, handed: int) -> Start:
         p, e4m3, budget = projection, projection.bits == 8, BUDGETS[self.ctas]
-        require_config(
+        require_config(  # A loader may write sixteen rows at a time, wanted or not.
             self, block_m=(block_m in range(16, budget.tallest + 1, 16), f"a multiple of 16 to {budget.tallest}")
         )
         wide = p.bits == 16
