@@ -82,8 +82,13 @@ def further(at: tl.tensor, count: tl.tensor, stride: tl.tensor) -> tl.tensor:
 
 
 @gluon_jit
+def read_word(address: tl.tensor) -> tl.tensor:
+    """From shared memory, as are the following."""
+    return ptx("ld.shared.b32 $0, [$1];", (address,))
+
+
+@gluon_jit
 def read_four_words(address: tl.tensor) -> tl.tuple:
-    """From shared memory."""
     return gl.inline_asm_elementwise(READ_FOUR_WORDS, "=r,=r,=r,=r,r", [address], (gl.int32,) * 4, False, 1)
 
 

@@ -10,7 +10,7 @@ from ..common.chunks import own_scale, row_place
 from ..common.decoder import NVFP4_GAIN
 from ..common.handover import report_columns
 from ..common.pdl import await_earlier_launches, let_next_launch_start
-from ..common.ptx import block_barrier, first_lanes, hopper, ptx, shared_start, thread_number, warp_number
+from ..common.ptx import block_barrier, first_lanes, hopper, ptx, read_word, shared_start, thread_number, warp_number
 from ..common.wgmma import zero_accumulators
 from .e4m3 import e4m3_round
 from .layout import (
@@ -73,7 +73,7 @@ def _row_scale(scales: tl.tensor, item: Item, row: tl.tensor, sizes: Sizes) -> t
 @gluon_jit
 def _hand_over(table: tl.tensor, item: Item, warpgroup: tl.tensor, sizes: Sizes, M: tl.constexpr) -> None:
     """Report the gated columns of the slab that this warpgroup has just written."""
-    tile = first_lanes(ptx("ld.shared.b32 $0, [$1];", (item.at + TILE_AT,)))
+    tile = first_lanes(read_word(item.at + TILE_AT))
     if tile < sizes.handed:
         await_signals(OWN + warpgroup, 128)
         report_columns(table, tile, 32 if M.is_gated else 64, thread_number() & 127)

@@ -11,7 +11,7 @@ from ...common.base import code_offset, gl, gluon_jit
 from ...common.scales import block_of, scale_at
 from ..common.barriers import await_signals, signal
 from ..common.copies import FLIP, copy, l2_policy
-from ..common.ptx import further, ptx, read_four_words, thread_number
+from ..common.ptx import further, ptx, read_four_words, read_word, thread_number
 from .layout import (
     GROUP_BYTES,
     INDICES_AT,
@@ -120,7 +120,7 @@ def _find_rows(a: tl.tensor, item: Item, ours: tl.tensor, sizes: Sizes, M: tl.co
     """The warps take turns, sixteen rows each. Lanes 8 q to 8 q + 7 copy rows q, q + 4, ... from the bytes `a`."""
     pitch, q = a_pitch(sizes, M), thread_number() >> 3 & 3
     if not M.gathers:
-        first = item.first_slot if M.gate is None else ptx("ld.shared.b32 $0, [$1];", (item.at + INDICES_AT,))
+        first = item.first_slot if M.gate is None else read_word(item.at + INDICES_AT)
         a = further(a, first + 16 * ours + q, pitch)
     return _Rows(a, pitch, item.at + INDICES_AT + 64 * ours + 16 * q, item.rows - 16 * ours, item.rows - 16 * ours - q)
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from ...common.base import compile_time, gl, gluon_jit
 from ...moe.gate import activate, apply_gate
 from ..common.barriers import await_signals
-from ..common.ptx import further, ptx, read_four_words, read_two_floats, thread_number, to_pair
+from ..common.ptx import further, ptx, read_four_words, read_two_floats, read_word, thread_number, to_pair
 from .layout import BUFFER_BYTES, INDICES_AT, OWN, ROW_SCALES_AT, WEIGHTS_AT, Item, Sizes
 
 _SEND = tl.constexpr("""{
@@ -129,10 +129,7 @@ def _fetch(out: tl.tensor, first: tl.tensor, item: Item, buffers: tl.tensor, siz
     pieces = buffers + (first >> 5 & M.buffers - 1) * BUFFER_BYTES + 16 * piece
     for top in gl.static_range(0, 32, 128 // ACROSS):
         row = top + (thread >> (2 if M.is_gated else 3))
-        if M.gate is None:
-            index = ptx("ld.shared.b32 $0, [$1];", (item.at + INDICES_AT + 4 * (first + row),))
-        else:
-            index = item.first_slot + first + row
+        index = read_word(item.at + INDICES_AT + 4 * (first + row)) if M.gate is None else item.first_slot + first + row
         to = further(out + 8 * piece, index, 2 * sizes.out_width)
         words = read_four_words(pieces + row * _pitch(M.is_gated))
         stores += ((to,) + words + ((first + row < item.rows).to(gl.int32),),)

@@ -17,7 +17,7 @@ from ..common.cluster import in_cluster, store_cluster
 from ..common.decoder import NVFP4_GAIN, decode_in_order, wide_type
 from ..common.partials import write_partials
 from ..common.pdl import await_earlier_launches
-from ..common.ptx import ptx, read_four_words, read_matrices, thread_number, to_pair, warp_number
+from ..common.ptx import ptx, read_four_words, read_matrices, read_word, thread_number, to_pair, warp_number
 from ..common.scheduler import Work, WorkTile
 from ..common.wgmma import biased, finish_mmas, zero_accumulators
 from .layout import (
@@ -61,9 +61,7 @@ def _read(turn: tl.tensor, step: tl.tensor, place: _Place, P: tl.constexpr) -> t
     words, scales = (), ()  # type: tuple, tuple
     for i in gl.static_range(4):
         if P.format == "nvfp4":
-            scales += (
-                ptx("ld.shared.b32 $0, [$1];", ((place.scales & -4) + stage + 32 * i,)) >> 8 * (place.scales & 1),
-            )
+            scales += (read_word((place.scales & -4) + stage + 32 * i) >> 8 * (place.scales & 1),)
         else:
             scales += (ptx("ld.shared.u8 $0, [$1];", (place.scales + stage + (step & 2) + 32 * i,)),)
     if P.repacked:

@@ -15,7 +15,7 @@ from ...common.base import compile_time, gl, gluon_jit
 from ...common.scales import block_of
 from ..common.barriers import await_phase
 from ..common.copies import await_copies
-from ..common.ptx import block_barrier, hopper, ptx, read_four_words, read_matrices, read_two_floats
+from ..common.ptx import block_barrier, hopper, ptx, read_four_words, read_matrices, read_two_floats, read_word
 from ..common.tma import copy_box, with_map
 
 
@@ -169,7 +169,7 @@ def read_weights(source: Source, step: tl.tensor, stage: tl.tensor, place: Place
     if T.repacked:
         rows = _read_repacked(ring, source.first_chunk + step * T.slices, thread, T)
     elif T.format == "nvfp4":
-        top = Weights(read_four_words(slot), ptx("ld.shared.b32 $0, [$1];", (scales,)))
+        top = Weights(read_four_words(slot), read_word(scales))
         rows = top, Weights(read_four_words(slot + 16 * THREADS), top.scale >> 8)
     else:
         scales += (source.first_chunk + step * T.slices & 1) * 2
