@@ -23,14 +23,22 @@ _COPY_BY_POLICY = tl.constexpr("""{
     setp.ne.b32 wanted, $3, 0;
     @wanted cp.async.cg.shared.global.L2::cache_hint [$1], [$2], 16, $4;
 }""")
-# ptxas misencodes that copy if it can split a uniform term off the address. An XOR before the sum and after hides it.
-FLIP = tl.constexpr(128)
+_FLIP = tl.constexpr(128)
 
 
 @gluon_jit
 def l2_policy(is_read_once: tl.tensor) -> tl.tensor:
     """What `is_read_once` leaves L2 first. Scales must go with their codes, or they fill it and slow those down."""
     return gl.inline_asm_elementwise(_POLICY, "=l,r", [gl.cast(is_read_once, gl.int32)], gl.int64, True, 1)
+
+
+@gluon_jit
+def place_for_policy(stage: tl.tensor, own: tl.tensor, swizzle: tl.tensor = 0) -> tl.tensor:
+    """`(stage + own) ^ swizzle`, as a copy with a policy needs it. The stage is a multiple of 256.
+
+    ptxas misencodes that copy if it can split a uniform term off the address. An XOR before the sum and after hides it.
+    """
+    return (stage + (own ^ _FLIP)) ^ (swizzle + _FLIP)
 
 
 @gluon_jit

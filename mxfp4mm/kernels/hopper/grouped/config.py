@@ -11,7 +11,7 @@ from ...moe.launch import Start, precompiled
 from ...moe.problem import Mixture, Projection
 from ..common.launch import sm_count
 from .kernel import grouped_kernel
-from .layout import BUDGETS, MOST_STAGES, ROWS_AT, WARPGROUPS, Mode, Sizes, shared_bytes
+from .layout import BUDGETS, ROWS_AT, WARPGROUPS, Mode, Sizes, shared_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,17 +26,15 @@ class HopperGrouped:
 
     def launcher(self, mixture: Mixture, projection: Projection, block_m: int, handed: int) -> Start:
         p, e4m3, budget = projection, projection.bits == 8, BUDGETS[self.ctas]
-        require_config(  # A loader may write sixteen rows at a time, wanted or not.
-            self, block_m=(block_m in range(16, budget.tallest + 1, 16), f"a multiple of 16 to {budget.tallest}")
-        )
+        require_config(self, block_m=(0 < block_m <= budget.tallest, f"from 1 to {budget.tallest}"))
         wide = p.bits == 16
         gating: dict = {"gate": p.gate, "is_gated": p.is_gated, "interleaved": p.interleaved or not p.is_gated}
         arithmetic: dict = {"e4m3": e4m3, "fp16": p.fp16 and wide, "format": p.format, "repacked": p.repacked}
         rows: dict = {"gathers": p.gate is not None and not p.is_batched, "reorders": wide and not p.repacked}
-        mode = Mode(**vars(budget), **gating, **arithmetic, **rows, by_height=self.ctas > 1 and not e4m3)
+        stage_bytes = ROWS_AT.value + budget.tallest * (128 if e4m3 else 256)
+        ring: dict = {"stage_bytes": stage_bytes, "stages": budget.ring_bytes // stage_bytes}
+        mode = Mode(**vars(budget), **gating, **arithmetic, **rows, **ring, by_height=self.ctas > 1 and not e4m3)
         tiles, slabs = mixture.most_tiles(block_m), p.columns // 64
-        stage_bytes = ROWS_AT.value + block_m * (128 if e4m3 else 256)
-        stages = min(budget.ring_bytes // stage_bytes, MOST_STAGES.value)
         return precompiled(
             grouped_kernel,
             min(tiles * cdiv(slabs, self.span), self.ctas * sm_count()),
@@ -47,7 +45,7 @@ class HopperGrouped:
                 torch.uint8,
                 *mixture.pointer_types(p, block_m),
             ),
-            Sizes(p.n, p.k, p.width, p.out_width, p.top_k, tiles, slabs, self.span, stages, stage_bytes, handed),
+            Sizes(p.n, p.k, p.width, p.out_width, p.top_k, tiles, slabs, self.span, handed),
             (as_constants(mode),),
             shared_bytes=shared_bytes(budget.ring_bytes, budget.buffers),
             num_warps=16,

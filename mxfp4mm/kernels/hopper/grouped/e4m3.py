@@ -156,14 +156,14 @@ def e4m3_round(acc: tl.tuple, ring: Ring, own: Own, shared: tl.tensor, sizes: Si
                 await_stage(ring)
                 acc, windows = _step_by_windows(acc, windows, _within(even, step, sizes), ring, own, step > 0, M)
                 free_stage(ring)
-                ring, even = advance(ring, shared, sizes), odd
+                ring, even = advance(ring, shared, M), odd
         else:
             acc = _start_step(acc, codes, (e4m3_table(shifts[0]), e4m3_table(shifts[1])), ring, own, number > 0, M)
             if has_odd:
-                second = advance(ring, shared, sizes)
+                second = advance(ring, shared, M)
                 acc, ring = finish_mmas(_start_second(acc, odd_shifts, ring, second, own, M)), second
             else:  # With one wait for both, ptxas runs short of registers.
                 acc = finish_mmas(acc)
             free_stage(ring)
-            ring = advance(ring, shared, sizes)
+            ring = advance(ring, shared, M)
     return acc, (_unit_of(windows[0]), _unit_of(windows[1])), ring

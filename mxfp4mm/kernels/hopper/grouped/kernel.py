@@ -88,11 +88,11 @@ def _join_stream(M: tl.constexpr) -> None:
 
 
 @gluon_jit
-def _idle_round(ring: Ring, shared: tl.tensor, sizes: Sizes) -> Ring:
+def _idle_round(ring: Ring, shared: tl.tensor, sizes: Sizes, M: tl.constexpr) -> Ring:
     for _ in range(steps_of(sizes)):
         await_stage(ring)
         free_stage(ring)
-        ring = advance(ring, shared, sizes)
+        ring = advance(ring, shared, M)
     return ring
 
 
@@ -124,7 +124,7 @@ def _multiply_items(
     codes_at, short_rows = warpgroup * SLAB_BYTES + own_codes(M), own_short_rows()
     scales_at = _scale_at(own_row, 0, warpgroup, sizes, M), _scale_at(own_row, 1, warpgroup, sizes, M)
     ring, turn, acc = first_stage(shared), 0, zero_accumulators(M.tallest)
-    for stage in range(sizes.stages):
+    for stage in range(M.stages):
         signal(USED + stage, USED_THREADS)
     item = await_item(turn, sizes)
     while item.rows > 0:
@@ -140,7 +140,7 @@ def _multiply_items(
             own = Own(scales_at, codes_at, short_rows, item.rows, warpgroup)
             units = (gl.to_tensor(0.0),) * 2 if M.e4m3 else ()  # type: tuple
             if 64 * slab >= sizes.n:
-                ring = _idle_round(ring, shared, sizes)
+                ring = _idle_round(ring, shared, sizes, M)
                 if M.by_height:  # Old sums would hold registers.
                     acc = zero_accumulators(M.tallest)
             elif M.e4m3:
@@ -180,8 +180,6 @@ def grouped_kernel(
     most_tiles: tl.tensor,
     slabs: tl.tensor,
     span: tl.tensor,
-    stages: tl.tensor,
-    stage_bytes: tl.tensor,
     handed: tl.tensor,
     M: tl.constexpr,
 ) -> None:
@@ -191,12 +189,12 @@ def grouped_kernel(
     The sizes are arguments, so one compiled kernel serves all layers and batches of a mode.
     """
     ALL_BYTES: tl.constexpr = shared_bytes(M.ring_bytes, M.buffers)
-    sizes = Sizes(n, k, width, out_width, top_k, most_tiles, slabs, span, stages, stage_bytes, handed)
+    sizes = Sizes(n, k, width, out_width, top_k, most_tiles, slabs, span, handed)
     memory = gl.allocate_shared_memory(gl.int64, [ALL_BYTES // 8, 1], hopper.mbarrier.MBarrierLayout())
     shared, warp = shared_start() + RING_AT, warp_number()
     hopper.mbarrier.init(memory.index((RING_AT + LOADED_AT) // 8), LOADERS)  # Gluon drops memory that only PTX uses.
     thread = thread_number()
-    init_barrier(shared + thread * stage_bytes + LOADED_AT, LOADERS, (thread > 0) & (thread < stages))
+    init_barrier(shared + thread * M.stage_bytes + LOADED_AT, LOADERS, (thread > 0) & (thread < M.stages))
     init_barrier(item_at(thread) + READY_AT, 32, thread < ITEMS)
     init_barrier(item_at(thread) + FREE_AT, MULTIPLIERS + LOADERS, thread < ITEMS)
     block_barrier()

@@ -27,7 +27,7 @@ LOW_AT, GROUP_BYTES = tl.constexpr(512), tl.constexpr(1024)
 SCALES_AT = tl.constexpr(4 * GROUP_BYTES)
 SLAB_BYTES = tl.constexpr(SCALES_AT + 3 * 256)
 LOADED_AT, ROWS_AT = tl.constexpr(WARPGROUPS * SLAB_BYTES), tl.constexpr(15 * 1024)
-MOST_STAGES, BUFFER_BYTES = tl.constexpr(8), tl.constexpr(32 * (128 + 16))
+BUFFER_BYTES = tl.constexpr(32 * (128 + 16))
 
 # An item has the fields of `Item`, two barriers, its tile's number, and three words for each row.
 ITEMS, RING_AT = tl.constexpr(2), tl.constexpr(5 * 1024)
@@ -74,6 +74,8 @@ class Mode(Budget):
     interleaved: bool  # A low row follows its top row, or else lies in the second half of B.
     gathers: bool  # its rows of A, or else a tile's lie together
     reorders: bool  # its results, for the down multiply's decoder
+    stage_bytes: int
+    stages: int
     by_height: bool  # Each height has its own loop, or else all share one.
 
 
@@ -86,8 +88,6 @@ class Sizes(NamedTuple):
     most_tiles: tl.tensor
     slabs: tl.tensor  # of a row tile; the last may only write padding
     span: tl.tensor  # slabs of an item
-    stages: tl.tensor
-    stage_bytes: tl.tensor
     handed: tl.tensor  # row tiles
 
 
@@ -112,9 +112,9 @@ def first_stage(shared: tl.tensor) -> Ring:
 
 
 @gluon_jit
-def advance(ring: Ring, shared: tl.tensor, sizes: Sizes) -> Ring:
-    at, used, parity = ring.at + sizes.stage_bytes, ring.used + 1, ring.parity
-    if used == USED + sizes.stages:
+def advance(ring: Ring, shared: tl.tensor, M: tl.constexpr) -> Ring:
+    at, used, parity = ring.at + M.stage_bytes, ring.used + 1, ring.parity
+    if used == USED + M.stages:
         at, used, parity = shared, gl.to_tensor(USED), parity ^ 1
     return Ring(at, used, parity)
 

@@ -10,7 +10,7 @@ import triton.language as tl
 from ...common.base import code_offset, gl, gluon_jit
 from ...common.scales import block_of, scale_at
 from ..common.barriers import await_signals, signal
-from ..common.copies import FLIP, copy, l2_policy
+from ..common.copies import copy, l2_policy, place_for_policy
 from ..common.ptx import further, ptx, read_four_words, read_word, thread_number
 from .layout import (
     GROUP_BYTES,
@@ -104,12 +104,12 @@ def _load_slab(
     for half in gl.static_range(2):
         codes = _plus(slab.codes, 1024 * step + half * sizes.k * (16 if M.interleaved else 8))
         for group in gl.static_range(4):
-            to = (stage + (own.codes ^ FLIP)) ^ (group_swizzle(group, M) + FLIP)
+            to = place_for_policy(stage, own.codes, group_swizzle(group, M))
             to += group * GROUP_BYTES + (512 if M.interleaved else 256) * half
             copy(to, codes + 256 * group, is_whole | (group < 2), slab.policy)
     scales = _plus(slab.scales, 256 * block_of(step, M.format))
     wanted = not M.e4m3 or step & 1 == 0  # With e4m3, a block serves a pair of steps.
-    to = (stage + (own.scales ^ FLIP)) ^ FLIP
+    to = place_for_policy(stage, own.scales)
     copy(to, scales, wanted, slab.policy)
     if not M.interleaved:
         copy(to + 256, scales + scale_at(32, 0, sizes.k, M.format), slab.has_third_block & wanted, slab.policy)
@@ -184,9 +184,9 @@ def load_items(
                     _load_slab(stage, own, source, step, is_whole, sizes, M)
                 _load_rows(0, (stage + own.rows, stage + (own.rows ^ 64)), _of_step(rows, step, M), is_whole, M)
                 ptx("cp.async.mbarrier.arrive.noinc.shared.b64 [$1];", (stage + LOADED_AT,))
-                ring, until_asking, step = advance(ring, shared, sizes), until_asking - 1, step + 1
+                ring, until_asking, step = advance(ring, shared, M), until_asking - 1, step + 1
         free_item(item)
         turn += 1
         item = await_item(turn, sizes)
-    for stage in range(sizes.stages):  # No barrier is left half met.
+    for stage in range(M.stages):  # No barrier is left half met.
         await_signals(USED + stage, USED_THREADS)

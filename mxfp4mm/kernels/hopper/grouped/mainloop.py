@@ -144,5 +144,5 @@ def wide_round(acc: tl.tuple, ring: Ring, own: Own, shared: tl.tensor, sizes: Si
         await_stage(ring)
         acc = _wide_step(acc, _Step(number, ring.at, read_scales(ring.at, number, own.scales, M), own), sizes, M)
         free_stage(ring)
-        ring = advance(ring, shared, sizes)
+        ring = advance(ring, shared, M)
     return acc, ring

@@ -13,7 +13,7 @@ import triton.language as tl
 from ...common.base import code_offset, gl, gluon_jit
 from ...common.scales import block_of, scale_at
 from ..common.chunks import row_place
-from ..common.copies import FLIP, copy, l2_policy
+from ..common.copies import copy, l2_policy, place_for_policy
 from ..common.launch import shared_limit
 from ..common.ptx import thread_number
 
@@ -130,7 +130,7 @@ def fill(
     chunks = gl.cast(step * gl.num_warps(), gl.uint32).to(gl.int64)
     left = source.left - step * (128 * gl.num_warps())
     if left > 0:
-        to = stage + (16 * lane ^ FLIP) ^ FLIP
+        to = place_for_policy(stage, 16 * lane)
         for i in gl.static_range(len(source.blocks) if WEIGHTS else 0):
             at = source.blocks[i] + block_of(chunks, T.format) * 256
             copy(to + 1024 * T.strips + 512 * i, at, (lane < 16) | (2 * i + 1 < T.blocks), l2_policy(True))
