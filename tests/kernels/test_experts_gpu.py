@@ -5,8 +5,12 @@ import random
 import pytest
 import torch
 
-from mxfp4mm import Experts
+from mxfp4mm import Experts, Gate
 from mxfp4mm.bench import expected
+from mxfp4mm.experts import pack_experts
+from mxfp4mm.kernels.moe import dispatch
+from mxfp4mm.kernels.moe.problem import Batch, Mixture, Weights
+from mxfp4mm.kernels.moe.scratch import Scratch, workspace_bytes
 
 from ..support.experts import NAMED_GATES
 from ..support.late import written_late
@@ -84,6 +88,25 @@ def test_an_input_that_the_launch_before_is_still_writing(tokens, late):
     alone = layer(x, ids, weights)
     for _ in written_late({"x": x, "ids": ids, "weights": weights, "down": layer.down_codes}[late]):
         assert torch.equal(layer(x, ids, weights), alone)
+
+
+@needs_hopper
+@pytest.mark.parametrize(("choices", "hidden"), [(4, 2880), (9, 1088), (16, 1024)])
+def test_results_that_leave_l2_unwritten_take_nothing_else_with_them(choices, hidden):
+    """The bytes after them are still only in L2, and so are the results that other programs have yet to add."""
+    tokens, projections = 4_000_000 // (choices * hidden), _projections(32, hidden, 128)
+    batch = Batch(*_routing(tokens, 32, choices, hidden))
+    mixture = Mixture(tokens, choices, 32, 32, hidden, 128, Gate(), False, weight_type=torch.bfloat16)
+    up, down = (Weights(*pack_experts(*projection[:2]), None) for projection in projections)
+    run, (first, out) = dispatch.plan_for(batch.x.device, mixture), batch.x.new_empty((2, tokens, hidden))
+    workspace = batch.x.new_zeros(workspace_bytes(mixture), dtype=torch.uint8)
+    run(batch, up, down, first, scratch := Scratch(out.device, workspace))
+    assert not expected.experts_fault(first, *batch[:3], *projections, expected.silu_gate, 16)
+    for mark in range(1, 20):
+        after = workspace[scratch.used :][:4096].fill_(mark)
+        run(batch, up, down, out, Scratch(out.device, workspace))
+        assert (after == mark).all()
+        assert torch.equal(out, first)
 
 
 @pytest.mark.parametrize("experts", [257, 1025, 2048])

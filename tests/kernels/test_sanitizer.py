@@ -18,6 +18,8 @@ from mxfp4mm.kernels.portable.linear import General
 from mxfp4mm.serving.dense import dense_linear
 from mxfp4mm.serving.norm import add_norm
 
+from ..support.paths import always_discarding
+
 pytestmark = [pytest.mark.gpu, pytest.mark.sanitize]
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -36,6 +38,7 @@ RAGGED = [
 
 
 @mock.patch(f"{CHOICE}._SORT_BYTES", 0)  # or so small a layer would never be sorted
+@always_discarding()
 def _work():
     """Inputs are made on the CPU, so that the sanitizer sees little but our kernels."""
     for case in (cases.RANKED[0], cases.RANKED[4]):

@@ -17,7 +17,7 @@ from mxfp4mm.serving.rounding import as_served, unrounded_tokens
 from mxfp4mm.serving.settings import Switch
 
 from ..support.modes import ANY_LAYER
-from ..support.paths import dispatching, needs_hopper
+from ..support.paths import card_with, dispatching, needs_hopper
 
 _MIXTURE = Mixture(40, 2, 6, 12, 128, 96, Gate(), False, id_type=torch.int32, down_bias_type=torch.bfloat16)
 LAYERS = {
@@ -62,14 +62,15 @@ def test_8_bits_warm_just_the_plans_that_they_will_serve_with(tokens, bits):
     assert {of_kind[0] for of_kind in warmed} == bits
 
 
-@pytest.mark.parametrize(("inner", "most"), [(512, 192), (1024, 31)])
-def test_a_larger_layer_rounds_smaller_batches(inner, most):
+@pytest.mark.parametrize(("card", "inner", "most"), [("h200", 512, 192), ("h200", 1024, 31), ("h100", 1024, 192)])
+def test_with_fast_memory_a_larger_layer_rounds_smaller_batches(card, inner, most):
     longest = Mixture(8192, 6, 256, 256, 4096, inner, Gate(), False, activation_bits=8)
-    bits = [as_served(longest._replace(tokens=tokens)).activation_bits for tokens in range(1, 400)]
-    assert bits == [16] * most + [8] * (399 - most)
-    assert unrounded_tokens(longest) == most
-    assert unrounded_tokens(longest._replace(tokens=9)) == 9
-    assert unrounded_tokens(longest._replace(is_fp8=True)) == 0
+    with card_with(132, card):
+        bits = [as_served.__wrapped__(longest._replace(tokens=tokens)).activation_bits for tokens in range(1, 400)]
+        assert bits == [16] * most + [8] * (399 - most)
+        assert unrounded_tokens(longest) == most
+        assert unrounded_tokens(longest._replace(tokens=9)) == 9
+        assert unrounded_tokens(longest._replace(is_fp8=True)) == 0
 
 
 def _spoiling(plan_for):

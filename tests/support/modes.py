@@ -21,7 +21,7 @@ from mxfp4mm.kernels.hopper import (
 from mxfp4mm.kernels.moe import dispatch as moe
 from mxfp4mm.kernels.moe.plan import Config
 
-from .paths import dispatching, interpreter, needs_hopper, needs_runner_triton, to_gpu
+from .paths import always_discarding, dispatching, interpreter, needs_hopper, needs_runner_triton, to_gpu
 from .simulator.device import SimulatedGpu
 
 MODES = [
@@ -85,7 +85,7 @@ def _hopper(name, config, bits=(4, 8, 16)):
 def _hopper_experts(name, block_m, multiply, down=None):
     def run(function, *arguments):
         config = Config(block_m, multiply, down or multiply, True, handed=3)
-        with dispatching(), mock.patch.object(hopper, "choose_experts", return_value=config):
+        with dispatching(), mock.patch.object(hopper, "choose_experts", return_value=config), always_discarding():
             return on_gpu(function, *arguments)
 
     return pytest.param(run, id=name, marks=[pytest.mark.gpu, needs_hopper])

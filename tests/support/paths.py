@@ -39,10 +39,19 @@ def dispatching(**replacements):
         yield
 
 
-def card_with(multiprocessors):
-    """For choices that depend on the card's size."""
-    card = mock.Mock(multi_processor_count=multiprocessors)
-    return mock.patch.multiple(torch.cuda, is_available=lambda: True, get_device_properties=lambda: card)
+def always_discarding():
+    """Even a small layer's results are then dropped from L2, once they are added."""
+    return mock.patch("mxfp4mm.kernels.moe.launches._DISCARDED_BYTES", range(2**32))
+
+
+@contextlib.contextmanager
+def card_with(multiprocessors, memory="h100"):
+    """For choices that depend on the card's size, or on its memory."""
+    clock, width = {"h100": (2619000, 5120), "h200": (3201000, 6016)}[memory]
+    card = mock.Mock(multi_processor_count=multiprocessors, memory_clock_rate=clock, memory_bus_width=width)
+    answers = {"is_available": lambda: True, "current_device": lambda: card, "get_device_properties": lambda *_: card}
+    with mock.patch.multiple(torch.cuda, **answers):
+        yield
 
 
 @contextlib.contextmanager

@@ -16,6 +16,8 @@ from .scratch import Rows, Scratch
 from .tiles import BLOCK
 
 Routes = tuple[Tensor | None, Tensor | None, Tensor | None]  # the multiplies' ids, table and order
+# Of results, on Hopper. Fewer cost little to write back, and more have mostly left L2 before they are added.
+_DISCARDED_BYTES = range(6 * 10**6, 40 * 10**6)
 
 
 def rounding(mixture: Mixture, form: Form | None, block_m: int, pdl: bool, of_slots: bool) -> Callable[..., Rows]:
@@ -113,7 +115,8 @@ def combining(mixture: Mixture, pdl: bool) -> Start:
     programs = cdiv(mixture.tokens, tokens) * cdiv(mixture.hidden, columns)
     types = (mixture.dtype, mixture.id_type, mixture.dtype)
     constants = (as_constants(mixture.down), mixture.scale, tokens, columns)
-    return launcher(steps.combine_kernel, programs, types, (mixture.tokens,), constants, pdl, 4)
+    discards = 2 * mixture.likely_choices * mixture.hidden in _DISCARDED_BYTES
+    return launcher(steps.combine_kernel, programs, types, (mixture.tokens, int(discards)), constants, pdl, 4)
 
 
 @functools.lru_cache(maxsize=4096)

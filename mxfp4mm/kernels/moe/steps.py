@@ -9,6 +9,13 @@ from ..common.rows import write_rows
 from .launch import read_ahead, take_turn
 from .tiles import BLOCK, expert_of
 
+_LINE = tl.constexpr(64)  # 16-bit values, in a line of L2
+_DISCARD = tl.constexpr("""{
+    .reg .pred wanted;
+    setp.ne.b32 wanted, $2, 0;
+    @wanted discard.global.L2 [$1], 128;
+}""")
+
 
 @triton.jit(do_not_specialize=["m"])
 def rows_kernel(
@@ -76,12 +83,28 @@ def localize_kernel(
     tl.store(local_ids + choice, tl.load(expert_map + expert, expert >= 0, -1), choice < choices)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit
+def _discard(
+    rows: tl.tensor, ids: tl.tensor, token: tl.tensor, first: tl.tensor, P: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    """Tell L2 not to write back what a program has read. Its `rows` hold whole lines, and are undefined afterwards."""
+    tl.debug_barrier()
+    LINES: tl.constexpr = COLUMNS // _LINE
+    for turn in tl.static_range(0, P.top_k * LINES, 128):
+        line = turn + tl.arange(0, 128)[None, :]
+        choice, column = token * P.top_k + line // LINES, first + line % LINES * _LINE
+        wanted = expert_of(ids, choice, (line < P.top_k * LINES) & (column < P.out_width), P.experts) >= 0
+        at = (rows + choice * P.out_width + column).to(tl.int64)
+        tl.inline_asm_elementwise(_DISCARD, "=r,l,r", [at, wanted.to(tl.int32)], tl.int32, False, 1)
+
+
+@triton.jit(do_not_specialize=["tokens", "discards"])
 def combine_kernel(
     rows: tl.tensor,
     ids: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
+    discards: tl.tensor,
     P: tl.constexpr,
     SCALE: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -91,7 +114,8 @@ def combine_kernel(
     """A program holds some columns of a few tokens, and adds their choices' `rows` in one order."""
     PIECES: tl.constexpr = (P.width + COLUMNS - 1) // COLUMNS
     token = tl.program_id(0) // PIECES * TOKENS + tl.arange(0, TOKENS)[:, None]
-    column = tl.program_id(0) % PIECES * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    first = tl.program_id(0) % PIECES * COLUMNS
+    column = first + tl.arange(0, COLUMNS)[None, :]
     total = tl.zeros((TOKENS, COLUMNS), tl.float32)
     read_ahead(PDL)
     is_here = ()  # type: tuple
@@ -103,3 +127,5 @@ def combine_kernel(
         total += widen(tl.load(rows + at, is_here[place] & (column < P.out_width), 0))
     total *= SCALE
     tl.store(out + token * P.width + column, narrow(total, out.dtype.element_ty), (token < tokens) & (column < P.width))
+    if PDL and discards:
+        _discard(rows, ids, token, first, P, COLUMNS)

@@ -6,7 +6,7 @@ from ...common.base import cdiv, power_of_two
 from ...moe.plan import Config
 from ...moe.problem import Mixture, Projection
 from ...moe.tiles import RUN
-from ..common.launch import sm_count
+from ..common.launch import sm_bandwidth, sm_count
 from ..grouped import BUDGETS, WARPGROUPS, HopperGrouped
 from ..skinny.experts import BLOCK_N, HopperSkinnyExperts
 
@@ -22,6 +22,7 @@ _SORT_BYTES = 8e6  # of weights, which take as long to read as a few choices tak
 _SKINNY_SHARE = 4.5  # rows of an expert, in the mean. With more, the busy ones need several tiles.
 _SHORT_SHARE, _SHORT_8_BIT_SHARE = 40, 32  # likewise, for the grouped kernel's short tiles
 _8_BIT_BYTES = 9e8  # of the chosen experts. Beyond that, the 8-bit tensor cores make up for a slower start.
+_SKINNY_BANDWIDTH = 26e9  # of an SM. Up to that, as on an H100, they never do: memory bounds the skinny kernel too.
 # Rows of B that the card's CTAs hold at once. The down multiply can start on as many weights before those are done.
 _SKINNY_ROWS, _GROUPED_ROWS = 32768, 50688
 _FEW_WAVES = 2  # With more, the last is a small part of the whole.
@@ -73,7 +74,8 @@ def _chosen_fraction(mixture: Mixture) -> float:
 def suits_skinny(mixture: Mixture) -> bool:
     """If so, any smaller batch does too."""
     is_brief = _chosen_fraction(mixture) * mixture.weight_bytes <= _8_BIT_BYTES
-    return mixture.rows_per_expert <= _SKINNY_SHARE and (mixture.activation_bits != 8 or is_brief)
+    needs_8_bit_cores = mixture.activation_bits == 8 and not is_brief and sm_bandwidth() > _SKINNY_BANDWIDTH
+    return mixture.rows_per_expert <= _SKINNY_SHARE and not needs_8_bit_cores
 
 
 def choose_kind(mixture: Mixture) -> str:
