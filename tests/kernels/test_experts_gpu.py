@@ -121,6 +121,14 @@ def test_a_rank_that_holds_96_of_384_experts(tokens):
     _checked(*_projections(96, 1024, 512), (x, ids - 24, weights), total_experts=384)
 
 
+@pytest.mark.parametrize(("total", "tokens"), [(384, 64), (3072, 64), (3072, 1024)])
+def test_far_more_experts_are_chosen_than_is_likely(total, tokens):
+    """Every choice falls on this rank, and on the next expert in turn."""
+    x, ids, weights = _routing(tokens, 384, 6, 4096)
+    in_turn = torch.arange(ids.numel(), device="cuda").view_as(ids) % 384
+    _checked(*_projections(384, 4096, 128), (x, in_turn, weights), total_experts=total)
+
+
 @pytest.mark.parametrize("tokens", [1, 24, 1000])
 def test_gpt_oss_over_eight_ranks(tokens):
     """2880 is 90 groups, so seven ranks get twelve and the last gets six."""

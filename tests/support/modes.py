@@ -82,10 +82,17 @@ def _hopper(name, config, bits=(4, 8, 16)):
     return pytest.param(run, id=name, marks=[pytest.mark.gpu, needs_hopper])
 
 
-def _hopper_experts(name, block_m, multiply, down=None):
+def _hopper_experts(name, block_m, multiply, down=None, sms=132):
+    """With few `sms`, the skinny kernel's last CTAs each take several tiles."""
+
     def run(function, *arguments):
         config = Config(block_m, multiply, down or multiply, True, handed=3)
-        with dispatching(), mock.patch.object(hopper, "choose_experts", return_value=config), always_discarding():
+        with (
+            dispatching(),
+            always_discarding(),
+            mock.patch.object(hopper, "choose_experts", return_value=config),
+            mock.patch("mxfp4mm.kernels.hopper.skinny.experts.sm_count", return_value=sms),
+        ):
             return on_gpu(function, *arguments)
 
     return pytest.param(run, id=name, marks=[pytest.mark.gpu, needs_hopper])
@@ -124,7 +131,7 @@ ANY_LAYER = [
 _HOPPER_EXPERTS = [
     _hopper_experts("hopper-unsorted", 1, HopperSkinnyExperts(warps=2, ctas=8)),
     _hopper_experts("hopper-sorted", 16, HopperSkinnyExperts(warps=1, ctas=16)),
-    _hopper_experts("hopper-looping", 16, HopperSkinnyExperts(warps=4, ctas=4, loops=True)),
+    _hopper_experts("hopper-looping", 16, HopperSkinnyExperts(warps=4, ctas=4), sms=1),
     _hopper_experts("hopper-short", 48, HopperGrouped(6, 2), HopperGrouped(4, 2)),
     _hopper_experts("hopper-tall", 192, HopperGrouped(3, 1), HopperGrouped(2, 1)),
     _hopper_experts("hopper-narrow", 48, HopperGrouped(2, 2), HopperGrouped(1, 2)),

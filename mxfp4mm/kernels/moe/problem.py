@@ -1,6 +1,7 @@
 """One description of a call to a layer of experts, and of its two multiplies."""
 
 import dataclasses
+import math
 from typing import NamedTuple, Protocol
 
 import torch
@@ -107,16 +108,20 @@ class Mixture(NamedTuple):
         """Those of this rank's experts, if the routing is even."""
         return min(cdiv(self.tokens * self.top_k * self.experts, self.all_experts), self.choices)
 
+    @property
+    def chosen_fraction(self) -> float:
+        """Of the experts, if the routing is even."""
+        return -math.expm1(self.tokens * math.log1p(-min(self.top_k / self.all_experts, 0.999)))
+
     def halves(self, sums: Tensor) -> tuple[Tensor, ...]:
         """The gate's arguments among the first multiply's `sums` [..., width]."""
         if not self.is_gated:
             return (sums,)
         return (sums[..., 0::2], sums[..., 1::2]) if self.interleaved else sums.chunk(2, -1)
 
-    def most_tiles(self, block_m: int, choices: int | None = None) -> int:
+    def most_tiles(self, block_m: int) -> int:
         """The row tiles that the worst routing needs."""
-        choices = choices or self.choices
-        return min(choices, (choices + self.experts * (block_m - 1)) // block_m)
+        return min(self.choices, (self.choices + self.experts * (block_m - 1)) // block_m)
 
     def _projection(self, width: int, depth: int, gate: Gate | None, *types: torch.dtype | None) -> Projection:
         is_gated = gate is not None and self.is_gated

@@ -1,7 +1,5 @@
 """Which kernels and tiles serve a layer of experts. The limits are from `tuning/experts-*.csv`."""
 
-import math
-
 from ...common.base import cdiv, power_of_two
 from ...moe.plan import Config
 from ...moe.problem import Mixture, Projection
@@ -29,7 +27,7 @@ _FEW_WAVES = 2  # With more, the last is a small part of the whole.
 _HANDOVER_TOKENS = 2048  # Longer batches gain under 1%, and would keep their copy of the tokens for it.
 
 
-def _skinny(mixture: Mixture, projection: Projection, loops: bool) -> HopperSkinnyExperts:
+def _skinny(mixture: Mixture, projection: Projection) -> HopperSkinnyExperts:
     """Few CTAs need more warps each, and must be spread evenly."""
     k, column_tiles = projection.k, projection.columns // BLOCK_N.value
     warps, likely = power_of_two(cdiv(k, 768), 1, 4), mixture.likely_choices * column_tiles
@@ -37,7 +35,7 @@ def _skinny(mixture: Mixture, projection: Projection, loops: bool) -> HopperSkin
         warps *= 2
     needed = cdiv(min(2 * mixture.likely_choices, mixture.choices) * column_tiles, sm_count())
     ctas = _SM_WARPS // warps if warps < 4 else min(_SM_WARPS // warps, needed)
-    return HopperSkinnyExperts(warps=warps, ctas=ctas, loops=loops)
+    return HopperSkinnyExperts(warps=warps, ctas=ctas)
 
 
 def full_span(projection: Projection) -> int:
@@ -56,9 +54,7 @@ def _grouped(mixture: Mixture, projection: Projection, ctas: int) -> HopperGroup
 def experts_config(mixture: Mixture, kind: str) -> Config:
     projections = mixture.up, mixture.down
     if kind in ("skinny", "skinny_sorted"):
-        is_sorted = kind == "skinny_sorted"
-        loops = is_sorted and (mixture.capacity > 0 or mixture.experts < mixture.all_experts)
-        up, down = (_skinny(mixture, p, loops) for p in projections)
+        up, down = (_skinny(mixture, p) for p in projections)
         return Config(KINDS[kind], up, down, pdl=True, handed=cdiv(_SKINNY_ROWS, mixture.inner))
     ctas = 2 if kind == "grouped_short" else 1
     grouped_up, grouped_down = (_grouped(mixture, p, ctas) for p in projections)
@@ -66,14 +62,9 @@ def experts_config(mixture: Mixture, kind: str) -> Config:
     return Config(KINDS[kind], grouped_up, grouped_down, pdl=True, handed=handed)
 
 
-def _chosen_fraction(mixture: Mixture) -> float:
-    """Of the experts, if the routing is even."""
-    return -math.expm1(mixture.tokens * math.log1p(-min(mixture.top_k / mixture.all_experts, 0.999)))
-
-
 def suits_skinny(mixture: Mixture) -> bool:
     """If so, any smaller batch does too."""
-    is_brief = _chosen_fraction(mixture) * mixture.weight_bytes <= _8_BIT_BYTES
+    is_brief = mixture.chosen_fraction * mixture.weight_bytes <= _8_BIT_BYTES
     needs_8_bit_cores = mixture.activation_bits == 8 and not is_brief and sm_bandwidth() > _SKINNY_BANDWIDTH
     return mixture.rows_per_expert <= _SKINNY_SHARE and not needs_8_bit_cores
 
@@ -81,7 +72,7 @@ def suits_skinny(mixture: Mixture) -> bool:
 def choose_kind(mixture: Mixture) -> str:
     rows = mixture.rows_per_expert
     if suits_skinny(mixture):
-        are_read_twice = mixture.tokens > 1 and (rows - _chosen_fraction(mixture)) * mixture.weight_bytes > _SORT_BYTES
+        are_read_twice = mixture.tokens > 1 and (rows - mixture.chosen_fraction) * mixture.weight_bytes > _SORT_BYTES
         return "skinny_sorted" if are_read_twice or mixture.capacity else "skinny"
     short_share = _SHORT_8_BIT_SHARE if mixture.activation_bits == 8 else _SHORT_SHARE
     return "grouped_short" if rows <= short_share else "grouped_tall"

@@ -16,9 +16,9 @@ from ...moe.problem import Mixture, Projection
 from ...moe.tiles import RUN, RowTile, row_of_a, row_of_b, row_tile
 from ..common.decoder import NVFP4_GAIN
 from ..common.handover import await_tile, report_columns
-from ..common.launch import register_limit
+from ..common.launch import register_limit, sm_count
 from ..common.pdl import await_earlier_launches, let_next_launch_start
-from ..common.ptx import block_barrier, claim_shared_memory, in_any_lane, thread_number, warp_number
+from ..common.ptx import block_barrier, claim_shared_memory, in_any_lane, shared_start, thread_number, warp_number
 from ..common.wgmma import joined
 from .mainloop import fill_ring, skinny_mainloop
 from .ring import Ring, Source, blocks_at, own_lane, row_at, scale_places, strips_from
@@ -29,7 +29,6 @@ BLOCK_N = tl.constexpr(64)
 @dataclasses.dataclass(frozen=True)
 class _Sizes(Projection, Ring):
     in_halves: bool  # A gate's rows all come first, so a tile has two strips from each half.
-    loops: bool  # whether there may be more row tiles than the grid has
     shared_bytes: int
     height: int  # of the sums
     tall: "_Sizes | None" = None  # for a tile of more rows than that
@@ -156,10 +155,11 @@ def _finish(out: tl.tensor, total: tl.tensor, ending: tl.tuple, D: tl.constexpr)
 
 
 @gluon_jit
-def _work_on(
-    number: tl.tensor, first_column: tl.tensor, tensors: _Tensors, routes: _Routes, ring: tl.tensor, D: tl.constexpr
-) -> tl.tensor:
-    """Whether row tile `number` had rows."""
+def _work_on(item: tl.tensor, tensors: _Tensors, routes: _Routes, D: tl.constexpr) -> tl.tensor:
+    """Whether the `item` had rows. What is worked out here holds no registers between items."""
+    COLUMN_TILES: tl.constexpr = D.out_width * (2 if D.is_gated else 1) // BLOCK_N
+    number, first_column = item // COLUMN_TILES, item % COLUMN_TILES * BLOCK_N
+    ring = shared_start() + warp_number() * D.ring_bytes
     ids, table, order, handed = routes
     choices = _choices(order, number, D)  # beside the tile, since a CTA is too brief for two trips to memory
     tile = row_tile(ids, table, number, D.experts)
@@ -180,7 +180,7 @@ def _work_on(
     return tile.rows > 0
 
 
-@gluon_jit(do_not_specialize=["most_tiles", "handed"])
+@gluon_jit(do_not_specialize=["likely_items", "most_items", "handed"])
 def skinny_experts_kernel(
     a: tl.tensor,
     a_scales: tl.tensor,
@@ -192,29 +192,33 @@ def skinny_experts_kernel(
     table: tl.tensor,
     order: tl.tensor,
     out: tl.tensor,
-    most_tiles: tl.tensor,
+    likely_items: tl.tensor,
+    most_items: tl.tensor,
     handed: tl.tensor,
     D: tl.constexpr,
 ) -> None:
-    """A CTA holds 64 columns of a row tile. Each warp holds them all, for its own chunks.
+    """A CTA holds an *item*: 64 columns of a row tile. Each warp holds them all, for its own chunks.
 
     A tile of over eight rows has a loop of its own, so that a busy expert's weights are decoded half as often.
+    After a sort, one wave of CTAs takes turns at all items past the `likely_items`, since most of those have no rows.
     """
-    COLUMN_TILES: tl.constexpr = D.out_width * (2 if D.is_gated else 1) // BLOCK_N
-    number, first_column = gl.program_id(0) // COLUMN_TILES, gl.program_id(0) % COLUMN_TILES * BLOCK_N
-    ring = claim_shared_memory(D.shared_bytes) + warp_number() * D.ring_bytes
+    item = gl.program_id(0)
     tensors, routes = _Tensors(a, codes, scales, bias, weights, out), _Routes(ids, table, order, handed)
+    claim_shared_memory(D.shared_bytes)
     if D.gate is None:
         read_ahead(True)
     else:
         await_earlier_launches()
         let_next_launch_start()
-    if D.loops:
-        while number < most_tiles:
-            had_rows = _work_on(number, first_column, tensors, routes, ring, D)
-            number = gl.where(had_rows, number + gl.num_programs(0) // COLUMN_TILES, most_tiles)
+    if table is not None:
+        while item < most_items:
+            goes_on = _work_on(item, tensors, routes, D) & (item >= likely_items)
+            item = gl.where(goes_on, item + gl.num_programs(0) - likely_items, most_items)
             block_barrier()  # The rings will overwrite the sums.
-    if D.loops or not _work_on(number, first_column, tensors, routes, ring, D):
+        must_wait = gl.program_id(0) == gl.num_programs(0) - 1
+    else:
+        must_wait = not _work_on(item, tensors, routes, D)
+    if must_wait:
         await_earlier_launches()  # Without rows too, the down multiply must not end before the up.
 
 
@@ -224,31 +228,27 @@ class HopperSkinnyExperts:
 
     warps: int  # that share K
     ctas: int  # the most that share an SM
-    loops: bool = False  # Its grid then holds the likely row tiles, and not the most.
 
     def form(self, projection: Projection) -> Form | None:
         return Form.of(projection.k, projection.bits)
 
     def launcher(self, mixture: Mixture, projection: Projection, block_m: int, handed: int) -> Start:
-        require_config(
-            self,
-            block_m=(block_m in (1, RUN.value), f"1 or {RUN.value}"),
-            loops=(block_m > 1 or not self.loops, "False without a sort"),
-        )
+        require_config(self, block_m=(block_m in (1, RUN.value), f"1 or {RUN.value}"))
         p = dataclasses.replace(projection, bits=16, fp16=projection.fp16 and projection.bits == 16)
-        in_halves, most_tiles = p.is_gated and not p.interleaved, mixture.most_tiles(block_m)
+        in_halves, column_tiles = p.is_gated and not p.interleaved, p.columns // BLOCK_N.value
         blocks = 2 + (in_halves and p.width % 64 > 0)
         ring, lean = Ring.of(4, blocks, 4 if block_m == 1 else 8, p.k), Ring.of(4, blocks, RUN.value, p.k, True)
-        tiles = mixture.most_tiles(block_m, mixture.likely_choices) if self.loops else most_tiles
+        most_items = mixture.most_tiles(block_m) * column_tiles
+        likely_items = most_items if block_m == 1 else int(mixture.experts * mixture.chosen_fraction) * column_tiles
         shared_bytes = ring.bytes_for(self.warps, self.ctas)
-        both: dict = vars(p) | {"in_halves": in_halves, "loops": self.loops, "shared_bytes": shared_bytes}
+        both: dict = vars(p) | {"in_halves": in_halves, "shared_bytes": shared_bytes}
         tall = as_constants(_Sizes(**both, **vars(lean), height=RUN.value))
         sizes = _Sizes(**both, **vars(ring), height=8, tall=tall)
         return precompiled(
             skinny_experts_kernel,
-            tiles * (p.columns // BLOCK_N.value),
+            min(likely_items + self.ctas * sm_count(), most_items),
             (torch.uint8, None, torch.uint8, torch.uint8, *mixture.pointer_types(p, block_m)),
-            (most_tiles, handed),
+            (likely_items, most_items, handed),
             (as_constants(sizes),),
             shared_bytes=shared_bytes,
             num_warps=self.warps,
