@@ -73,6 +73,12 @@ def test_with_fast_memory_a_larger_layer_rounds_smaller_batches(card, inner, mos
         assert unrounded_tokens(longest._replace(is_fp8=True)) == 0
 
 
+def test_an_amd_card_is_not_asked_for_its_memorys_clock():
+    with card_with(256), mock.patch.object(torch.version, "hip", "7.1"):
+        del torch.cuda.get_device_properties().memory_clock_rate
+        assert unrounded_tokens(Mixture(8192, 6, 256, 256, 4096, 1024, Gate(), False, activation_bits=8)) == 31
+
+
 def _spoiling(plan_for):
     """Its plans lose one row's results."""
 

@@ -1,6 +1,7 @@
 """The host's side of a launch: the card's size, and memory for one call."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import torch
@@ -26,6 +27,8 @@ def sm_count() -> int:
 
 @functools.cache  # The driver is slow to tell a clock.
 def _bandwidth(device: int) -> float:
+    if torch.version.hip:  # Its torch may not tell, and an MI355X has more than an H100.
+        return math.inf
     card = torch.cuda.get_device_properties(device)
     return 2e3 * card.memory_clock_rate * card.memory_bus_width / 8
 

@@ -26,7 +26,7 @@ class HopperGrouped:
 
     def launcher(self, mixture: Mixture, projection: Projection, block_m: int, handed: int) -> Start:
         p, e4m3, budget = projection, projection.bits == 8, BUDGETS[self.ctas]
-        require_config(self, block_m=(0 < block_m <= budget.tallest, f"from 1 to {budget.tallest}"))
+        require_config(self, block_m=(1 < block_m <= budget.tallest, f"from 2 to {budget.tallest}"))
         wide = p.bits == 16
         gating: dict = {"gate": p.gate, "is_gated": p.is_gated, "interleaved": p.interleaved or not p.is_gated}
         arithmetic: dict = {"e4m3": e4m3, "fp16": p.fp16 and wide, "format": p.format, "repacked": p.repacked}
