@@ -64,9 +64,10 @@ def experts_config(mixture: Mixture, kind: str) -> Config:
 
 def suits_skinny(mixture: Mixture) -> bool:
     """If so, any smaller batch does too."""
+    if mixture.rows_per_expert > _SKINNY_SHARE:
+        return False
     is_brief = mixture.chosen_fraction * mixture.weight_bytes <= _8_BIT_BYTES
-    needs_8_bit_cores = mixture.activation_bits == 8 and not is_brief and sm_bandwidth() > _SKINNY_BANDWIDTH
-    return mixture.rows_per_expert <= _SKINNY_SHARE and not needs_8_bit_cores
+    return mixture.activation_bits != 8 or is_brief or sm_bandwidth() <= _SKINNY_BANDWIDTH
 
 
 def choose_kind(mixture: Mixture) -> str:
