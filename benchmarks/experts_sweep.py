@@ -5,6 +5,7 @@ import csv
 import functools
 import itertools
 import sys
+from unittest import mock
 
 import contest
 import torch
@@ -15,14 +16,14 @@ import mxfp4mm
 from mxfp4mm.bench import machine, timing
 from mxfp4mm.experts import pack_experts
 from mxfp4mm.kernels.common.compiling import compile_together
-from mxfp4mm.kernels.hopper import HopperGrouped
-from mxfp4mm.kernels.hopper.heuristics.experts import KINDS, choose_experts, experts_config, full_span
+from mxfp4mm.kernels.hopper.heuristics.experts import KINDS, choose_experts, experts_config
 from mxfp4mm.kernels.moe.plan import build
 from mxfp4mm.kernels.moe.problem import Batch, Mixture, Weights
 from mxfp4mm.kernels.moe.scratch import Scratch
 
 ROWS = (0.125, 0.25, 0.5, 1, 2, 3, 4, 6, 8, 16, 24, 32, 40, 48, 64, 128)  # of an expert, in the mean
-_NO_HANDOVER, _UNNARROWED, _UNROUNDED = "chosen_without_handover", "chosen_unnarrowed", "chosen_unrounded"
+_WITHOUT = "chosen_without_handover", "chosen_unsplit", "chosen_unsplit_and_unnarrowed", "chosen_unrounded"
+_NO_HANDOVER, _UNSPLIT, _UNNARROWED, _UNROUNDED = _WITHOUT
 
 
 def _mixture(shape: Layer, rows: float, bits: int) -> Mixture:
@@ -41,17 +42,21 @@ def _weights(shape: Layer) -> list[Weights]:
 
 
 def _plans(mixture: Mixture) -> dict[str, functools.partial]:
-    """Those that could be the fastest, and the chosen one without its handover, its narrow items or its rounding."""
+    """Those that could be the fastest, and the chosen one without its handover, split, narrow items or rounding."""
     rows = mixture.rows_per_expert
     kinds = (kind for kind, tallest in KINDS.items() if tallest / 192 <= rows <= tallest * 2)
     configs = {kind: experts_config(mixture, kind) for kind in kinds}
     chosen = choose_experts(mixture)
     if mixture.activation_bits == 16 and chosen.block_m > 1 and chosen.handed:
         configs[_NO_HANDOVER] = chosen._replace(handed=0)
-    if isinstance(chosen.up, HopperGrouped):
-        up, down = (HopperGrouped(full_span(p), chosen.up.ctas) for p in (mixture.up, mixture.down))
-        if (up, down) != (chosen.up, chosen.down):
-            configs[_UNNARROWED] = chosen._replace(up=up, down=down)
+    with mock.patch.object(Mixture, "most_splits", return_value=1):
+        unsplit = choose_experts(mixture)
+    with mock.patch(f"{choose_experts.__module__}._FEW_WAVES", 0):
+        wide = choose_experts(mixture)
+    if unsplit != chosen:
+        configs[_UNSPLIT] = unsplit
+    if wide != unsplit:
+        configs[_UNNARROWED] = wide
     plans = {name: functools.partial(build, mixture, config) for name, config in configs.items()}
     if mixture.activation_bits == 8 and rows <= 8:
         unrounded = mixture._replace(activation_bits=16)
@@ -85,7 +90,7 @@ def main() -> None:
         sep="\n",
     )
     columns = ["tokens", "top_k", "experts", "hidden", "inner", "activation_bits", "is_gated"]
-    names = [*columns, "format", "skewed", *KINDS, _NO_HANDOVER, _UNNARROWED, _UNROUNDED]
+    names = [*columns, "format", "skewed", *KINDS, *_WITHOUT]
     writer = csv.DictWriter(sys.stdout, names, lineterminator="\n")
     writer.writeheader()
     for shape, of_shape in mixtures.items():

@@ -83,6 +83,27 @@ def test_items_are_narrowed_only_to_fill_the_card(experts, hidden, inner, rows, 
     assert (config.up.span, config.down.span) == spans
 
 
+@pytest.mark.parametrize(
+    ("changes", "splits"),
+    [
+        ({}, 2),
+        ({"activation_bits": 8}, 1),
+        ({"activation_bits": 8, "inner": 8192}, 2),
+        ({"inner": 2048}, 1),
+        ({"tokens": 1024}, 1),
+        ({"capacity": 128}, 1),
+        ({"is_adapted": True}, 1),
+        ({"tokens": 2048, "all_experts": 512}, 2),
+        ({"tokens": 2049, "all_experts": 512}, 1),
+    ],
+    ids=str,
+)
+def test_only_a_long_k_of_few_items_is_split_and_only_where_the_last_launch_adds_it(changes, splits):
+    with card_with(132):
+        config = hopper.choose_experts(Mixture(128, 4, 32, 32, 2880, 2880, Gate(), False)._replace(**changes))
+    assert (config.up.splits, config.down.splits) == (1, splits)
+
+
 @pytest.mark.parametrize(("card", "mean_loss"), [("h100", 1.008), ("h200", 1.004)])
 def test_a_server_rounds_to_8_bits_where_that_was_faster(card, mean_loss):
     losses = []

@@ -44,7 +44,6 @@ def _assert_lean(mixture):
         _kimi(1024, 8),
         _kimi(8192),
         _kimi(8192, 8)._replace(experts=28, capacity=4096, weight_type=None),
-        _kimi(16)._replace(inner=128, down_bias_type=BF16),
         _kimi(24)._replace(inner=176, format="nvfp4"),
         _gpt_oss(512)._replace(format="nvfp4"),
         _kimi(1)._replace(format="nvfp4", gate=Gate("relu2"), is_gated=False),
@@ -56,7 +55,11 @@ def test_hoppers_kernels_keep_their_registers_and_their_mmas_in_flight(mixture):
     _assert_lean(mixture)
 
 
-@pytest.mark.parametrize("mixture", [_gpt_oss(128, 16, FP16), _gpt_oss(128, 8), _gpt_oss(8192, 8)], ids=_name)
+@pytest.mark.parametrize(
+    "mixture",
+    [_gpt_oss(128, 16, FP16), _gpt_oss(128, 8), _gpt_oss(8192, 8), _kimi(16)._replace(inner=128, down_bias_type=BF16)],
+    ids=_name,
+)
 def test_so_do_those_with_the_fewest_to_spare_on_every_triton(mixture):
     _assert_lean(mixture)
 
@@ -88,4 +91,4 @@ def test_an_sm_has_room_for_only_its_share_of_one_tokens_ctas():
     """With room for four, those of the down multiply crowded on a third of the card, and took twice as long."""
     launches = offline.compile_experts(offline.HOPPER, _gpt_oss(1)._replace(repacked=True))[:2]
     shares = [(launch.grid[0], 228 * 1024 // (launch.metadata.shared + 1024)) for launch in launches]
-    assert shares == [(360, 3), (180, 2)]
+    assert shares == [(360, 3), (360, 3)]

@@ -8,6 +8,7 @@ import torch
 from mxfp4mm import Experts, Gate
 from mxfp4mm.bench import expected
 from mxfp4mm.experts import pack_experts
+from mxfp4mm.kernels import hopper
 from mxfp4mm.kernels.moe import dispatch
 from mxfp4mm.kernels.moe.problem import Batch, Mixture, Weights
 from mxfp4mm.kernels.moe.scratch import Scratch, workspace_bytes
@@ -64,7 +65,7 @@ def test_random_layers_give_the_right_bits_on_every_call(seed):
 
 @pytest.mark.parametrize(
     ("experts", "inner", "tokens"),
-    [(32, 512, 1), (32, 512, 8), (16, 2880, 16), (256, 512, 384), (32, 512, 128), (32, 512, 1024)],
+    [(32, 512, 1), (32, 512, 8), (16, 2880, 16), (256, 512, 384), (32, 512, 128), (32, 512, 1024), (16, 2880, 128)],
 )
 def test_the_down_multiply_never_reads_the_gated_rows_of_the_call_before(experts, inner, tokens):
     """In a graph the launches overlap most, and every call's scratch and routing are the same memory."""
@@ -107,6 +108,20 @@ def test_results_that_leave_l2_unwritten_take_nothing_else_with_them(choices, hi
         run(batch, up, down, out, Scratch(out.device, workspace))
         assert (after == mark).all()
         assert torch.equal(out, first)
+
+
+@needs_hopper
+@pytest.mark.parametrize(("inner", "bits"), [(2112, 16), (2880, 16), (7232, 8), (8192, 8)])
+@pytest.mark.parametrize("tokens", [24, 250])
+def test_a_split_down_multiply_fits_the_workspace(tokens, inner, bits):
+    projections, (x, ids, weights) = _projections(8, 1024, inner), _routing(tokens, 8, 4, 1024)
+    mixture = Mixture(tokens, 4, 8, 8, 1024, inner, Gate(), False, bits, weight_type=torch.bfloat16)
+    assert hopper.choose_experts(mixture).down.splits == 2
+    up, down = (Weights(*pack_experts(*projection[:2]), None) for projection in projections)
+    batch, out = Batch(x.sign(), ids, weights), torch.empty_like(x)
+    workspace = x.new_full((workspace_bytes(mixture),), 255, dtype=torch.uint8)
+    dispatch.plan_for(x.device, mixture)(batch, up, down, out, Scratch(x.device, workspace))
+    assert not expected.experts_fault(out, *batch[:3], *projections, expected.silu_gate, bits)
 
 
 @pytest.mark.parametrize("experts", [257, 1025, 2048])

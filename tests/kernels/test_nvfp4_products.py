@@ -96,7 +96,7 @@ def _swiglu(rows, interleaved=False):
 def test_experts_whose_gate_and_up_have_their_own_scales(run, tokens):
     x, ids, weights = random_routing(tokens, 5, 3, hidden=336)
     ids[1:, 1] = -1
-    _check_experts(run, (x, ids, weights), "silu", _swiglu, hidden=336, inner=208, biased=False)
+    _check_experts(run, (x, ids, weights), "silu", _swiglu, hidden=336, inner=336, biased=False)
 
 
 @every_experts_kernel

@@ -38,6 +38,7 @@ RAGGED = [
 
 
 @mock.patch(f"{CHOICE}._SORT_BYTES", 0)  # or so small a layer would never be sorted
+@mock.patch.dict(f"{CHOICE}._UNSPLIT_K", {16: 0})
 @always_discarding()
 def _work():
     """Inputs are made on the CPU, so that the sanitizer sees little but our kernels."""
@@ -60,13 +61,13 @@ def _work():
     for config, dtype, _ in RAGGED[2:5] + RAGGED[7:]:
         plan = config.plan(Problem(19, 320, 1600, 320, dtype, 16, None, "nvfp4"))
         plan.run(torch.randn(19, 1600, dtype=dtype).cuda(), *(tensor.cuda() for tensor in nvfp4))
-    for gate, bits, kind in (("silu", 16, "mxfp4"), ("gpt_oss", 8, "mxfp4"), ("silu", 16, "nvfp4")):
-        dense = torch.randn(5, 144, 320), torch.randn(5, 320, 72), torch.randn(5, 144)
+    for gate, bits, kind, inner in (("silu", 16, "mxfp4", 72), ("gpt_oss", 8, "mxfp4", 72), ("silu", 16, "nvfp4", 288)):
+        dense = torch.randn(5, 2 * inner, 320), torch.randn(5, 320, inner), torch.randn(5, 2 * inner)
         experts = mxfp4mm.Experts.from_dense(*dense, gate=gate, activation_bits=bits, weight_format=kind).cuda()
         for tokens in (1, 9, 60, 1100):  # unsorted, skinny, short, and tall with the long sort
             ids = torch.randint(-1, 6, (tokens, 2)).index_fill(0, torch.arange(min(tokens, 5)), 2)  # One is busy.
             routing = torch.randn(tokens, 320, dtype=BF16), ids, torch.rand(tokens, 2)
-            with mock.patch(f"{CHOICE}._FEW_WAVES", 2 * (kind == "nvfp4")):  # So small a layer has narrow items.
+            with mock.patch(f"{CHOICE}._FEW_WAVES", 2 * (kind == "nvfp4")):  # Items are then narrow, and split.
                 experts(*(tensor.cuda() for tensor in routing))
     for m, n in ((3, 33), (5, 2128), (19, 1040)):
         dense_linear(*(torch.randn(shape, dtype=BF16).cuda() for shape in ((m, 1088), (n, 1088), (n,))))

@@ -22,32 +22,35 @@ SAVED = DATA / "experts_2x40x24_format1.safetensors"
 everywhere = pytest.mark.parametrize("run", EXPERTS)
 
 
+def _dense(run):
+    return dense_weights(5, 96, getattr(run, "inner", 72))
+
+
 @everywhere
 @pytest.mark.parametrize("mode", MODES)
 def test_every_mode(run, mode):
-    check(run, dense_weights(5, 96, 72), random_routing(6, 5, 3, mode[1]), bits=mode[0])
+    check(run, _dense(run), random_routing(6, 5, 3, mode[1]), bits=mode[0])
 
 
 @everywhere
 @pytest.mark.parametrize("tokens", [0, 1, 40, 100, 500])
 def test_any_number_of_tokens_with_silu_and_no_bias(run, tokens):
-    check(run, (*dense_weights(5, 96, 72)[:2], None, None), random_routing(tokens, 5, 3), "silu")
+    check(run, (*_dense(run)[:2], None, None), random_routing(tokens, 5, 3), "silu")
 
 
 @everywhere
 @pytest.mark.parametrize("bits", [16, 8])
 def test_experts_without_a_gate(run, bits):
-    up, down, up_bias, down_bias = dense_weights(5, 96, 72)
-    dense, routing = (up[:, :72], down, up_bias[:, :72], down_bias), random_routing(40, 5, 3)
+    up, down, up_bias, down_bias = _dense(run)
+    inner = down.shape[2]
+    dense, routing = (up[:, :inner], down, up_bias[:, :inner], down_bias), random_routing(40, 5, 3)
     check(run, dense, routing, Gate("relu2"), bits, lambda rows: rows.relu() ** 2, gated=False)
 
 
 @everywhere
 def test_all_tokens_on_one_expert_twice(run):
     x, ids, weights = random_routing(40, 5, 3)
-    check(
-        run, dense_weights(5, 96, 72), (x, torch.tensor([4, 4, 1], dtype=torch.int32).expand_as(ids), weights.float())
-    )
+    check(run, _dense(run), (x, torch.tensor([4, 4, 1], dtype=torch.int32).expand_as(ids), weights.float()))
 
 
 @everywhere
@@ -55,13 +58,13 @@ def test_all_tokens_on_one_expert_twice(run):
 def test_an_id_outside_the_experts_adds_nothing(run, outside):
     x, ids, weights = random_routing(6, 5, 3)
     ids[0], ids[1, 1], weights[1, 1] = outside, outside, torch.nan
-    assert not check(run, dense_weights(5, 96, 72), (x, ids, weights))[0].any()
+    assert not check(run, _dense(run), (x, ids, weights))[0].any()
 
 
 @everywhere
 def test_tokens_of_nan_and_experts_of_nan_touch_no_others(run):
     x, ids, weights = random_routing(8, 4, 3)
-    layer = Experts.from_dense(*dense_weights(5, 96, 72), gate="gpt_oss")
+    layer = Experts.from_dense(*_dense(run), gate="gpt_oss")
     clean = run(layer, x, ids, weights)
     x[1:] = torch.nan
     layer.gate_up_scales[4] = layer.down_scales[4] = 255
@@ -111,9 +114,24 @@ def test_one_far_scale_in_any_chunk_of_a_k_that_ends_in_a_lone_or_a_half_one(run
 
 
 @everywhere
+@pytest.mark.parametrize("bits", [16, 8])
+def test_scales_that_lie_far_apart_in_a_row_of_down(run, bits):
+    """Row i of it has only group i % 18, so that no larger one hides a wrong scale."""
+    up, down, *_ = dense_weights(2, 96, 576)
+    powers = 2.0 ** torch.tensor([0, 9, -9, 3, 0, 0, 0, 0, 12, 12, -7, 5, -9, -9, -9, -9, 12, -3])
+    down = down * (torch.eye(18) * powers).repeat(6, 1)[:96].repeat_interleave(32, 1).bfloat16()
+    x, ids, weights = random_routing(3, 2, 1)
+    output = check(run, (up, down, None, None), (x.sign(), ids, weights), "silu", bits)
+    plain = check(
+        run, (up, down / powers.repeat_interleave(32).bfloat16(), None, None), (x.sign(), ids, weights), "silu", bits
+    )
+    assert torch.allclose(output.float() / powers.repeat(6)[:96], plain.float(), 0.02, 1e-3 * plain.abs().max().item())
+
+
+@everywhere
 def test_a_rank_that_holds_a_quarter_of_the_experts(run):
     x, ids, weights = random_routing(24, 20, 4)
-    check(run, dense_weights(5, 96, 72), (x, ids - 5, weights), total_experts=20)
+    check(run, _dense(run), (x, ids - 5, weights), total_experts=20)
 
 
 def _in_pieces(layer, *routing):
@@ -130,7 +148,7 @@ def _in_pieces(layer, *routing):
 def test_a_long_batch_goes_in_pieces(run):
     check(
         lambda layer, *routing: run(functools.partial(_in_pieces, layer), *routing),
-        dense_weights(5, 96, 72),
+        _dense(run),
         random_routing(40, 5, 3),
     )
 

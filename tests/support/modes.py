@@ -1,5 +1,6 @@
 """Every way in which the library can run. Each takes a function and CPU tensors, and returns its result on the CPU."""
 
+import dataclasses
 import io
 from unittest import mock
 
@@ -18,6 +19,7 @@ from mxfp4mm.kernels.hopper import (
     HopperSkinnyExperts,
     HopperStaged,
 )
+from mxfp4mm.kernels.hopper.skinny.experts import widths_for
 from mxfp4mm.kernels.moe import dispatch as moe
 from mxfp4mm.kernels.moe.plan import Config
 
@@ -82,19 +84,31 @@ def _hopper(name, config, bits=(4, 8, 16)):
     return pytest.param(run, id=name, marks=[pytest.mark.gpu, needs_hopper])
 
 
-def _hopper_experts(name, block_m, multiply, down=None, sms=132):
-    """With few `sms`, the skinny kernel's last CTAs each take several tiles."""
+def _hopper_experts(name, block_m, multiply, down=None, sms=132, inner=72):
+    """With few `sms`, the skinny kernel's last CTAs each take several tiles.
+
+    A layer gets narrow skinny tiles, or a split K, only where it can. Tests take an `inner` size that allows that.
+    """
+
+    def fitted(config, mixture, projection):
+        if isinstance(config, HopperGrouped):
+            return dataclasses.replace(config, splits=min(config.splits, mixture.most_splits(projection)))
+        return dataclasses.replace(config, block_n=max(config.block_n, min(widths_for(projection))))
+
+    def choose(mixture):
+        multiplies = fitted(multiply, mixture, mixture.up), fitted(down or multiply, mixture, mixture.down)
+        return Config(block_m, *multiplies, True, handed=3)
 
     def run(function, *arguments):
-        config = Config(block_m, multiply, down or multiply, True, handed=3)
         with (
             dispatching(),
             always_discarding(),
-            mock.patch.object(hopper, "choose_experts", return_value=config),
+            mock.patch.object(hopper, "choose_experts", choose),
             mock.patch("mxfp4mm.kernels.hopper.skinny.experts.sm_count", return_value=sms),
         ):
             return on_gpu(function, *arguments)
 
+    run.inner = inner
     return pytest.param(run, id=name, marks=[pytest.mark.gpu, needs_hopper])
 
 
@@ -135,6 +149,9 @@ _HOPPER_EXPERTS = [
     _hopper_experts("hopper-short", 48, HopperGrouped(6, 2), HopperGrouped(4, 2)),
     _hopper_experts("hopper-tall", 192, HopperGrouped(3, 1), HopperGrouped(2, 1)),
     _hopper_experts("hopper-narrow", 48, HopperGrouped(2, 2), HopperGrouped(1, 2)),
+    _hopper_experts("hopper-narrow-skinny", 16, HopperSkinnyExperts(warps=2, ctas=8, block_n=32), inner=96),
+    _hopper_experts("hopper-short-split", 48, HopperGrouped(3, 2, 2), inner=328),
+    _hopper_experts("hopper-tall-split", 192, HopperGrouped(2, 1, 2), inner=328),
 ]
 EXPERTS = [*ANY_LAYER, *_HOPPER_EXPERTS, *map(_repacked, _HOPPER_EXPERTS[:2] + _HOPPER_EXPERTS[3:5])]
 _HOPPER_DENSE = [

@@ -110,12 +110,12 @@ def sorting(mixture: Mixture, form: Form | None, block_m: int, pdl: bool) -> Cal
     return lambda scratch, batch: (rounded(scratch, batch.x), (batch.ids, None, None))
 
 
-def combining(mixture: Mixture, pdl: bool) -> Start:
+def combining(mixture: Mixture, pdl: bool, splits: int = 1) -> Start:
     tokens, columns = (64, 512) if INTERPRETED else (1, 1024)
     programs = cdiv(mixture.tokens, tokens) * cdiv(mixture.hidden, columns)
     types = (mixture.dtype, mixture.id_type, mixture.dtype)
-    constants = (as_constants(mixture.down), mixture.scale, tokens, columns)
-    discards = 2 * mixture.likely_choices * mixture.hidden in _DISCARDED_BYTES
+    constants = (as_constants(mixture.down), mixture.scale, splits, tokens, columns)
+    discards = 2 * splits * mixture.likely_choices * mixture.hidden in _DISCARDED_BYTES
     return launcher(steps.combine_kernel, programs, types, (mixture.tokens, int(discards)), constants, pdl, 4)
 
 

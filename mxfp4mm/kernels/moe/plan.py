@@ -15,6 +15,10 @@ Run = Callable[[Batch, Weights, Weights, Tensor, Scratch], None]  # of the up an
 
 
 class MultiplyConfig(Protocol):
+    @property
+    def splits(self) -> int:
+        """Of K. The down multiply writes a row of results for each choice and split."""
+
     def form(self, projection: Projection) -> Form | None:
         """How it wants its rows of A."""
 
@@ -40,8 +44,9 @@ def build(mixture: Mixture, config: Config) -> Run:
     start_up = config.up.launcher(mixture, up, block_m, handed)
     round_gated = rounding(mixture, gated_form, block_m, pdl, of_slots=True)
     start_down = config.down.launcher(mixture, down, block_m, handed)
-    combine = None if mixture.capacity else combining(mixture, pdl)
-    gated_shape, results_shape = (mixture.choices, up.out_width), (mixture.choices, down.out_width)
+    combine = None if mixture.capacity else combining(mixture, pdl, config.down.splits)
+    gated_shape = (mixture.choices, up.out_width)
+    results_shape = (mixture.choices * config.down.splits, down.out_width)
 
     def run(batch: Batch, up: Weights, down: Weights, out: Tensor, scratch: Scratch) -> None:
         """Each buffer is let go once its reader is launched, so that the next can take its memory."""

@@ -11,6 +11,8 @@ from ..common.base import cdiv
 from ..common.problem import Layer
 from .gate import Gate
 
+SPLIT_CHOICES = 8192  # Splitting K for more would enlarge a server's workspace.
+
 
 class Weights(NamedTuple):
     """The experts' shuffled codes [E, N, K/2] and scales [E, N, ...], and any bias [E, width]."""
@@ -112,6 +114,11 @@ class Mixture(NamedTuple):
     def chosen_fraction(self) -> float:
         """Of the experts, if the routing is even."""
         return -math.expm1(self.tokens * math.log1p(-min(self.top_k / self.all_experts, 0.999)))
+
+    def most_splits(self, projection: Projection) -> int:
+        """Of its K. Each starts a block of scales, and only the layer's last launch can add their results."""
+        is_added = projection.gate is None and not self.capacity and not self.is_adapted
+        return 2 if is_added and projection.k > 256 and self.choices <= SPLIT_CHOICES else 1
 
     def halves(self, sums: Tensor) -> tuple[Tensor, ...]:
         """The gate's arguments among the first multiply's `sums` [..., width]."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..common.rows import Form
-from .problem import Mixture
+from .problem import SPLIT_CHOICES, Mixture
 from .sort import sort_words
 
 _ALIGNMENT = 256
@@ -44,4 +44,6 @@ def workspace_bytes(mixture: Mixture) -> int:
         of_choice = 2 * hidden + 4 * inner
     spare = 128  # for padding to whole chunks, and for scales
     rows = m.x_rows * (hidden + spare) + m.choices * (of_choice + spare)
+    if not m.capacity:  # for the results of a second split, in this batch or a shorter one
+        rows += hidden * max(min(m.choices, 2 * SPLIT_CHOICES - m.choices), 0)
     return 2 * rows + 4 * sum(sort_words(m, 1)) + _ALIGNMENT * _MOST_BUFFERS

@@ -85,16 +85,23 @@ def localize_kernel(
 
 @triton.jit
 def _discard(
-    rows: tl.tensor, ids: tl.tensor, token: tl.tensor, first: tl.tensor, P: tl.constexpr, COLUMNS: tl.constexpr
+    rows: tl.tensor,
+    ids: tl.tensor,
+    token: tl.tensor,
+    first: tl.tensor,
+    P: tl.constexpr,
+    SPLITS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     """Tell L2 not to write back what a program has read. Its `rows` hold whole lines, and are undefined afterwards."""
     tl.debug_barrier()
     LINES: tl.constexpr = COLUMNS // _LINE
-    for turn in tl.static_range(0, P.top_k * LINES, 128):
+    ROWS: tl.constexpr = P.top_k * SPLITS
+    for turn in tl.static_range(0, ROWS * LINES, 128):
         line = turn + tl.arange(0, 128)[None, :]
-        choice, column = token * P.top_k + line // LINES, first + line % LINES * _LINE
-        wanted = expert_of(ids, choice, (line < P.top_k * LINES) & (column < P.out_width), P.experts) >= 0
-        at = (rows + choice * P.out_width + column).to(tl.int64)
+        row, column = token * ROWS + line // LINES, first + line % LINES * _LINE
+        wanted = expert_of(ids, row // SPLITS, (line < ROWS * LINES) & (column < P.out_width), P.experts) >= 0
+        at = (rows + row * P.out_width + column).to(tl.int64)
         tl.inline_asm_elementwise(_DISCARD, "=r,l,r", [at, wanted.to(tl.int32)], tl.int32, False, 1)
 
 
@@ -107,11 +114,12 @@ def combine_kernel(
     discards: tl.tensor,
     P: tl.constexpr,
     SCALE: tl.constexpr,
+    SPLITS: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program holds some columns of a few tokens, and adds their choices' `rows` in one order."""
+    """A program holds some columns of a few tokens, and adds the `rows` of their choices' SPLITS in one order."""
     PIECES: tl.constexpr = (P.width + COLUMNS - 1) // COLUMNS
     token = tl.program_id(0) // PIECES * TOKENS + tl.arange(0, TOKENS)[:, None]
     first = tl.program_id(0) % PIECES * COLUMNS
@@ -122,10 +130,10 @@ def combine_kernel(
     for place in tl.static_range(P.top_k):
         is_here += (expert_of(ids, token * P.top_k + place, token < tokens, P.experts) >= 0,)
     take_turn(PDL)
-    for place in tl.static_range(P.top_k):
-        at = (token * P.top_k + place) * P.out_width + column
-        total += widen(tl.load(rows + at, is_here[place] & (column < P.out_width), 0))
+    for place in tl.static_range(P.top_k * SPLITS):
+        at = (token * (P.top_k * SPLITS) + place) * P.out_width + column
+        total += widen(tl.load(rows + at, is_here[place // SPLITS] & (column < P.out_width), 0))
     total *= SCALE
     tl.store(out + token * P.width + column, narrow(total, out.dtype.element_ty), (token < tokens) & (column < P.width))
     if PDL and discards:
-        _discard(rows, ids, token, first, P, COLUMNS)
+        _discard(rows, ids, token, first, P, SPLITS, COLUMNS)

@@ -1,6 +1,7 @@
 """The experts' multiplies in plain Triton: for any GPU that has no tuned kernel, and for the interpreter."""
 
 import dataclasses
+from typing import ClassVar
 
 import torch
 import triton
@@ -60,6 +61,7 @@ class GeneralExperts:
     block_k: int
     warps: int
     scaled_dot: bool = False  # on gfx950, where 4 and 8 bits then go to the scaled MFMA as they are
+    splits: ClassVar[int] = 1
 
     def form(self, projection: Projection) -> Form | None:
         return Form.of(projection.k, projection.bits, self.scaled_dot)

@@ -8,7 +8,7 @@ import triton.language as tl
 from ...common.base import axis_index, gl, gluon_jit, row_major_layout
 from ...common.epilogue import store
 from ...common.tiles import Tile
-from .ptx import ptx, thread_number
+from .ptx import ptx, thread_number, write_word
 
 # This fence orders shared memory alone, and so does not wait for global stores. Threads that have exited do not count.
 _MEET = tl.constexpr("""fence.release.sync_restrict::shared::cta.cluster;
@@ -52,8 +52,7 @@ def _leave_accumulators(acc: tl.tuple, columns: tl.tuple, shared: tl.tensor, BLO
     for low in gl.static_range(2):
         at = shared + 4 * (2 * c * BLOCK_N + (columns[low] ^ 8 * c))
         for i in gl.static_range(len(acc) // 2):
-            value = acc[i // 2 * 4 + 2 * low + i % 2].to(gl.int32, bitcast=True)
-            ptx("st.shared.b32 [$1], $2;", (at + 4 * BLOCK_N * (i // 2 * 8 + i % 2), value))
+            write_word(at + 4 * BLOCK_N * (i // 2 * 8 + i % 2), acc[i // 2 * 4 + 2 * low + i % 2])
 
 
 @gluon_jit

@@ -1,4 +1,4 @@
-"""PTX that Gluon does not offer: a thread's number, votes, loads by address, and arithmetic on pairs."""
+"""PTX that Gluon does not offer: a thread's number, votes, accesses by address, and arithmetic on pairs."""
 
 from typing import Any
 
@@ -58,9 +58,14 @@ def thread_number() -> tl.tensor:
 
 
 @gluon_jit
+def from_lane(value: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    return ptx("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", (value, gl.to_tensor(lane)))
+
+
+@gluon_jit
 def first_lanes(value: tl.tensor) -> tl.tensor:
     """The first lane's `value`. That tells ptxas that a warp's lanes agree."""
-    return ptx("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", (value,))
+    return from_lane(value, 0)
 
 
 @gluon_jit
@@ -103,6 +108,28 @@ def read_matrices(address: tl.tensor) -> tl.tuple:
     """Four of 8 by 16 bytes from shared memory. Each lane gives the address of a row, and gets a word of each."""
     text: tl.constexpr = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
     return gl.inline_asm_elementwise(text, "=r,=r,=r,=r,r", [address], (gl.int32,) * 4, False, 1)
+
+
+@gluon_jit
+def write_word(at: tl.tensor, word: tl.tensor) -> None:
+    ptx("st.shared.b32 [$1], $2;", (at, word.to(gl.int32, bitcast=True)))
+
+
+@compile_time
+def _store_text(is_global: bool, part: str) -> str:
+    return f"""{{
+        .reg .pred wanted;
+        .reg .b16 low, high;
+        mov.b32 {{low, high}}, $2;
+        setp.ne.b32 wanted, $3, 0;
+        @wanted st.{"global" if is_global else "shared"}{".b32 [$1], $2" if part == "both" else f".b16 [$1], {part}"};
+    }}"""
+
+
+@gluon_jit
+def store_pair(at: tl.tensor, pair: tl.tensor, wanted: tl.tensor, PART: tl.constexpr) -> None:
+    """Its "low" or "high" value, or "both", `at` a pointer or an address in shared memory."""
+    ptx(_store_text(at.dtype.is_ptr(), PART), (at, pair, gl.cast(wanted, gl.int32)))
 
 
 @gluon_jit

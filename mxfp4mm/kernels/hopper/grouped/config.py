@@ -20,13 +20,18 @@ class HopperGrouped:
 
     span: int = WARPGROUPS.value  # the slabs of an item
     ctas: int = 1  # that share an SM
+    splits: int = 1  # of K
 
     def form(self, projection: Projection) -> Form | None:
         return Form.of(projection.k, projection.bits, packed=projection.bits == 8, reordered=not projection.repacked)
 
     def launcher(self, mixture: Mixture, projection: Projection, block_m: int, handed: int) -> Start:
         p, e4m3, budget = projection, projection.bits == 8, BUDGETS[self.ctas]
-        require_config(self, block_m=(1 < block_m <= budget.tallest, f"from 2 to {budget.tallest}"))
+        require_config(
+            self,
+            block_m=(1 < block_m <= budget.tallest, f"from 2 to {budget.tallest}"),
+            splits=(0 < self.splits <= mixture.most_splits(p), f"from 1 to {mixture.most_splits(p)}"),
+        )
         wide = p.bits == 16
         gating: dict = {"gate": p.gate, "is_gated": p.is_gated, "interleaved": p.interleaved or not p.is_gated}
         arithmetic: dict = {"e4m3": e4m3, "fp16": p.fp16 and wide, "format": p.format, "repacked": p.repacked}
@@ -37,7 +42,7 @@ class HopperGrouped:
         tiles, slabs = mixture.most_tiles(block_m), p.columns // 64
         return precompiled(
             grouped_kernel,
-            min(tiles * cdiv(slabs, self.span), self.ctas * sm_count()),
+            min(tiles * self.splits * cdiv(slabs, self.span), self.ctas * sm_count()),
             (
                 torch.uint8,
                 torch.float32 if e4m3 else None,
@@ -45,7 +50,7 @@ class HopperGrouped:
                 torch.uint8,
                 *mixture.pointer_types(p, block_m),
             ),
-            Sizes(p.n, p.k, p.width, p.out_width, p.top_k, tiles, slabs, self.span, handed),
+            Sizes(p.n, p.k, p.width, p.out_width, p.top_k, tiles, slabs, self.span, self.splits, handed),
             (as_constants(mode),),
             shared_bytes=shared_bytes(budget.ring_bytes, budget.buffers),
             num_warps=16,

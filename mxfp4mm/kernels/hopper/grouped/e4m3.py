@@ -13,7 +13,7 @@ from ..common.chunks import read_scales
 from ..common.decoder import E4M3_SHIFTS, E4M3_UNIT_SHIFT, FIRST_SHIFT, e4m3_table, look_up_by_sign, row_maximum
 from ..common.ptx import read_four_words, thread_number
 from ..common.wgmma import finish_mmas, update
-from .layout import LOW_AT, OWN, ROWS_AT, Ring, Sizes, advance, await_stage, free_stage, steps_of
+from .layout import LOW_AT, OWN, ROWS_AT, Ring, advance, await_stage, free_stage, steps_of
 from .mainloop import Own, start_batch
 
 # A window may fall this far below its row's highest, or the accumulators would leave fp32.
@@ -84,9 +84,9 @@ def _table_or_zeros(left: tl.tensor, window: Window) -> tl.tuple:
 
 
 @gluon_jit
-def _within(scales: tl.tuple, number: tl.tensor, sizes: Sizes) -> tl.tuple:
+def _within(scales: tl.tuple, number: tl.tensor, own: Own) -> tl.tuple:
     """The two `scales` of a step, or -1 if K does not reach this lane's group."""
-    has_group = 128 * number + 32 * (thread_number() & 3) < sizes.k
+    has_group = 128 * number + 32 * (thread_number() & 3) < own.depth
     return gl.where(has_group, scales[0], -1), gl.where(has_group, scales[1], -1)
 
 
@@ -140,12 +140,12 @@ def _misfit(shifts: tl.tuple) -> tl.tensor:
 
 
 @gluon_jit
-def e4m3_round(acc: tl.tuple, ring: Ring, own: Own, shared: tl.tensor, sizes: Sizes, M: tl.constexpr) -> tl.tuple:
+def e4m3_round(acc: tl.tuple, ring: Ring, own: Own, shared: tl.tensor, M: tl.constexpr) -> tl.tuple:
     """The accumulators, the units of the top and low ones, and the ring. A pair with a half step goes by windows."""
     await_stage(ring)
-    firsts, steps = _within(read_scales(ring.at, 0, own.scales, M), 0, sizes), steps_of(sizes)
+    firsts, steps = _within(read_scales(ring.at, 0, own.scales, M), 0, own), steps_of(own.depth)
     windows = _first_window(firsts[0]), _first_window(firsts[1])
-    plain_steps = gl.where(sizes.k & 127 == 0, steps, steps - 1 & -2)
+    plain_steps = gl.where(own.depth & 127 == 0, steps, steps - 1 & -2)
     for number in range(0, steps, 2):
         await_stage(ring)
         even, odd = read_scales(ring.at, 0, own.scales, M), read_scales(ring.at, 1, own.scales, M)
@@ -154,7 +154,7 @@ def e4m3_round(acc: tl.tuple, ring: Ring, own: Own, shared: tl.tensor, sizes: Si
         if any_of(OWN + own.warpgroup, 128, _misfit(shifts) | _misfit(odd_shifts) & has_odd | (number >= plain_steps)):
             for step in range(number, gl.minimum(number + 2, steps)):
                 await_stage(ring)
-                acc, windows = _step_by_windows(acc, windows, _within(even, step, sizes), ring, own, step > 0, M)
+                acc, windows = _step_by_windows(acc, windows, _within(even, step, own), ring, own, step > 0, M)
                 free_stage(ring)
                 ring, even = advance(ring, shared, M), odd
         else:

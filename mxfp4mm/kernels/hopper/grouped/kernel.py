@@ -36,6 +36,7 @@ from .layout import (
     await_stage,
     b_row,
     first_stage,
+    first_step,
     free_item,
     free_stage,
     item_at,
@@ -88,8 +89,8 @@ def _join_stream(M: tl.constexpr) -> None:
 
 
 @gluon_jit
-def _idle_round(ring: Ring, shared: tl.tensor, sizes: Sizes, M: tl.constexpr) -> Ring:
-    for _ in range(steps_of(sizes)):
+def _idle_round(ring: Ring, own: Own, shared: tl.tensor, M: tl.constexpr) -> Ring:
+    for _ in range(steps_of(own.depth)):
         await_stage(ring)
         free_stage(ring)
         ring = advance(ring, shared, M)
@@ -97,16 +98,14 @@ def _idle_round(ring: Ring, shared: tl.tensor, sizes: Sizes, M: tl.constexpr) ->
 
 
 @gluon_jit
-def _round_by_height(
-    ROWS: tl.constexpr, ring: Ring, own: Own, shared: tl.tensor, sizes: Sizes, M: tl.constexpr
-) -> tl.tuple:
+def _round_by_height(ROWS: tl.constexpr, ring: Ring, own: Own, shared: tl.tensor, M: tl.constexpr) -> tl.tuple:
     """Each height from ROWS up has its own loop, which saves a tenth of a step's instructions."""
     if M.tallest == ROWS or own.rows <= ROWS:
-        acc, ring = wide_round(zero_accumulators(ROWS), ring, own, shared, sizes, M)
+        acc, ring = wide_round(zero_accumulators(ROWS), ring, own, shared, M)
         # Constant zeros would be written inside the loop.
         acc += (ptx("mov.b32 $0, 0;", ()).to(gl.float32, bitcast=True),) * ((M.tallest - ROWS) // 2)
     else:
-        acc, ring = _round_by_height(ROWS + 8, ring, own, shared, sizes, M)
+        acc, ring = _round_by_height(ROWS + 8, ring, own, shared, M)
     return acc, ring
 
 
@@ -126,7 +125,7 @@ def _multiply_items(
     ring, turn, acc = first_stage(shared), 0, zero_accumulators(M.tallest)
     for stage in range(M.stages):
         signal(USED + stage, USED_THREADS)
-    item = await_item(turn, sizes)
+    item = await_item(turn, sizes, M)
     while item.rows > 0:
         for first in range(item.first_slab, item.end_slab, WARPGROUPS):
             slab = slab_of(item, first, warpgroup, sizes)
@@ -134,21 +133,22 @@ def _multiply_items(
             for is_low in gl.static_range(2):
                 row = b_row(slab, own_row, is_low, sizes, M)
                 if bias is not None:
-                    biases += (load_expert_bias(bias, item.expert, row, row < sizes.width, sizes.width),)
+                    is_wanted = (row < sizes.width) & (first_step(item, M) == 0)
+                    biases += (load_expert_bias(bias, item.expert, row, is_wanted, sizes.width),)
                 if M.format == "nvfp4":
                     row_scales += (_row_scale(scales, item, row, sizes),)
-            own = Own(scales_at, codes_at, short_rows, item.rows, warpgroup)
+            own = Own(scales_at, codes_at, short_rows, item.rows, item.depth, warpgroup)
             units = (gl.to_tensor(0.0),) * 2 if M.e4m3 else ()  # type: tuple
             if 64 * slab >= sizes.n:
-                ring = _idle_round(ring, shared, sizes, M)
+                ring = _idle_round(ring, own, shared, M)
                 if M.by_height:  # Old sums would hold registers.
                     acc = zero_accumulators(M.tallest)
             elif M.e4m3:
-                acc, units, ring = e4m3_round(acc, ring, own, shared, sizes, M)
+                acc, units, ring = e4m3_round(acc, ring, own, shared, M)
             elif M.by_height:
-                acc, ring = _round_by_height(8, ring, own, shared, sizes, M)
+                acc, ring = _round_by_height(8, ring, own, shared, M)
             else:
-                acc, ring = wide_round(acc, ring, own, shared, sizes, M)
+                acc, ring = wide_round(acc, ring, own, shared, M)
             if M.format == "nvfp4":
                 units = row_scales[0] * 2.0**NVFP4_GAIN, row_scales[1] * 2.0**NVFP4_GAIN
             if slab < sizes.slabs:
@@ -157,7 +157,7 @@ def _multiply_items(
                     _hand_over(table, item, warpgroup, sizes, M)
         free_item(item)
         turn += 1
-        item = await_item(turn, sizes)
+        item = await_item(turn, sizes, M)
 
 
 @gluon_jit(do_not_specialize=Sizes._fields)
@@ -180,6 +180,7 @@ def grouped_kernel(
     most_tiles: tl.tensor,
     slabs: tl.tensor,
     span: tl.tensor,
+    splits: tl.tensor,
     handed: tl.tensor,
     M: tl.constexpr,
 ) -> None:
@@ -189,7 +190,7 @@ def grouped_kernel(
     The sizes are arguments, so one compiled kernel serves all layers and batches of a mode.
     """
     ALL_BYTES: tl.constexpr = shared_bytes(M.ring_bytes, M.buffers)
-    sizes = Sizes(n, k, width, out_width, top_k, most_tiles, slabs, span, handed)
+    sizes = Sizes(n, k, width, out_width, top_k, most_tiles, slabs, span, splits, handed)
     memory = gl.allocate_shared_memory(gl.int64, [ALL_BYTES // 8, 1], hopper.mbarrier.MBarrierLayout())
     shared, warp = shared_start() + RING_AT, warp_number()
     hopper.mbarrier.init(memory.index((RING_AT + LOADED_AT) // 8), LOADERS)  # Gluon drops memory that only PTX uses.

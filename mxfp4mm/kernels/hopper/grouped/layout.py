@@ -2,7 +2,8 @@
 
 A *slab* is 64 rows of an expert's B: 32 *top* rows and their 32 *low* partners. Those are a gate's rows and the
 others, or else neighbours. A *round* is a slab for each of the three multiplying warpgroups against a row tile,
-and a *step* is one chunk of that. An *item* is a row tile's rounds for a *span* of slabs.
+and a *step* is one chunk of that. An *item* is a row tile's rounds for a *span* of slabs. The down multiply may
+split K: a round then covers one *split*, and each choice has a row of results for each.
 
 Shared memory holds a ring of items; from the address `shared`, a ring of stages; and any buffers for each warpgroup's
 results. A stage holds a step: for each slab the codes as [group][row][16 bytes], swizzled so that reads miss each
@@ -18,7 +19,7 @@ import triton.language as tl
 from ...common.base import compile_time, gl, gluon_jit
 from ...moe.gate import Gate
 from ..common.barriers import arrive, await_phase, signal
-from ..common.ptx import first_lanes, ptx, read_four_words, shared_start
+from ..common.ptx import first_lanes, read_four_words, read_word, shared_start
 
 TALLEST, WARPGROUPS = tl.constexpr(192), tl.constexpr(3)
 MULTIPLIERS, LOADERS = tl.constexpr(128 * WARPGROUPS), tl.constexpr(32 * WARPGROUPS)  # threads
@@ -29,9 +30,9 @@ SLAB_BYTES = tl.constexpr(SCALES_AT + 3 * 256)
 LOADED_AT, ROWS_AT = tl.constexpr(WARPGROUPS * SLAB_BYTES), tl.constexpr(15 * 1024)
 BUFFER_BYTES = tl.constexpr(32 * (128 + 16))
 
-# An item has the fields of `Item`, two barriers, its tile's number, and three words for each row.
+# An item has the fields of `Item`, two barriers, its first step, its tile's number, and three words for each row.
 ITEMS, RING_AT = tl.constexpr(2), tl.constexpr(5 * 1024)
-READY_AT, FREE_AT, TILE_AT, INDICES_AT = tl.constexpr(16), tl.constexpr(24), tl.constexpr(32), tl.constexpr(48)
+READY_AT, FREE_AT, DEPTH_AT, FIRST_STEP_AT, TILE_AT, INDICES_AT = map(tl.constexpr, (16, 24, 32, 36, 40, 48))
 ROW_SCALES_AT, WEIGHTS_AT = tl.constexpr(INDICES_AT + 4 * TALLEST), tl.constexpr(INDICES_AT + 8 * TALLEST)
 ITEM_BYTES = tl.constexpr(INDICES_AT + 12 * TALLEST)
 
@@ -88,6 +89,7 @@ class Sizes(NamedTuple):
     most_tiles: tl.tensor
     slabs: tl.tensor  # of a row tile; the last may only write padding
     span: tl.tensor  # slabs of an item
+    splits: tl.tensor
     handed: tl.tensor  # row tiles
 
 
@@ -97,6 +99,7 @@ class Item(NamedTuple):
     first_slot: tl.tensor
     first_slab: tl.tensor
     end_slab: tl.tensor
+    depth: tl.tensor  # its values of K
     at: tl.tensor
 
 
@@ -136,13 +139,19 @@ def item_at(turn: tl.tensor) -> tl.tensor:
 
 
 @gluon_jit
-def await_item(turn: tl.tensor, sizes: Sizes) -> Item:
+def await_item(turn: tl.tensor, sizes: Sizes, M: tl.constexpr) -> Item:
     """`turn` counts the CTA's items."""
     at = item_at(turn)
     await_phase(at + READY_AT, turn // ITEMS)
     rows, expert, first_slot, first_slab = read_four_words(at)
     first_slab, end_slab = first_lanes(first_slab), first_lanes(gl.minimum(first_slab + sizes.span, sizes.slabs))
-    return Item(first_lanes(rows), first_lanes(expert), first_lanes(first_slot), first_slab, end_slab, at)
+    depth = first_lanes(read_word(at + DEPTH_AT)) if M.gate is None else sizes.k
+    return Item(first_lanes(rows), first_lanes(expert), first_lanes(first_slot), first_slab, end_slab, depth, at)
+
+
+@gluon_jit
+def first_step(item: Item, M: tl.constexpr) -> tl.tensor:
+    return read_word(item.at + FIRST_STEP_AT) if M.gate is None else gl.to_tensor(0)
 
 
 @gluon_jit
@@ -151,15 +160,15 @@ def free_item(item: Item) -> None:
 
 
 @gluon_jit
-def steps_of(sizes: Sizes) -> tl.tensor:
+def steps_of(depth: tl.tensor) -> tl.tensor:
     """Those of a round. Every warp must count alike, or the ring would stall."""
-    return (sizes.k + 127) >> 7
+    return (depth + 127) >> 7
 
 
 @gluon_jit
 def a_pitch(sizes: Sizes, M: tl.constexpr) -> tl.tensor:
     """The bytes of a row of A."""
-    return 128 * steps_of(sizes) if M.e4m3 else 2 * sizes.k
+    return 128 * steps_of(sizes.k) if M.e4m3 else 2 * sizes.k
 
 
 @gluon_jit
@@ -194,8 +203,3 @@ def scale_blocks(slab: tl.tensor, sizes: Sizes, M: tl.constexpr) -> tl.tuple:
     """A *scale block* is 32 rows' scales. A stage has the first of these, then the second and perhaps the next."""
     first = b_row(slab, 0, 0, sizes, M) >> 5
     return first, gl.maximum(b_row(slab, 0, 1, sizes, M) >> 5, first + 1)
-
-
-@gluon_jit
-def write_word(at: tl.tensor, word: tl.tensor) -> None:
-    ptx("st.shared.b32 [$1], $2;", (at, word.to(gl.int32, bitcast=True)))

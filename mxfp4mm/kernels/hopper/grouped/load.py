@@ -33,6 +33,7 @@ from .layout import (
     b_row,
     codes_at,
     first_stage,
+    first_step,
     free_item,
     group_swizzle,
     scale_blocks,
@@ -91,6 +92,8 @@ def _find_slab(
     first, second = scale_blocks(slab, sizes, M)
     codes += code_offset(first_row + b_row(slab, row, is_low, sizes, M).to(gl.uint32), 0, sizes.k)
     scales += scale_at(first_row + 32 * gl.where(lane < 16, first, second).to(gl.uint32), 0, sizes.k, M.format)
+    skipped = first_step(item, M)
+    codes, scales = _plus(codes, 1024 * skipped), _plus(scales, 256 * block_of(skipped, M.format))
     has_third_block = (lane >= 16) & (b_row(slab, 31, 1, sizes, M) >> 5 > second)
     # So short a tile is mostly its expert's only one. L2 then keeps the rest of the model's step.
     policy = l2_policy(M.tallest < TALLEST or item.rows <= TALLEST // 2)
@@ -121,7 +124,7 @@ def _find_rows(a: tl.tensor, item: Item, ours: tl.tensor, sizes: Sizes, M: tl.co
     pitch, q = a_pitch(sizes, M), thread_number() >> 3 & 3
     if not M.gathers:
         first = item.first_slot if M.gate is None else read_word(item.at + INDICES_AT)
-        a = further(a, first + 16 * ours + q, pitch)
+        a = further(a + first_step(item, M) * (128 if M.e4m3 else 256), first + 16 * ours + q, pitch)
     return _Rows(a, pitch, item.at + INDICES_AT + 64 * ours + 16 * q, item.rows - 16 * ours, item.rows - 16 * ours - q)
 
 
@@ -158,7 +161,7 @@ def _of_step(rows: _Rows, step: tl.tensor, M: tl.constexpr) -> _Rows:
 def load_items(
     a: tl.tensor, codes: tl.tensor, scales: tl.tensor, shared: tl.tensor, ours: tl.tensor, sizes: Sizes, M: tl.constexpr
 ) -> None:
-    ring, turn, steps = first_stage(shared), 0, steps_of(sizes)
+    ring, turn = first_stage(shared), 0
     lane = thread_number() & 31
     row, is_low = _own_row(M)
     own = _Places(
@@ -167,16 +170,17 @@ def load_items(
         ROWS_AT + ours * (2048 if M.e4m3 else 4096) + (lane >> 3) * 128 + (lane & 7 ^ lane >> 3) * 16,
     )
     a += (lane & 7) * 16
-    item = await_item(turn, sizes)
+    item = await_item(turn, sizes, M)
     while item.rows > 0:
         rounds, rows = gl.cdiv(item.end_slab - item.first_slab, WARPGROUPS), _find_rows(a, item, ours, sizes, M)
+        steps = steps_of(item.depth)
         until_asking = gl.maximum(rounds * steps - _LEAD, 0)
         for first in range(item.first_slab, item.end_slab, WARPGROUPS):
             slab = slab_of(item, first, ours, sizes)
             source = _find_slab(codes, scales, item, slab, sizes, M)
             step = 0
             while step < steps:
-                stage, is_whole = ring.at, step < sizes.k >> 7
+                stage, is_whole = ring.at, step < item.depth >> 7
                 await_signals(ring.used, USED_THREADS)
                 if until_asking == 0:
                     signal(WANTED, WANTED_THREADS)
@@ -187,6 +191,6 @@ def load_items(
                 ring, until_asking, step = advance(ring, shared, M), until_asking - 1, step + 1
         free_item(item)
         turn += 1
-        item = await_item(turn, sizes)
+        item = await_item(turn, sizes, M)
     for stage in range(M.stages):  # No barrier is left half met.
         await_signals(USED + stage, USED_THREADS)

@@ -18,7 +18,6 @@ from .layout import (
     GROUP_BYTES,
     ROWS_AT,
     Ring,
-    Sizes,
     advance,
     await_stage,
     codes_at,
@@ -35,6 +34,7 @@ class Own(NamedTuple):
     codes: tl.tensor
     short_rows: tl.tensor  # where in a short tile's A it reads
     rows: tl.tensor  # of the tile
+    depth: tl.tensor
     warpgroup: tl.tensor
 
 
@@ -129,8 +129,8 @@ def _add_halves(acc: tl.tuple, step: _Step, is_large: tl.tensor, is_whole: tl.te
 
 
 @gluon_jit
-def _wide_step(acc: tl.tuple, step: _Step, sizes: Sizes, M: tl.constexpr) -> tl.tuple:
-    is_large, is_whole = has_large(step.scales, M), step.number < sizes.k >> 7
+def _wide_step(acc: tl.tuple, step: _Step, M: tl.constexpr) -> tl.tuple:
+    is_large, is_whole = has_large(step.scales, M), step.number < step.own.depth >> 7
     if len(acc) == 4 and is_whole and not is_large:  # One block lets ptxas hide the MMAs' latency.
         acc = _add_halves(acc, step, False, True, M)
     else:
@@ -139,10 +139,10 @@ def _wide_step(acc: tl.tuple, step: _Step, sizes: Sizes, M: tl.constexpr) -> tl.
 
 
 @gluon_jit
-def wide_round(acc: tl.tuple, ring: Ring, own: Own, shared: tl.tensor, sizes: Sizes, M: tl.constexpr) -> tl.tuple:
-    for number in range(steps_of(sizes)):
+def wide_round(acc: tl.tuple, ring: Ring, own: Own, shared: tl.tensor, M: tl.constexpr) -> tl.tuple:
+    for number in range(steps_of(own.depth)):
         await_stage(ring)
-        acc = _wide_step(acc, _Step(number, ring.at, read_scales(ring.at, number, own.scales, M), own), sizes, M)
+        acc = _wide_step(acc, _Step(number, ring.at, read_scales(ring.at, number, own.scales, M), own), M)
         free_stage(ring)
         ring = advance(ring, shared, M)
     return acc, ring

@@ -7,8 +7,9 @@ from ...common.rounding import widen
 from ...moe.tiles import DOWN_COUNTER, UP_COUNTER, choice_of, row_tile, slot_of
 from ..common.barriers import arrive, await_phase, await_signals
 from ..common.handover import await_tile
-from ..common.ptx import first_lanes, ptx, thread_number
+from ..common.ptx import first_lanes, ptx, thread_number, write_word
 from .layout import (
+    DEPTH_AT,
     FREE_AT,
     INDICES_AT,
     ITEMS,
@@ -21,7 +22,6 @@ from .layout import (
     Sizes,
     a_pitch,
     item_at,
-    write_word,
 )
 
 _TAKE_NUMBER = tl.constexpr("""{
@@ -34,8 +34,15 @@ _WRITE_FIELDS = tl.constexpr(f"""{{
     .reg .pred leader;
     setp.eq.b32 leader, $2, 0;
     @leader st.shared.v4.b32 [$1], {{$3, $4, $5, $6}};
-    @leader st.shared.b32 [$1 + {TILE_AT.value}], $7;
+    @leader st.shared.v2.b32 [$1 + {DEPTH_AT.value}], {{$7, $8}};
+    @leader st.shared.b32 [$1 + {TILE_AT.value}], $9;
 }}""")
+
+
+@gluon_jit
+def _start_of(split: tl.tensor, sizes: Sizes) -> tl.tensor:
+    """Along K. That is also the start of a block of scales."""
+    return split * sizes.k // sizes.splits + 255 & -256
 
 
 @gluon_jit
@@ -47,21 +54,24 @@ def schedule_items(
     sizes: Sizes,
     M: tl.constexpr,
 ) -> None:
-    """Lane i holds rows i, i + 32, ... A row's *index* is its token in the up multiply, and its choice in the down.
+    """Lane i holds rows i, i + 32, ... A row's *index* is its token in the up multiply, and its results' in the down.
 
     Tokens to gather are left as their offsets in bytes, in the order in which the loaders read them.
     """
-    lane, per_tile = thread_number() & 31, (sizes.slabs + sizes.span - 1) // sizes.span
+    lane, spans = thread_number() & 31, (sizes.slabs + sizes.span - 1) // sizes.span
     place, pitch = ((lane & 16) + (lane & 3) * 4 + (lane >> 2 & 3), a_pitch(sizes, M)) if M.gathers else (lane, 1)
     number, turn, rows = gl.program_id(0), 0, 1
     while rows > 0:
-        tile_number = number // per_tile
+        tile_number, split, start, end = number // spans, 0, 0, sizes.k
         if M.gate is None:
+            tile_number, split = tile_number // sizes.splits, tile_number % sizes.splits
+            start, end = _start_of(split, sizes), gl.minimum(_start_of(split + 1, sizes), sizes.k)
             await_tile(table, tile_number, sizes.handed, sizes.k)
         tile = row_tile(None, table, gl.minimum(tile_number, sizes.most_tiles - 1), 0)
         rows, at = first_lanes(gl.where(tile_number < sizes.most_tiles, tile.rows, 0)), item_at(turn)
         await_phase(at + FREE_AT, turn // ITEMS + 1)
-        ptx(_WRITE_FIELDS, (at, lane, rows, tile.expert, tile.first_slot, number % per_tile * sizes.span, tile_number))
+        fields = rows, tile.expert, tile.first_slot, number % spans * sizes.span, end - start, start >> 7, tile_number
+        ptx(_WRITE_FIELDS, (at, lane) + fields)
         if rows > 0:
             indices, scales, factors = (), (), ()  # type: tuple, tuple, tuple
             for first in gl.static_range(0, M.tallest, 32):
@@ -73,7 +83,8 @@ def schedule_items(
                 if M.gate is None:
                     factors += (gl.to_tensor(1.0) if weights is None else widen(gl.load(weights + indices[i])),)
             for i in gl.static_range(len(indices)):
-                write_word(at + 4 * place + (INDICES_AT + 128 * i), indices[i] * pitch)
+                index = indices[i] * sizes.splits + split if M.gate is None else indices[i] * pitch
+                write_word(at + 4 * place + (INDICES_AT + 128 * i), index)
                 if M.e4m3:
                     write_word(at + 4 * lane + (ROW_SCALES_AT + 128 * i), scales[i])
                 if M.gate is None:

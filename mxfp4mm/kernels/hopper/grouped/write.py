@@ -11,7 +11,7 @@ import triton.language as tl
 from ...common.base import compile_time, gl, gluon_jit
 from ...moe.gate import activate, apply_gate
 from ..common.barriers import await_signals
-from ..common.ptx import further, ptx, read_four_words, read_two_floats, read_word, thread_number, to_pair
+from ..common.ptx import further, ptx, read_four_words, read_two_floats, read_word, store_pair, thread_number, to_pair
 from .layout import BUFFER_BYTES, INDICES_AT, OWN, ROW_SCALES_AT, WEIGHTS_AT, Item, Sizes
 
 _SEND = tl.constexpr("""{
@@ -42,17 +42,6 @@ def _pitch(is_gated: bool) -> int:
     return (64 if is_gated else 128) + 16
 
 
-@compile_time
-def _store_text(is_shared: bool, part: str) -> str:
-    return f"""{{
-        .reg .pred wanted;
-        .reg .b16 half<2>;
-        mov.b32 {{half0, half1}}, $2;
-        setp.ne.b32 wanted, $3, 0;
-        @wanted st.{"shared" if is_shared else "global"}.b{32 if part == "$2" else 16} [$1], {part};
-    }}"""
-
-
 @gluon_jit
 def _store(
     target: _Target, ROW: tl.constexpr, column: tl.tensor, pair: tl.tensor, PART: tl.constexpr, M: tl.constexpr
@@ -60,7 +49,7 @@ def _store(
     if M.reorders and M.gate is not None:
         column = (column & 32) + (column & 3) * 8 + (column >> 2 & 7)
     at = target.rows[ROW] + (2 * column if M.buffers > 0 else column)  # A shared address counts bytes.
-    ptx(_store_text(M.buffers > 0, PART), (at, pair, gl.cast(target.wanted[ROW], gl.int32)))
+    store_pair(at, pair, target.wanted[ROW], PART)
 
 
 @gluon_jit
@@ -90,7 +79,7 @@ def _leave(
     own = thread >> 2 & 31
     if M.gate is None:
         for row in gl.static_range(2):
-            _store(target, row, 2 * own, to_pair(x[row], x[2 + row], dtype), "$2", M)
+            _store(target, row, 2 * own, to_pair(x[row], x[2 + row], dtype), "both", M)
     else:
         for low in gl.static_range(1 if M.is_gated else 2):
             if M.is_gated:
@@ -99,8 +88,8 @@ def _leave(
                 pair = to_pair(activate(x[2 * low], M.gate), activate(x[2 * low + 1], M.gate), dtype)
             pair &= gl.where(2 * own + low < real, -1, 0)
             column = own if M.is_gated else 2 * own + low
-            _store(target, 0, column, pair, "half0", M)
-            _store(target, 1, column, pair, "half1", M)
+            _store(target, 0, column, pair, "low", M)
+            _store(target, 1, column, pair, "high", M)
 
 
 @gluon_jit

@@ -6,7 +6,7 @@ from ...moe.problem import Mixture, Projection
 from ...moe.tiles import RUN
 from ..common.launch import sm_bandwidth, sm_count
 from ..grouped import BUDGETS, WARPGROUPS, HopperGrouped
-from ..skinny.experts import BLOCK_N, HopperSkinnyExperts
+from ..skinny.experts import HopperSkinnyExperts, widths_for
 
 # The kinds of plan, with the most rows of a tile.
 KINDS = {
@@ -24,31 +24,38 @@ _SKINNY_BANDWIDTH = 26e9  # of an SM. Up to that, as on an H100, they never do: 
 # Rows of B that the card's CTAs hold at once. The down multiply can start on as many weights before those are done.
 _SKINNY_ROWS, _GROUPED_ROWS = 32768, 50688
 _FEW_WAVES = 2  # With more, the last is a small part of the whole.
+# By the activations' bits. Up to that, a second row of results costs what shorter items gain; a handover gains more.
+_UNSPLIT_K = {16: 2048, 8: 7168, 4: 7168}
 _HANDOVER_TOKENS = 2048  # Longer batches gain under 1%, and would keep their copy of the tokens for it.
 
 
 def _skinny(mixture: Mixture, projection: Projection) -> HopperSkinnyExperts:
-    """Few CTAs need more warps each, and must be spread evenly."""
-    k, column_tiles = projection.k, projection.columns // BLOCK_N.value
-    warps, likely = power_of_two(cdiv(k, 768), 1, 4), mixture.likely_choices * column_tiles
+    """Few CTAs must be narrower, need more warps each, and must be spread evenly."""
+    are_few = mixture.likely_choices * projection.columns // 64 <= _FEW_WAVES * sm_count()
+    k, block_n = projection.k, (min if are_few else max)(widths_for(projection))
+    column_tiles = projection.columns // block_n
+    warps, likely = power_of_two(cdiv(k, 768), 1, 8 if k > 8192 else 4), mixture.likely_choices * column_tiles
     while warps < (8 if k > 3072 else 4) and 128 * warps < k and 2 * warps * likely <= _SM_WARPS * sm_count():
         warps *= 2
     needed = cdiv(min(2 * mixture.likely_choices, mixture.choices) * column_tiles, sm_count())
     ctas = _SM_WARPS // warps if warps < 4 else min(_SM_WARPS // warps, needed)
-    return HopperSkinnyExperts(warps=warps, ctas=ctas)
+    return HopperSkinnyExperts(warps=warps, ctas=ctas, block_n=block_n)
 
 
-def full_span(projection: Projection) -> int:
+def _full_span(projection: Projection) -> int:
     """The whole rounds that give an item at least eight steps."""
     return WARPGROUPS.value * cdiv(1024, projection.k)
 
 
-def _grouped(mixture: Mixture, projection: Projection, ctas: int) -> HopperGrouped:
-    """Where a few waves would leave SMs idle, items are as narrow as they can be without one more."""
-    slabs, span, at_once = projection.columns // 64, full_span(projection), ctas * sm_count()
-    tiles = mixture.experts * (1 + int(mixture.rows_per_expert / BUDGETS[ctas].tallest))
-    waves = cdiv(tiles * cdiv(slabs, span), at_once)
-    return HopperGrouped(cdiv(slabs, waves * at_once // tiles) if waves <= _FEW_WAVES else span, ctas)
+def _grouped(mixture: Mixture, projection: Projection, ctas: int, splits: int = 1) -> HopperGrouped:
+    """Where a few waves would leave SMs idle, items split a long K, and are as narrow as needs no further wave."""
+    slabs, span, at_once = projection.columns // 64, _full_span(projection), ctas * sm_count()
+    parts = splits * mixture.experts * (1 + int(mixture.rows_per_expert / BUDGETS[ctas].tallest))
+    if (waves := cdiv(parts * cdiv(slabs, span), at_once)) > _FEW_WAVES:
+        return HopperGrouped(span, ctas, splits)
+    if splits < mixture.most_splits(projection) and projection.k > _UNSPLIT_K[projection.bits]:
+        return _grouped(mixture, projection, ctas, splits + 1)
+    return HopperGrouped(cdiv(slabs, waves * at_once // parts), ctas, splits)
 
 
 def experts_config(mixture: Mixture, kind: str) -> Config:
