@@ -1,7 +1,5 @@
 """From a tile's fp32 sums to its rows: the bias, then the gate or the routing weight, and only then the narrowing."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
@@ -9,15 +7,6 @@ from ..common.base import narrow
 from ..common.rounding import widen
 from .gate import activate, apply_gate
 from .tiles import RowTile, row_of_b
-
-
-class Ending(NamedTuple):
-    """All that the sums need, so that it can be loaded before them."""
-
-    biases: tl.tensor
-    weights: tl.tensor
-    offsets: tl.tensor  # in the output; -1 for a sum that has no place there
-    is_real: tl.tensor  # or else padding, which becomes zero
 
 
 @triton.jit
@@ -28,7 +17,14 @@ def load_expert_bias(
 
 
 @triton.jit
-def load_ending(
+def _pairs(x: tl.tensor) -> tl.tuple:
+    return tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+
+
+@triton.jit
+def finish(
+    out: tl.tensor,
+    total: tl.tensor,
     bias: tl.tensor,
     weights: tl.tensor,
     choice: tl.tensor,
@@ -36,32 +32,19 @@ def load_ending(
     row: tl.tensor,
     column: tl.tensor,
     P: tl.constexpr,
-) -> Ending:
+) -> None:
+    """`total` is [row, column]. Columns of padding become zeros."""
     is_real = column < P.width
-    biases = load_expert_bias(bias, tile.expert, row_of_b(column, P), is_real, P.width)
+    total = tl.where(is_real, total + load_expert_bias(bias, tile.expert, row_of_b(column, P), is_real, P.width), 0.0)
+    out_row = tile.first_slot + row
     if P.gate is None:
-        out_row, out_column = choice.to(tl.int64) if P.is_batched else choice, column
-        factors = 1.0 if weights is None else widen(tl.load(weights + choice))
-    else:
-        out_row, out_column, factors = tile.first_slot + row, column >> 1 if P.is_gated else column, 1.0
-    present = (row < tile.rows) & (out_column < P.out_width)
-    return Ending(biases, factors, tl.where(present, out_row * P.out_width + out_column, -1), is_real)
-
-
-@triton.jit
-def _pairs(x: tl.tensor) -> tl.tuple:
-    return tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
-
-
-@triton.jit
-def finish(out: tl.tensor, total: tl.tensor, ending: Ending, P: tl.constexpr) -> None:
-    """`total` is [row, column]."""
-    total, offsets = tl.where(ending.is_real, total + ending.biases, 0.0), ending.offsets
-    if P.gate is None:
-        total *= ending.weights
+        out_row = choice.to(tl.int64) if P.is_batched else choice
+        if weights is not None:
+            total *= widen(tl.load(weights + choice))
     elif P.is_gated:
         gate, up = _pairs(total)
-        total, offsets = apply_gate(gate, up, P.gate), _pairs(offsets)[0]
+        total, column = apply_gate(gate, up, P.gate), _pairs(column)[0] >> 1
     else:
         total = activate(total, P.gate)
-    tl.store(out + offsets, narrow(total, out.dtype.element_ty), offsets >= 0)
+    present = (row < tile.rows) & (column < P.out_width)
+    tl.store(out + out_row * P.out_width + column, narrow(total, out.dtype.element_ty), present)

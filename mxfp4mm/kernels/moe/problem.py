@@ -118,7 +118,8 @@ class Mixture(NamedTuple):
     def most_splits(self, projection: Projection) -> int:
         """Of its K. Each starts a block of scales, and only the layer's last launch can add their results."""
         is_added = projection.gate is None and not self.capacity and not self.is_adapted
-        return 2 if is_added and projection.k > 256 and self.choices <= SPLIT_CHOICES else 1
+        has_range = not projection.fp16  # or else a part could overflow where the whole does not
+        return 2 if is_added and has_range and projection.k > 256 and self.choices <= SPLIT_CHOICES else 1
 
     def halves(self, sums: Tensor) -> tuple[Tensor, ...]:
         """The gate's arguments among the first multiply's `sums` [..., width]."""

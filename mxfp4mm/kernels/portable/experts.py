@@ -12,7 +12,7 @@ from ..common.base import INTERPRETED, cdiv, power_of_two
 from ..common.problem import as_constants
 from ..common.rows import Form
 from ..common.scales import row_bytes
-from ..moe.epilogue import finish, load_ending
+from ..moe.epilogue import finish
 from ..moe.launch import Start
 from ..moe.plan import Config
 from ..moe.problem import Mixture, Projection
@@ -51,7 +51,7 @@ def _experts_kernel(
     a_row, b_row = row_of_a(choice, tile, row, P), row_of_b(column, P)[:, None]
     operands = Operands(a, codes, scales, a_row, row < tile.rows, b_row, (column < P.width)[:, None])
     total = general_sums(operands, a_scales, 0, P, BLOCK_K, 1, SCALED_DOT)
-    finish(out, total, load_ending(bias, weights, choice, tile, row, column[None, :], P), P)
+    finish(out, total, bias, weights, choice, tile, row, column[None, :], P)
 
 
 @dataclasses.dataclass(frozen=True)
