@@ -114,13 +114,13 @@ def _floor_calls(shape: Layer, routed: Sequence[tuple[Tensor, Tensor]]) -> list[
     ]
 
 
-def _after_a_rest(rounds: dict[str, list]) -> dict[str, float]:
+def _after_a_rest(rounds: dict[str, list], replays: int) -> dict[str, float]:
     """A card that has just met its power limit runs the next cell up to a quarter slower."""
     time.sleep(_REST_SECONDS)
-    return timing.graph_microseconds(rounds, 5)
+    return timing.graph_microseconds(rounds, replays)
 
 
-def _entry(shape: Layer, counts: Sequence[int], skews: Sequence[bool], backend: str) -> Iterator[Any]:
+def _entry(shape: Layer, counts: Sequence[int], skews: Sequence[bool], replays: int, backend: str) -> Iterator[Any]:
     if is_tuned := backend.startswith("flashinfer"):
         flashinfer_layer.load()
         yield None
@@ -141,10 +141,11 @@ def _entry(shape: Layer, counts: Sequence[int], skews: Sequence[bool], backend: 
     times: dict = {cell: {} for cell in itertools.product(skews, counts)}
     for skewed, tokens in times:
         calls = [functools.partial(call, *pair) for pair in inputs(shape, tokens, skewed)]
-        times[skewed, tokens] |= _after_a_rest({"layer": calls})
+        times[skewed, tokens] |= _after_a_rest({"layer": calls}, replays)
     for skewed, tokens in times:  # These come last, so that every back end meets the card in the same state.
         if backend == "auto" and tokens < 1024:
-            times[skewed, tokens] |= _after_a_rest({"floor": _floor_calls(shape, inputs(shape, tokens, skewed))})
+            calls = _floor_calls(shape, inputs(shape, tokens, skewed))
+            times[skewed, tokens] |= _after_a_rest({"floor": calls}, replays)
     yield times, output
 
 
@@ -182,18 +183,21 @@ def main() -> None:
     parser.add_argument("--skew", action="store_true", help="again, with half the choices on a tenth of the experts")
     parser.add_argument("--nvfp4", action="store_true", help=f"by default on {' '.join(NVFP4_LAYERS)}")
     parser.add_argument("--together", type=int, default=1, help="layers that start at once, if memory allows")
+    parser.add_argument("--replays", type=int, default=5, help="of each graph; some hundreds meet the power limit")
     options = parser.parse_args()
     named = options.layers or (NVFP4_LAYERS if options.nvfp4 else LAYERS).items()
     shapes = [(name, shape._replace(is_nvfp4=options.nvfp4)) for name, shape in named]
-    if min(*options.tokens, options.together) < 1:
-        parser.error("--tokens and --together must be positive")
+    if min(*options.tokens, options.together, options.replays) < 1:
+        parser.error("--tokens, --together and --replays must be positive")
     contest.require_gpu()
     skews, results = [False, True][: 1 + options.skew], {}  # type: list[bool], dict[str, dict[str, Any]]
     for first in range(0, len(shapes), options.together):
         heat = [(*named, who) for named in shapes[first : first + options.together] for who in options.contenders]
         heat = [run for run in heat if (run[1].activation, run[2]) != ("situ", "triton")]  # It lacks that gate.
         heat = [run for run in heat if not options.nvfp4 or run[2] in ("mxfp4mm", "humming", "marlin")]
-        entries = [(who, functools.partial(_entry, shape, options.tokens, skews)) for _, shape, who in heat]
+        entries = [
+            (who, functools.partial(_entry, shape, options.tokens, skews, options.replays)) for _, shape, who in heat
+        ]
         for (name, _, who), result in zip(heat, contest.run(entries), strict=True):
             results.setdefault(name, {})[who] = result
     print(machine.headline())
