@@ -21,7 +21,7 @@ from mxfp4mm.kernels.moe.plan import build
 from mxfp4mm.kernels.moe.problem import Batch, Mixture, Weights
 from mxfp4mm.kernels.moe.scratch import Scratch
 
-ROWS = (0.125, 0.25, 0.5, 1, 2, 3, 4, 6, 8, 16, 24, 32, 40, 48, 64, 128)  # of an expert, in the mean
+ROWS = (0, 0.125, 0.25, 0.5, 1, 2, 3, 4, 6, 8, 16, 24, 32, 40, 48, 64, 128)  # of an expert, in the mean; 0 is one token
 _WITHOUT = "chosen_without_handover", "chosen_unsplit", "chosen_unsplit_and_unnarrowed", "chosen_unrounded"
 _NO_HANDOVER, _UNSPLIT, _UNNARROWED, _UNROUNDED = _WITHOUT
 
@@ -51,7 +51,7 @@ def _plans(mixture: Mixture) -> dict[str, functools.partial]:
         configs[_NO_HANDOVER] = chosen._replace(handed=0)
     with mock.patch.object(Mixture, "most_splits", return_value=1):
         unsplit = choose_experts(mixture)
-    with mock.patch(f"{choose_experts.__module__}._FEW_WAVES", 0):
+    with mock.patch.multiple(choose_experts.__module__, _FEW_CTAS=0, _FEW_WAVES=0):
         wide = choose_experts(mixture)
     if unsplit != chosen:
         configs[_UNSPLIT] = unsplit
@@ -95,7 +95,7 @@ def main() -> None:
     writer.writeheader()
     for shape, of_shape in mixtures.items():
         weights = _weights(shape)
-        for mixture, skewed in itertools.product(of_shape, (0, 1)):
+        for mixture, skewed in itertools.product(dict.fromkeys(of_shape), (0, 1)):
             times = {kind: f"{time:.1f}" for kind, time in _times(shape, mixture, weights, bool(skewed)).items()}
             sizes = {name: int(getattr(mixture, name)) for name in columns}
             writer.writerow(sizes | {"format": mixture.format, "skewed": skewed} | times)

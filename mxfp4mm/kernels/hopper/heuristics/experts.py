@@ -23,6 +23,7 @@ _8_BIT_BYTES = 9e8  # of the chosen experts. Beyond that, the 8-bit tensor cores
 _SKINNY_BANDWIDTH = 26e9  # of an SM. Up to that, as on an H100, they never do: memory bounds the skinny kernel too.
 # Rows of B that the card's CTAs hold at once. The down multiply can start on as many weights before those are done.
 _SKINNY_ROWS, _GROUPED_ROWS = 32768, 50688
+_FEW_CTAS = 1.5  # of the skinny kernel, on an SM. With more, halving them does not relieve the busiest SM.
 _FEW_WAVES = 2  # With more, the last is a small part of the whole.
 # By the activations' bits. Up to that, a second row of results costs what shorter items gain; a handover gains more.
 _UNSPLIT_K = {16: 2048, 8: 7168, 4: 7168}
@@ -31,7 +32,7 @@ _HANDOVER_TOKENS = 2048  # Longer batches gain under 1%, and would keep their co
 
 def _skinny(mixture: Mixture, projection: Projection) -> HopperSkinnyExperts:
     """Few CTAs must be narrower, need more warps each, and must be spread evenly."""
-    are_few = mixture.likely_choices * projection.columns // 64 <= _FEW_WAVES * sm_count()
+    are_few = mixture.likely_choices * projection.columns // 64 <= _FEW_CTAS * sm_count()
     k, block_n = projection.k, (min if are_few else max)(widths_for(projection))
     column_tiles = projection.columns // block_n
     warps, likely = power_of_two(cdiv(k, 768), 1, 8 if k > 8192 else 4), mixture.likely_choices * column_tiles
