@@ -144,8 +144,8 @@ def _entry(shape: Layer, counts: Sequence[int], skews: Sequence[bool], replays: 
         times[skewed, tokens] |= _after_a_rest({"layer": calls}, replays)
     for skewed, tokens in times:  # These come last, so that every back end meets the card in the same state.
         if backend == "auto" and tokens < 1024:
-            calls = _floor_calls(shape, inputs(shape, tokens, skewed))
-            times[skewed, tokens] |= _after_a_rest({"floor": calls}, replays)
+            reads = _floor_calls(shape, inputs(shape, tokens, skewed))
+            times[skewed, tokens] |= _after_a_rest({"floor": reads}, replays)
     yield times, output
 
 
