@@ -62,6 +62,11 @@ class Projection(Layer):
         """The sums that a row of the output takes."""
         return self.out_width * (1 + self.is_gated)
 
+    @property
+    def in_halves(self) -> bool:
+        """Whether a gate's rows of B all come first, and their partners after them."""
+        return bool(self.is_gated and not self.interleaved)
+
 
 class Mixture(NamedTuple):
     tokens: int  # in the batched layout an estimate for all ranks, which only guides the choice of tiles

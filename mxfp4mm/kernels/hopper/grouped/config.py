@@ -33,7 +33,7 @@ class HopperGrouped:
             splits=(0 < self.splits <= mixture.most_splits(p), f"from 1 to {mixture.most_splits(p)}"),
         )
         wide = p.bits == 16
-        gating: dict = {"gate": p.gate, "is_gated": p.is_gated, "interleaved": p.interleaved or not p.is_gated}
+        gating: dict = {"gate": p.gate, "is_gated": p.is_gated, "interleaved": not p.in_halves}
         arithmetic: dict = {"e4m3": e4m3, "fp16": p.fp16 and wide, "format": p.format, "repacked": p.repacked}
         rows: dict = {"gathers": p.gate is not None and not p.is_batched, "reorders": wide and not p.repacked}
         stage_bytes = ROWS_AT.value + budget.tallest * (128 if e4m3 else 256)

@@ -23,10 +23,12 @@ from .write import leave_sums, load_ending, write_results
 
 @dataclasses.dataclass(frozen=True)
 class _Sizes(Projection, Ring):
-    in_halves: bool  # A gate's rows all come first, so a tile has as many strips from each half.
-    block_n: int
     shared_bytes: int
     tall: "_Sizes | None" = None  # for a tile of more `rows`
+
+    @property
+    def block_n(self) -> int:
+        return 16 * self.strips
 
 
 class _Tensors(NamedTuple):
@@ -57,7 +59,7 @@ def _source(tensors: _Tensors, tile: RowTile, choices: tl.tuple, first_column: t
     chunk, column = warp_number(), gl.minimum(first_column, D.n - D.block_n)
     if D.in_halves:
         HALF: tl.constexpr = D.width // 2
-        EACH: tl.constexpr = D.strips // 2
+        EACH: tl.constexpr = D.strips // 2  # from each half
         first = (tile.expert.to(gl.uint32) * (D.n // (16 * EACH)) + column.to(gl.uint32) // (32 * EACH)) * (16 * EACH)
         strips = strips_from(codes, first, chunk, D.k, EACH) + strips_from(codes, first + HALF, chunk, D.k, EACH)
         blocks = (blocks_at(scales, first, HALF, chunk, D.k, D.format),)  # type: tuple
@@ -79,7 +81,7 @@ def _source(tensors: _Tensors, tile: RowTile, choices: tl.tuple, first_column: t
 
 @gluon_jit
 def _choice(order: tl.tensor, number: tl.tensor, row: tl.tensor) -> tl.tensor:
-    return number + 0 * row if order is None else gl.load(order + RUN * number + row, volatile=True)
+    return number if order is None else gl.load(order + RUN * number + row, volatile=True)
 
 
 @gluon_jit
@@ -176,7 +178,7 @@ def skinny_experts_kernel(
 
 def widths_for(projection: Projection) -> tuple[int, ...]:
     """Those of a tile. A narrow one's strips must each lie in one block of scales."""
-    return (64,) if projection.is_gated and not projection.interleaved and projection.width % 64 else (64, 32)
+    return (64,) if projection.in_halves and projection.width % 64 else (64, 32)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -198,16 +200,15 @@ class HopperSkinnyExperts:
             block_n=(self.block_n in widths_for(projection), f"one of {widths_for(projection)}"),
         )
         p = dataclasses.replace(projection, bits=16, fp16=projection.fp16 and projection.bits == 16)
-        in_halves, column_tiles = p.is_gated and not p.interleaved, p.columns // self.block_n
-        strips, blocks = self.block_n // 16, 2 + (p.width % 64 > 0) if in_halves else self.block_n // 32
+        strips, column_tiles = self.block_n // 16, p.columns // self.block_n
+        blocks = 2 + (p.width % 64 > 0) if p.in_halves else self.block_n // 32
         ring = Ring.of(strips, blocks, 4 if block_m == 1 else 8, p.k)
         lean = Ring.of(strips, blocks, RUN.value, p.k, is_lean=True)
         most_items = mixture.most_tiles(block_m) * column_tiles
         likely_items = most_items if block_m == 1 else int(mixture.experts * mixture.chosen_fraction) * column_tiles
         shared_bytes = ring.bytes_for(self.warps, self.ctas)
-        both: dict = vars(p) | {"in_halves": in_halves, "block_n": self.block_n, "shared_bytes": shared_bytes}
-        tall = as_constants(_Sizes(**both, **vars(lean)))
-        sizes = _Sizes(**both, **vars(ring), tall=tall)
+        tall = as_constants(_Sizes(**vars(p), **vars(lean), shared_bytes=shared_bytes))
+        sizes = _Sizes(**vars(p), **vars(ring), shared_bytes=shared_bytes, tall=tall)
         return precompiled(
             skinny_experts_kernel,
             min(likely_items + self.ctas * sm_count(), most_items),
