@@ -67,7 +67,8 @@ def _work():
         for tokens in (1, 9, 60, 1100):  # unsorted, skinny, short, and tall with the long sort
             ids = torch.randint(-1, 6, (tokens, 2)).index_fill(0, torch.arange(min(tokens, 5)), 2)  # One is busy.
             routing = torch.randn(tokens, 320, dtype=BF16), ids, torch.rand(tokens, 2)
-            with mock.patch(f"{CHOICE}._FEW_WAVES", 2 * (kind == "nvfp4")):  # Items are then narrow, and split.
+            few = 2 * (kind == "nvfp4")  # Tiles and items are then narrow, and K is split.
+            with mock.patch.multiple(CHOICE, _FEW_CTAS=few, _FEW_WAVES=few):
                 experts(*(tensor.cuda() for tensor in routing))
     for m, n in ((3, 33), (5, 2128), (19, 1040)):
         dense_linear(*(torch.randn(shape, dtype=BF16).cuda() for shape in ((m, 1088), (n, 1088), (n,))))
