@@ -16,6 +16,7 @@ import mxfp4mm
 from mxfp4mm.bench import machine, timing
 from mxfp4mm.experts import pack_experts
 from mxfp4mm.kernels.common.compiling import compile_together
+from mxfp4mm.kernels.common.repacking import served_layout
 from mxfp4mm.kernels.hopper.heuristics.experts import KINDS, choose_experts, experts_config
 from mxfp4mm.kernels.moe.plan import build
 from mxfp4mm.kernels.moe.problem import Batch, Mixture, Weights
@@ -30,11 +31,12 @@ def _mixture(shape: Layer, rows: float, bits: int) -> Mixture:
     tokens, sizes = max(round(rows * shape.experts / shape.chosen), 1), (shape.experts, shape.experts, *shape[2:4])
     is_interleaved = shape.activation == "swigluoai"
     mixture = Mixture(tokens, shape.chosen, *sizes, mxfp4mm.Gate(), is_interleaved, bits, is_gated=shape.parts == 2)
-    return mixture._replace(format="nvfp4" if shape.is_nvfp4 else "mxfp4", repacked=bits == 16)
+    layout = served_layout(bits, mixture.dtype, of_experts=True)
+    return mixture._replace(format="nvfp4" if shape.is_nvfp4 else "mxfp4", layout=layout)
 
 
 def _weights(shape: Layer) -> list[Weights]:
-    """Random codes serve in either layout."""
+    """Random codes serve in any layout."""
     sizes = (shape.parts * shape.inner, shape.hidden), (shape.hidden, shape.inner)
     draw = random_nvfp4 if shape.is_nvfp4 else random_mxfp4
     drawn = (draw(shape.experts, *size, device="cuda") for size in sizes)

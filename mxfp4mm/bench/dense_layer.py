@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import Linear, dequantize
-from ..kernels.common.repacking import can_repack, repack
+from ..kernels.common.repacking import Layout, repack, served_layout
 from ..serving.linear import packed_linear
 from . import baselines, offline
 from .cases import Case
@@ -31,8 +31,8 @@ class Mode(NamedTuple):
     bias: bool = False
 
     @property
-    def repacked(self) -> bool:
-        return can_repack(self.activation_bits, self.dtype)
+    def layout(self) -> Layout:
+        return served_layout(self.activation_bits, self.dtype)
 
     def __str__(self) -> str:
         return f"{str(self.dtype)[6:]} activations at {self.activation_bits} bits, {'a' if self.bias else 'no'} bias"
@@ -63,7 +63,7 @@ def random_activations(case: Case, mode: Mode) -> Tensor:
 def _layer(name: str, weights: Weights, mode: Mode) -> nn.Module:
     if name in (OURS, "floor"):
         layer: Any = Linear.from_quantized(*weights, activation_bits=mode.activation_bits)
-        layer.codes = repack(layer.codes) if mode.repacked else layer.codes
+        layer.codes = repack(layer.codes, mode.layout)
         return layer
     dense = dequantize(weights.codes, weights.scales).to(mode.dtype)
     if name == "humming":
@@ -90,7 +90,7 @@ def calls(name: str, a: Tensor, n: int, mode: Mode, total_bytes: float = WEIGHT_
     if name == "floor":
         return [baselines.floor_call(a[:1], layer.codes, layer.scales) for layer in copies]
     if name == OURS:
-        settings = mode.activation_bits, n, mode.repacked
+        settings = mode.activation_bits, n, mode.layout
         return [partial(packed_linear, a, layer.codes, layer.scales, layer.bias, *settings) for layer in copies]
     options = {"tuning_config": baselines.humming_tuning(copies[0], len(a))} if name == "humming" else {}
     return [partial(layer, a, **options) for layer in copies]

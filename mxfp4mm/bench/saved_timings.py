@@ -60,7 +60,8 @@ def _parse(row: dict[str, str]) -> Timed:
         raise ValueError(f"{bits} bits cannot have repacked={repacked!r}")
     kinds = (bool if field.type is bool else int for field in dataclasses.fields(_KERNELS[kernel]))
     config = _KERNELS[kernel](*(kind(int(row[name])) for kind, name in zip(kinds, _FIELDS[kernel], strict=True)))
-    return Timed(Problem(*case.shape, case.n, activation_bits=bits, repacked=repacked == "1"), config, microseconds)
+    problem = Problem(*case.shape, case.n, activation_bits=bits, layout="repacked" if repacked == "1" else "nibbles")
+    return Timed(problem, config, microseconds)
 
 
 def read(path: Path) -> list[Timed]:

@@ -64,7 +64,7 @@ def _dense(case: Case, titles: Mapping[str, str], mode: Mode, runs: int) -> dict
     bits = bits_for(case.m, mode.activation_bits)
     fault = expected.fault(calls_of(OURS)[0](), a, *weights, bits, *expected.leeway_on_this_gpu(bits))
     bias_type = mode.dtype if mode.bias else None
-    problem = Problem(*case.shape, case.n, mode.dtype, bits, bias_type, repacked=mode.repacked)
+    problem = Problem(*case.shape, case.n, mode.dtype, bits, bias_type, layout=mode.layout)
     plan = dispatch.plan_for(a.device, problem)
     fault = fault or (plan.fallback and f"fell back: {plan.fallback}")
     return case._asdict() | _timed(calls_of, titles, plan.path, fault, runs)

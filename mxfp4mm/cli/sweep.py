@@ -44,8 +44,8 @@ def run(cases: Sequence[Case], bits: int, most: int, file: Path) -> int:
     if triton.runtime.driver.active.get_current_target() != offline.HOPPER:
         raise InputError(f"sweep times Hopper's kernels, and this is a {machine.describe()['device']}")
     require_new_file(file)
-    repacked = dense_layer.Mode(bits).repacked
-    problems = {case: Problem(*case.shape, case.n, activation_bits=bits, repacked=repacked) for case in cases}
+    layout = dense_layer.Mode(bits).layout
+    problems = {case: Problem(*case.shape, case.n, activation_bits=bits, layout=layout) for case in cases}
     entrants = {case: hopper.ranked(problem)[:most] for case, problem in problems.items()}
     pairs = ((problems[case], config) for case in problems for config in entrants[case])
     kernels = {config.kernel(problem): (problem, config) for problem, config in pairs}

@@ -12,6 +12,7 @@ from . import hopper
 from .common.base import Plan, aligned, architecture_of, gfx950_plan, hopper_fault
 from .common.in_torch import multiply_in_torch
 from .common.problem import Problem, describe
+from .common.repacking import Layout
 from .common.rounding import odd_bfloat16
 from .portable.linear import choose_general
 
@@ -59,7 +60,7 @@ def _build_plan(device: torch.device, problem: Problem) -> tuple[Plan, bool]:
     architecture = architecture_of(device)
     if architecture == "cpu":
         in_torch = Plan(
-            "torch", functools.partial(multiply_in_torch, bits=problem.activation_bits, repacked=problem.repacked)
+            "torch", functools.partial(multiply_in_torch, bits=problem.activation_bits, layout=problem.layout)
         )
         return _cut_to_width(in_torch, problem), True
     if has_hopper_kernels(architecture):
@@ -93,15 +94,21 @@ def warming_rows(most: int) -> list[int]:
 
 
 def multiply(
-    a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, bits: int, width: int | None, repacked: bool = False
+    a: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    bits: int,
+    width: int | None,
+    layout: Layout = "nibbles",
 ) -> Tensor:
     """A new C [M, width], from A [M, K]."""
     key: tuple = (
         a.shape, codes.shape, scales.shape, a.dtype, codes.dtype, scales.dtype, a.device, codes.device, scales.device,
-        None if bias is None else (bias.shape, bias.dtype, bias.device), bits, width, repacked,
+        None if bias is None else (bias.shape, bias.dtype, bias.device), bits, width, layout,
     )  # fmt: skip
     if not (task := _problems.get(key)):
-        task = a.device, describe(a, codes, scales, bias, bits, width, repacked)
+        task = a.device, describe(a, codes, scales, bias, bits, width, layout)
         with _planning:
             _remember(_problems, key, task)
     run = plan_for(*task).run
@@ -113,10 +120,10 @@ def multiply(
 
 
 def linear(
-    a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, bits: int, width: int | None, repacked: bool
+    a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, bits: int, width: int | None, layout: Layout
 ) -> Tensor:
     """`multiply`, for A [..., K]."""
     if a.dim() == 2:  # Even a reshape that changes nothing takes a microsecond.
-        return multiply(a, codes, scales, bias, bits, width, repacked)
-    out = multiply(a.reshape(math.prod(a.shape[:-1]), a.shape[-1]), codes, scales, bias, bits, width, repacked)
+        return multiply(a, codes, scales, bias, bits, width, layout)
+    out = multiply(a.reshape(math.prod(a.shape[:-1]), a.shape[-1]), codes, scales, bias, bits, width, layout)
     return out.view(*a.shape[:-1], out.shape[1])

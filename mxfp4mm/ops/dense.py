@@ -22,7 +22,7 @@ def _matmul(
     activation_bits: int = 4,
     out_features: int | None = None,
 ) -> Tensor:
-    return dispatch.linear(a, codes, scales, bias, activation_bits, out_features, False)
+    return dispatch.linear(a, codes, scales, bias, activation_bits, out_features, "nibbles")
 
 
 def _fake_matmul(

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..kernels import dispatch
 from ..kernels.common.problem import Problem
-from ..kernels.common.repacking import can_repack
+from ..kernels.common.repacking import served_layout
 from ..kernels.common.scales import VALUES_PER_SCALE
 from ..linear import as_activations
 from ..schemes import Naming
@@ -28,9 +28,9 @@ def bias_types(layer: Any) -> set[torch.dtype | None]:
 
 
 def _linear(
-    x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, bits: int, width: int, repacked: bool
+    x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, bits: int, width: int, layout: str
 ) -> Tensor:
-    return dispatch.linear(x, codes, scales, bias, bits_for(x.numel() // x.shape[-1], bits), width, repacked)
+    return dispatch.linear(x, codes, scales, bias, bits_for(x.numel() // x.shape[-1], bits), width, layout)  # type: ignore[arg-type]
 
 
 packed_linear = opaque_operator("packed_linear", _linear, lambda x, *rest: x.new_empty((*x.shape[:-1], rest[4])))
@@ -63,7 +63,7 @@ class PackedLinearMethod:
                 f"a group of {size} weights that share a scale; choose a tensor-parallel size that divides K / {size}"
             )
         self.in_features, self.out_features, self.widths = k, n, list(output_partition_sizes)
-        self.repacked = can_repack(self.activation_bits, params_dtype)
+        self.layout = served_layout(self.activation_bits, params_dtype)
         shard = {"input_dim": 1, "output_dim": 0, "weight_loader": load}
         codes = torch.zeros((n, k // 2), dtype=torch.uint8)
         scales = torch.zeros((n, k // size), dtype=torch.float8_e4m3fn if self.naming.tensor_scale else torch.uint8)
@@ -83,12 +83,12 @@ class PackedLinearMethod:
     def warm_up(self, layer: Any) -> None:
         codes = self.codes(layer)
         sizes = self.most_tokens, len(codes), 2 * codes.shape[1], self.out_features
-        weights = self.naming.weight_format, self.repacked
+        weights = self.naming.weight_format, self.layout
         for bias_type in bias_types(layer):
             longest = Problem(*sizes, layer.params_dtype, self.activation_bits, bias_type, *weights)
             self.report.warm_up(short_name(self.prefix), codes.device, linear_trials, longest)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         x, _ = as_activations(x, self.in_features)
-        settings = self.activation_bits, self.out_features, self.repacked
+        settings = self.activation_bits, self.out_features, self.layout
         return packed_linear(x, self.codes(layer), layer.weight_scale, bias, *settings)

@@ -89,7 +89,7 @@ def _linear_trials(device: torch.device, longest: Problem, above: int) -> Iterat
     draws, bits = _Draws(device), longest.activation_bits
     codes, scales, bias = draws.weights(longest.layer, longest.bias_type)
     a = draws.values(_ROWS, longest.k, dtype=longest.dtype)
-    wanted = multiply_in_torch(a, codes, scales, bits=bits, repacked=longest.repacked)
+    wanted = multiply_in_torch(a, codes, scales, bits=bits, layout=longest.layout)
     wanted = wanted[:, : longest.width] + (0 if bias is None else bias)
 
     def trial(name: object, build: Callable, m: int) -> Trial:

@@ -162,11 +162,11 @@ def test_bad_timings_are_refused(tmp_path, text, cause):
         saved_timings.read(tmp_path / "bad.csv")
 
 
-@pytest.mark.parametrize(("bits", "repacked"), [(4, False), (8, False), (16, False), (16, True)])
+@pytest.mark.parametrize(("bits", "layout"), [(4, "nibbles"), (8, "nibbles"), (16, "nibbles"), (16, "repacked")])
 @pytest.mark.parametrize(("n", "k"), [(5120, 17408), (2880, 2880), (6144, 4096), (64, 64)])
-def test_warming_compiles_every_kernel_that_serving_needs(n, k, bits, repacked):
+def test_warming_compiles_every_kernel_that_serving_needs(n, k, bits, layout):
     def kernels(sizes):
-        problems = (Problem(m, n, k, n, activation_bits=bits, repacked=repacked) for m in sizes)
+        problems = (Problem(m, n, k, n, activation_bits=bits, layout=layout) for m in sizes)
         return {hopper.choose(problem).kernel(problem) for problem in problems}
 
     warmed = kernels(dispatch.warming_rows(3000))

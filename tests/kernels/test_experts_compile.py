@@ -22,7 +22,8 @@ def _kimi(tokens, bits=16, dtype=BF16):
 
 
 def _name(mixture):
-    return f"{mixture.experts}-{mixture.tokens}-{mixture.activation_bits}-{str(mixture.dtype)[6:]}-{mixture.format}"
+    mode = mixture.activation_bits, str(mixture.dtype)[6:], mixture.format, mixture.layout
+    return "-".join(map(str, (mixture.experts, mixture.tokens, *mode)))
 
 
 def _assert_lean(mixture):
@@ -37,11 +38,14 @@ def _assert_lean(mixture):
 @pytest.mark.parametrize(
     "mixture",
     [
-        _gpt_oss(1)._replace(repacked=True),
-        _gpt_oss(256)._replace(repacked=True),
+        _gpt_oss(1)._replace(layout="repacked"),
+        _gpt_oss(256)._replace(layout="repacked"),
         _gpt_oss(8, 16, FP16),
         _kimi(8, 4),
         _kimi(1024, 8),
+        _kimi(8)._replace(layout="spread"),
+        _kimi(1024, 8)._replace(layout="spread"),
+        _gpt_oss(1024, 8)._replace(layout="spread"),
         _kimi(8192),
         _kimi(8192, 8)._replace(experts=28, capacity=4096, weight_type=None),
         _kimi(24)._replace(inner=176, format="nvfp4"),
@@ -89,6 +93,6 @@ def test_tiles_follow_the_share_of_ids_that_a_rank_holds():
 
 def test_an_sm_has_room_for_only_its_share_of_one_tokens_ctas():
     """With room for four, those of the down multiply crowded on a third of the card, and took twice as long."""
-    launches = offline.compile_experts(offline.HOPPER, _gpt_oss(1)._replace(repacked=True))[:2]
+    launches = offline.compile_experts(offline.HOPPER, _gpt_oss(1)._replace(layout="repacked"))[:2]
     shares = [(launch.grid[0], 228 * 1024 // (launch.metadata.shared + 1024)) for launch in launches]
     assert shares == [(360, 3), (360, 3)]

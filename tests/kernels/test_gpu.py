@@ -64,22 +64,22 @@ def test_random_candidates_for_repacked_codes(kind, powers, seed):
     a, b = varied(m, n, k, seed, "cuda")[:2]
     codes, scales = reference.quantize(b)
     scales[draw.randrange(n), draw.randrange(k // 32)] = 134
-    problem, bias = Problem(m, n, k, n - 9, a.dtype, 16, a.dtype, repacked=True), b[: n - 9, 0].contiguous()
+    problem, bias = Problem(m, n, k, n - 9, a.dtype, 16, a.dtype, layout="repacked"), b[: n - 9, 0].contiguous()
     config = draw.choice([config for config in hopper.ranked(problem) if isinstance(config, kind)])
     weight = mxfp4mm.pack(codes, scales)
-    output = config.plan(problem).run(a, repack(weight.codes), weight.scales, bias)
+    output = config.plan(problem).run(a, repack(weight.codes, problem.layout), weight.scales, bias)
     assert not fault(output, a, codes[: n - 9], scales[: n - 9], bias, 16, a.dtype), config
 
 
 @needs_hopper
 @pytest.mark.parametrize(("m", "block_m"), [(250, 88), (256, 88), (270, 96), (500, 176)])
-@pytest.mark.parametrize("repacked", [False, True])
-def test_three_row_tiles_that_are_no_power_of_two_tall(m, block_m, repacked):
+@pytest.mark.parametrize("layout", ["nibbles", "repacked"])
+def test_three_row_tiles_that_are_no_power_of_two_tall(m, block_m, layout):
     a, b = varied(m, 5120, 1216, device="cuda")[:2]
     quantized = reference.quantize(b)
-    plan = HopperStaged(block_m, 128, 1, 1, 3).plan(Problem(m, 5120, 1216, 5120, activation_bits=16, repacked=repacked))
+    plan = HopperStaged(block_m, 128, 1, 1, 3).plan(Problem(m, 5120, 1216, 5120, activation_bits=16, layout=layout))
     codes, scales = mxfp4mm.pack(*quantized)
-    output = plan.run(a, repack(codes) if repacked else codes, scales)
+    output = plan.run(a, repack(codes, layout), scales)
     assert not fault(output, a, *quantized, None, 16, a.dtype)
 
 

@@ -92,11 +92,11 @@ def _swiglu(rows, interleaved=False):
 
 
 @every_experts_kernel
-@pytest.mark.parametrize("tokens", [1, 100])
-def test_experts_whose_gate_and_up_have_their_own_scales(run, tokens):
+@pytest.mark.parametrize(("tokens", "inner"), [(1, 336), (100, 336), (9, 352)])  # The last allows narrow tiles.
+def test_experts_whose_gate_and_up_have_their_own_scales(run, tokens, inner):
     x, ids, weights = random_routing(tokens, 5, 3, hidden=336)
     ids[1:, 1] = -1
-    _check_experts(run, (x, ids, weights), "silu", _swiglu, hidden=336, inner=336, biased=False)
+    _check_experts(run, (x, ids, weights), "silu", _swiglu, hidden=336, inner=inner, biased=False)
 
 
 @every_experts_kernel

@@ -52,7 +52,7 @@ def _work():
         a, bias = torch.randn(19, 1600, dtype=dtype).cuda(), torch.randn(301, dtype=dtype).cuda()
         config.plan(Problem(19, 320, 1600, 301, dtype, bits, dtype)).run(a, *weight, bias)
     for config in (HopperSkinny(4, 48, 2, 2), HopperStaged(24, 64, 2, 2, 3), HopperPersistent(16, 5)):
-        plan = config.plan(Problem(19, 320, 1600, 320, BF16, 16, repacked=True))  # Any bytes are such codes.
+        plan = config.plan(Problem(19, 320, 1600, 320, BF16, 16, layout="repacked"))  # Any bytes are such codes.
         plan.run(torch.randn(19, 1600, dtype=BF16).cuda(), *weight)
     many_tiles = Problem(800, 320, 1600, 320, BF16, 16)  # more than a wave
     for config in (HopperPersistent(16, 2), HopperStaged(16, 128, 1, 3, 3, last_wave=True)):

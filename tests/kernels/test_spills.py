@@ -8,7 +8,7 @@ import torch
 
 from mxfp4mm.bench import offline, resources
 from mxfp4mm.kernels.common.problem import Problem
-from mxfp4mm.kernels.common.repacking import can_repack
+from mxfp4mm.kernels.common.repacking import served_layout
 from mxfp4mm.kernels.hopper import HopperDirect, HopperPersistent, HopperSkinny, HopperStaged
 from mxfp4mm.kernels.hopper.heuristics.candidates import candidates
 
@@ -24,21 +24,21 @@ def _forms(config, bits, only_repacked):
         n = 32768 + 64 * (not is_plain and isinstance(config, HopperDirect))
         sizes = config.block_m, n, k, n - 9 * (not is_plain)
         for weight_format in ("mxfp4", "nvfp4") if bits == 16 else ("mxfp4",):
-            for repacked in sorted({False, can_repack(bits, dtype)} - ({False} if only_repacked else set())):
-                yield Problem(*sizes, dtype, bits, None if is_plain else dtype, weight_format, repacked)
+            for layout in sorted({"nibbles", served_layout(bits, dtype)} - ({"nibbles"} if only_repacked else set())):
+                yield Problem(*sizes, dtype, bits, None if is_plain else dtype, weight_format, layout)
 
 
 def _variants():
     """Each distinct kernel, with its bits, and whether only repacked codes get it."""
     found = {}
-    modes = (16, False), (8, False), (4, False), (16, True)
-    for (bits, repacked), power, n, k in itertools.product(modes, range(2, 11), WIDTHS, (512, 4096)):
-        for config in candidates(Problem(2**power, n, k, n, activation_bits=bits, repacked=repacked)):
+    modes = (16, "nibbles"), (8, "nibbles"), (4, "nibbles"), (16, "repacked")
+    for (bits, layout), power, n, k in itertools.product(modes, range(2, 11), WIDTHS, (512, 4096)):
+        for config in candidates(Problem(2**power, n, k, n, activation_bits=bits, layout=layout)):
             if isinstance(config, HopperStaged):
                 kernel = dataclasses.replace(config, splits=1, last_wave=False)
             else:
                 kernel = HopperPersistent(256) if isinstance(config, HopperPersistent) else config
-            found.setdefault((kernel, bits), repacked)
+            found.setdefault((kernel, bits), layout == "repacked")
     return [(*variant, only_repacked) for variant, only_repacked in found.items()]
 
 

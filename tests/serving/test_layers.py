@@ -5,6 +5,7 @@ import torch
 
 from mxfp4mm import Gate, reference
 from mxfp4mm.bench import expected
+from mxfp4mm.kernels.common.repacking import served_layout
 from mxfp4mm.kernels.moe.problem import Mixture, Weights
 from mxfp4mm.serving import layers
 from mxfp4mm.serving.packing import pack_weights
@@ -29,12 +30,11 @@ def _projections():
 
 
 def _layer(device, bits, top_k, interleaved=True, **options):
-    up, down = (Weights(*(x.to(device) for x in (*pack_weights(bits == 16, *of[:2]), of[2]))) for of in _projections())
+    layout = served_layout(bits, torch.bfloat16, of_experts=True)
+    up, down = (Weights(*(x.to(device) for x in (*pack_weights(layout, *of[:2]), of[2]))) for of in _projections())
     sizes = 512, top_k, EXPERT_COUNT, 2 * EXPERT_COUNT, HIDDEN, INNER
     types = {"up_bias_type": torch.bfloat16, "down_bias_type": torch.bfloat16}
-    mixture = Mixture(
-        *sizes, GPT_OSS if interleaved else Gate(), interleaved, bits, repacked=bits == 16, **types, **options
-    )
+    mixture = Mixture(*sizes, GPT_OSS if interleaved else Gate(), interleaved, bits, layout=layout, **types, **options)
     return layers.ExpertLayer(mixture, up, down)
 
 
@@ -70,6 +70,26 @@ def test_a_rank_with_scattered_experts_and_rows_of_padding(run, tokens, mode):
     out = run(_standard, sent, ids, weights, expert_map, x_scales, bits)
     local, bits = expert_map[ids].where(ids >= 0, -1), 16 if mode == "8" and tokens <= 15 else bits
     assert not expected.experts_fault(out, x.bfloat16(), local, weights, *_projections(), expected.gpt_oss_gate, bits)
+
+
+def _with_own_down(x, ids, weights, codes, scales):
+    layer = _layer(x.device, 8, 1)
+    layer = layer._replace(down=Weights(*pack_weights(layer.longest.layout, codes, scales), 0 * layer.down.bias))
+    layers.run_experts(layer, x, ids, weights, out := torch.empty_like(x))
+    return out
+
+
+@everywhere
+@pytest.mark.parametrize(("tokens", "bits"), [(5, 16), (50, 8)])
+@pytest.mark.parametrize("scale_bytes", [(125, 126, 127, 128, 129), (70, 100, 150, 180, 255)], ids=["near 1", "far"])
+def test_every_spread_code_in_every_place_at_any_scale(run, tokens, bits, scale_bytes):
+    """Each expert has one scale, and each token one expert. Unrounded, the cheaper decoder ends at byte 126."""
+    codes = torch.randint(256, (EXPERT_COUNT, HIDDEN, INNER // 2), generator=torch.Generator().manual_seed(0)).byte()
+    scales = torch.tensor(scale_bytes).byte()[:, None, None].repeat(1, HIDDEN, INNER // 32)
+    x, _, weights = random_routing(tokens, EXPERT_COUNT, 1, hidden=HIDDEN)
+    routing = x.sign(), torch.arange(tokens)[:, None] % EXPERT_COUNT, weights
+    out, up = run(_with_own_down, *routing, codes, scales), _projections()[0]
+    assert not expected.experts_fault(out, *routing, up, (codes, scales, None), expected.gpt_oss_gate, bits)
 
 
 def _batched(x, counts, x_scales, likely_tokens, bits):

@@ -1,4 +1,4 @@
-"""Repacked codes hold the same values, and come back whole."""
+"""Codes in a server's layouts hold the same values, and come back whole."""
 
 import pytest
 import torch
@@ -12,24 +12,25 @@ from mxfp4mm.serving.packing import pack_weights, unpack_weights
 from ..support.modes import ANY_LAYER
 
 
-def test_each_bit_has_its_own_place(monkeypatch):
+@pytest.mark.parametrize("layout", ["repacked", "spread"])
+def test_each_bit_has_its_own_place(monkeypatch, layout):
     monkeypatch.setattr(repacking, "_PIECE", 20)
     one_bit_each = torch.kron(torch.eye(16, dtype=torch.int32), 1 << torch.arange(8)[:, None]).byte()  # of a group
-    moved = repacking.repack(one_bit_each)
+    moved = repacking.repack(one_bit_each, layout)
     assert sorted(moved.tolist()) == sorted(one_bit_each.tolist())
     assert not torch.equal(moved, one_bit_each)
-    assert torch.equal(repacking.restore(moved), one_bit_each)
+    assert torch.equal(repacking.restore(moved, layout), one_bit_each)
 
 
 @pytest.mark.parametrize("shape", [(70, 96), (3, 40, 160)])
-@pytest.mark.parametrize("repacked", [False, True])
-def test_an_engine_gets_back_what_it_loaded(shape, repacked):
+@pytest.mark.parametrize("layout", ["nibbles", "repacked", "spread"])
+def test_an_engine_gets_back_what_it_loaded(shape, layout):
     quantized = mxfp4mm.quantize(torch.randn(shape))
-    assert all(map(torch.equal, unpack_weights(repacked, *pack_weights(repacked, *quantized), *shape[-2:]), quantized))
+    assert all(map(torch.equal, unpack_weights(layout, *pack_weights(layout, *quantized), *shape[-2:]), quantized))
 
 
 def _multiplied(a, codes, scales):
-    return packed_linear(a, *pack_weights(True, codes, scales), None, 16, len(codes), True)
+    return packed_linear(a, *pack_weights("repacked", codes, scales), None, 16, len(codes), "repacked")
 
 
 @pytest.mark.parametrize("run", ANY_LAYER)
@@ -43,7 +44,7 @@ def test_every_code_in_every_place(run, m):
 @pytest.mark.parametrize(("rows", "bits", "served_bits"), [((2, 8), 8, 16), ((17,), 8, 8), ((1,), 4, 4)])
 def test_8_bits_spare_few_rows(rows, bits, served_bits):
     a, quantized = torch.randn(*rows, 192).bfloat16(), mxfp4mm.quantize(torch.randn(64, 192))
-    out = packed_linear(a, *pack_weights(False, *quantized), None, bits, 64, False)
+    out = packed_linear(a, *pack_weights("nibbles", *quantized), None, bits, 64, "nibbles")
     assert torch.equal(out, mxfp4mm.matmul(a, mxfp4mm.pack(*quantized), activation_bits=served_bits))
 
 

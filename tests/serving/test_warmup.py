@@ -22,11 +22,11 @@ from ..support.paths import card_with, dispatching, needs_hopper
 _MIXTURE = Mixture(40, 2, 6, 12, 128, 96, Gate(), False, id_type=torch.int32, down_bias_type=torch.bfloat16)
 LAYERS = {
     "linear": (trials.linear_trials, Problem(20, 128, 192, 100, torch.float16, 16, torch.float16)),
-    "linear-repacked": (trials.linear_trials, Problem(70, 64, 192, 64, activation_bits=16, repacked=True)),
+    "linear-repacked": (trials.linear_trials, Problem(70, 64, 192, 64, activation_bits=16, layout="repacked")),
     "linear-8": (trials.linear_trials, Problem(20, 128, 192, 128, activation_bits=8)),
     "experts": (trials.experts_trials, _MIXTURE),
-    "experts-8": (trials.experts_trials, _MIXTURE._replace(activation_bits=8)),
-    "adapted": (trials.experts_trials, _MIXTURE._replace(is_adapted=True, repacked=True)),
+    "experts-8": (trials.experts_trials, _MIXTURE._replace(activation_bits=8, layout="spread")),
+    "adapted": (trials.experts_trials, _MIXTURE._replace(is_adapted=True, layout="repacked")),
     "batched": (
         trials.experts_trials,
         _MIXTURE._replace(capacity=40, weight_type=None, activation_bits=8, is_fp8=True),
@@ -62,21 +62,21 @@ def test_8_bits_warm_just_the_plans_that_they_will_serve_with(tokens, bits):
     assert {of_kind[0] for of_kind in warmed} == bits
 
 
-@pytest.mark.parametrize(("card", "inner", "most"), [("h200", 512, 192), ("h200", 1024, 31), ("h100", 1024, 192)])
+@pytest.mark.parametrize(("card", "inner", "most"), [("h200", 512, 18), ("h200", 1024, 8), ("h100", 1024, 192)])
 def test_with_fast_memory_a_larger_layer_rounds_smaller_batches(card, inner, most):
     longest = Mixture(8192, 6, 256, 256, 4096, inner, Gate(), False, activation_bits=8)
     with card_with(132, card):
         bits = [as_served.__wrapped__(longest._replace(tokens=tokens)).activation_bits for tokens in range(1, 400)]
         assert bits == [16] * most + [8] * (399 - most)
         assert unrounded_tokens(longest) == most
-        assert unrounded_tokens(longest._replace(tokens=9)) == 9
+        assert unrounded_tokens(longest._replace(tokens=7)) == 7
         assert unrounded_tokens(longest._replace(is_fp8=True)) == 0
 
 
 def test_an_amd_card_is_not_asked_for_its_memorys_clock():
     with card_with(256), mock.patch.object(torch.version, "hip", "7.1"):
         del torch.cuda.get_device_properties().memory_clock_rate
-        assert unrounded_tokens(Mixture(8192, 6, 256, 256, 4096, 1024, Gate(), False, activation_bits=8)) == 31
+        assert unrounded_tokens(Mixture(8192, 6, 256, 256, 4096, 1024, Gate(), False, activation_bits=8)) == 8
 
 
 def _spoiling(plan_for):

@@ -10,7 +10,7 @@ from torch import nn
 
 from mxfp4mm import ops, submission
 from mxfp4mm.kernels import dispatch, hopper
-from mxfp4mm.kernels.common.repacking import can_repack, repack
+from mxfp4mm.kernels.common.repacking import repack, served_layout
 from mxfp4mm.kernels.hopper import (
     HopperDirect,
     HopperGrouped,
@@ -96,6 +96,8 @@ def _hopper_experts(name, block_m, multiply, down=None, sms=132, inner=72):
         return dataclasses.replace(config, block_n=max(config.block_n, min(widths_for(projection))))
 
     def choose(mixture):
+        if (type(multiply), mixture.layout, mixture.activation_bits) == (HopperGrouped, "spread", 16):
+            pytest.skip("only the skinny kernel gets spread codes without rounding")
         multiplies = fitted(multiply, mixture, mixture.up), fitted(down or multiply, mixture, mixture.down)
         return Config(block_m, *multiplies, True, handed=3)
 
@@ -116,18 +118,19 @@ def _repacked(way):
     """The same way, with each call's codes as a server would hold them."""
     multiply, run_experts = dispatch.multiply, moe.run
 
-    def require_mode(bits, dtype):
-        if not can_repack(bits, dtype):
-            pytest.skip("only bf16 with 16 bits has repacked codes")
+    def layout_for(*mode, **options):
+        if (layout := served_layout(*mode, **options)) == "nibbles":
+            pytest.skip("a server holds this mode's codes as they are")
+        return layout
 
     def dense(a, codes, scales, bias, bits, width, *_):
-        require_mode(bits, a.dtype)
-        return multiply(a, repack(codes), scales, bias, bits, width, True)
+        layout = layout_for(bits, a.dtype)
+        return multiply(a, repack(codes, layout), scales, bias, bits, width, layout)
 
     def experts(mixture, batch, up, down, *rest):
-        require_mode(mixture.activation_bits, mixture.dtype)
-        up, down = (weights._replace(codes=repack(weights.codes)) for weights in (up, down))
-        run_experts(mixture._replace(repacked=True), batch, up, down, *rest)
+        layout = layout_for(mixture.activation_bits, mixture.dtype, of_experts=True)
+        up, down = (weights._replace(codes=repack(weights.codes, layout)) for weights in (up, down))
+        run_experts(mixture._replace(layout=layout), batch, up, down, *rest)
 
     def run(function, *arguments):
         with mock.patch.object(dispatch, "multiply", dense), mock.patch.object(moe, "run", experts):

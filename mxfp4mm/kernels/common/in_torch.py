@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import base, nvfp4
-from .repacking import restore
+from .repacking import Layout, restore
 from .rounding import round_in_torch
 from .scales import format_of
 
@@ -22,10 +22,10 @@ def values_of(codes: Tensor, scales: Tensor) -> Tensor:
 
 
 def multiply_in_torch(
-    a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None, bits: int = 16, repacked: bool = False
+    a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None, bits: int = 16, layout: Layout = "nibbles"
 ) -> Tensor:
     """The sums are float64, and the result has the type of `a`."""
-    codes = restore(codes) if repacked else codes
+    codes = restore(codes, layout)
     if format_of(codes, scales) == "mxfp4":
         return base.multiply_in_torch(a, codes, scales, bias, functools.partial(round_in_torch, bits=bits))
     out = a.new_empty((len(a), len(codes)))

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .base import INTERPRETED, padded_scale_shape, require_tensor, validate
+from .repacking import Layout
 from .scales import format_of, require_format
 
 ACTIVATION_TYPES = (torch.bfloat16, torch.float16)
@@ -28,7 +29,11 @@ class Problem(NamedTuple):
     activation_bits: int = 4
     bias_type: torch.dtype | None = None
     format: str = "mxfp4"
-    repacked: bool = False  # the codes, which then need 16 bits of bf16
+    layout: Layout = "nibbles"  # Repacked codes need 16 bits of bf16. Only experts' are spread.
+
+    @property
+    def repacked(self) -> bool:
+        return self.layout == "repacked"
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -37,7 +42,7 @@ class Problem(NamedTuple):
     @property
     def layer(self) -> "Layer":
         is_fp16 = self.dtype == torch.float16
-        return Layer(self.n, self.k, self.width, self.activation_bits, is_fp16, self.format, self.repacked)
+        return Layer(self.n, self.k, self.width, self.activation_bits, is_fp16, self.format, self.layout)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +55,11 @@ class Layer:
     bits: int
     fp16: bool
     format: str
-    repacked: bool
+    layout: Layout
+
+    @property
+    def repacked(self) -> bool:
+        return bool(self.layout == "repacked")
 
 
 _Sizes = TypeVar("_Sizes")
@@ -72,10 +81,10 @@ def require_activation_bits(bits: object) -> None:
 
 
 def describe(
-    a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, bits: int, width: int | None, repacked: bool
+    a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, bits: int, width: int | None, layout: Layout
 ) -> Problem:
     """The problem that these arguments pose, or an error that names the one at fault."""
-    require_tensor("a", a, (torch.bfloat16,) if repacked else ACTIVATION_TYPES)
+    require_tensor("a", a, ACTIVATION_TYPES if layout == "nibbles" else (torch.bfloat16,))
     require_activation_bits(bits)
     weight_format = format_of(codes, scales) if codes.dim() == scales.dim() == 2 else "mxfp4"
     require_format(weight_format, bits)
@@ -89,4 +98,4 @@ def describe(
         require_tensor("bias", bias, (*FLOAT_TYPES, torch.float64))  # A layer's is that after `.double()`.
         if bias.shape != (width,) or bias.device != a.device:
             raise ValueError(f"bias must be [{width}] on {a.device}, got {list(bias.shape)} on {bias.device}")
-    return Problem(m, n, k, width, a.dtype, bits, None if bias is None else bias.dtype, weight_format, repacked)
+    return Problem(m, n, k, width, a.dtype, bits, None if bias is None else bias.dtype, weight_format, layout)

@@ -27,7 +27,7 @@ def run_in_torch(mixture: Mixture, batch: Batch, up: Weights, down: Weights, out
         for expert in ids[is_ours].unique().tolist():
             a = rows_of(*(choices := torch.where(ids == expert)))
             rounded = round_in_torch(pad(a, (0, -a.shape[1] % 64)), mixture.activation_bits).float()
-            sums = multiply_in_torch(rounded, of.codes[expert], of.scales[expert], repacked=mixture.repacked)[:, :width]
+            sums = multiply_in_torch(rounded, of.codes[expert], of.scales[expert], layout=mixture.layout)[:, :width]
             results[choices] = sums if of.bias is None else sums + of.bias[expert].float()
         return results
 

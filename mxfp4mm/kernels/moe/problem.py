@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..common.base import cdiv
 from ..common.problem import Layer
+from ..common.repacking import Layout
 from .gate import Gate
 
 SPLIT_CHOICES = 8192  # Splitting K for more would enlarge a server's workspace.
@@ -89,7 +90,7 @@ class Mixture(NamedTuple):
     is_gated: bool = True  # or else the first multiply has only the gate's rows
     format: str = "mxfp4"
     scale: float = 1.0  # of a token's sum
-    repacked: bool = False  # the codes, which then need 16 bits of bf16
+    layout: Layout = "nibbles"  # The others need bf16, and repacked codes 16 bits.
 
     @property
     def choices(self) -> int:
@@ -145,7 +146,7 @@ class Mixture(NamedTuple):
             bits=self.activation_bits,
             fp16=self.dtype == torch.float16,
             format=self.format,
-            repacked=self.repacked,
+            layout=self.layout,
             experts=self.experts,
             top_k=1 if self.capacity else self.top_k,
             gate=gate,

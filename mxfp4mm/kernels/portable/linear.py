@@ -32,21 +32,24 @@ def _bfloat16(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def decode_words(words: tl.tensor, scales: tl.tensor, IN_ORDER: tl.constexpr, REPACKED: tl.constexpr) -> tl.tensor:
+def decode_words(words: tl.tensor, scales: tl.tensor, IN_ORDER: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
     """The values [R, 32 G] of `words` [R, 4 G] and their `scales`: [R, G] in MXFP4, or [R, 2 G] in NVFP4.
 
     Unless IN_ORDER, a word's value 4 h + j goes to 2 j + h.
     A code `seem` placed as `s000000e em000000` reads as its value times 2^-126. Four codes move at once.
     """
-    if REPACKED:
+    if LAYOUT == "repacked":
         turned = words << TURN | (words.to(tl.uint32) >> -TURN + 32).to(tl.int32)
         pairs = tl.join(tl.join(words, turned), tl.join(words << SHIFT, (turned & LAST_PAIR_BITS) * GATHER)) & TINY_BITS
     else:
         SIGNS: tl.constexpr = 0x88008800 - (1 << 32)
         both = tl.join(words << 8, words) & SIGNS | tl.join(words << 2, words >> 6) & ~SIGNS
         pairs = tl.join(both << 4, both) & TINY_BITS
+    if LAYOUT == "spread":  # Byte j has both signs of pair j, and a multiply takes each to its half.
+        signs = (tl.join(tl.join(words, words >> 16), tl.join(words >> 8, words >> 24)) & 0x88) * 0x10000100
+        pairs = pairs & 0x01C001C0 | signs & ~0x7FFF7FFF
     tiny = _bfloat16(tl.join(pairs, pairs >> 16))
-    if REPACKED:
+    if LAYOUT == "repacked":
         tiny = tl.reshape(tiny, (words.shape[0], words.shape[1] // 4, 2, 2, 4, 2))
         tiny = tl.permute(tiny, (0, 1, 4, 2, 3, 5) if IN_ORDER else (0, 1, 4, 3, 5, 2))
     elif IN_ORDER:
@@ -146,7 +149,7 @@ def general_sums(
             total = tl.dot_scaled(b_codes, b_scales.to(tl.uint8), "e2m1", values.T, None, FORMAT, total)
         else:
             values = widen(values) if INTERPRETED else values
-            weights = decode_words(b_codes, b_scales, not TRANSPOSED, P.repacked).to(values.dtype)
+            weights = decode_words(b_codes, b_scales, not TRANSPOSED, P.layout).to(values.dtype)
             total = _dot_in_place(weights, values, total) if TRANSPOSED else tl.dot(values, weights.T, total)
 
     if TRANSPOSED and not SCALED_DOT:

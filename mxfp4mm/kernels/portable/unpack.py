@@ -34,7 +34,7 @@ def unpack_kernel(
     k = 32 * first_group + tl.arange(0, 32 * GROUPS)[None, :]
     codes = tl.load(words + (row // 16 * (K // 2) + row % 16 + word // 4 * 16) * 4 + word % 4, word < K // 8, 0)
     at = scale_places(row, first_group, GROUPS, K, FORMAT)[0]
-    values = decode_words(codes, tl.load(scales + at).to(tl.int32), True, False)
+    values = decode_words(codes, tl.load(scales + at).to(tl.int32), True, "nibbles")
     if FORMAT == "nvfp4":
         values = values.to(tl.float32) * tl.load(row_scale_at(scales, row, K))
     tl.store(out + row * K + k, narrow(values, tl.bfloat16), k < K)

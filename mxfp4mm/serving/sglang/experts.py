@@ -9,7 +9,7 @@ from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from torch import Tensor, nn
 
 from ...kernels.common.base import cdiv
-from ...kernels.common.repacking import can_repack
+from ...kernels.common.repacking import served_layout
 from ...kernels.common.scales import VALUES_PER_SCALE
 from ...kernels.moe.gate import Gate
 from ...kernels.moe.problem import Mixture, Weights
@@ -72,7 +72,7 @@ class Mxfp4mmMoEMethod(FusedMoEMethodBase):
             is_gated=config.is_gated,
             format=naming.weight_format,
             scale=float(config.routed_scaling_factor or 1),  # SGLang's blocks leave it to their kernel.
-            repacked=can_repack(self.activation_bits, params_dtype),
+            layout=served_layout(self.activation_bits, params_dtype, of_experts=True),
         )
         for stem, widths, k in (("w13_", [inner] * (1 + config.is_gated), hidden), ("w2_", [hidden], inner)):
             rows = num_experts, sum(widths)
@@ -86,7 +86,7 @@ class Mxfp4mmMoEMethod(FusedMoEMethodBase):
                 nvfp4.add_scales(
                     layer, stem, naming, (num_experts, len(widths)), functools.partial(parameter, "tensor")
                 )
-            self.held.append(Held(layer, layer.layer_name, stem, naming, widths, self.longest.repacked, self.scales))
+            self.held.append(Held(layer, layer.layer_name, stem, naming, widths, self.longest.layout, self.scales))
 
     def create_moe_runner(self, layer: Any, config: Any) -> None:
         """Without one, SGLang hands us the plain top-k."""

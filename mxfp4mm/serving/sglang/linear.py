@@ -20,7 +20,7 @@ class Mxfp4mmLinearMethod(PackedLinearMethod, LinearMethodBase):
         """SGLang offers the loader that knows fused scales only to its own methods."""
         loader = getattr(layer, "weight_loader_v2", options["weight_loader"])
         super().create_weights(layer, *sizes, **options | {"weight_loader": loader})
-        self.held = Held(layer, self.prefix, "", self.naming, self.widths, self.repacked)
+        self.held = Held(layer, self.prefix, "", self.naming, self.widths, self.layout)
         # Models look for that name: GLM for its type, and Qwen3-Next to split it among the ranks as it does the scales.
         if self.naming.codes != "weight":
             vars(layer)["weight"] = self.codes(layer)

@@ -9,6 +9,7 @@ import torch
 from sglang.srt.runtime_context import get_server_args
 from torch import Tensor
 
+from ...kernels.common.repacking import Layout
 from ...schemes import Naming
 from .. import nvfp4
 from ..packing import pack_weights, unpack_weights
@@ -36,11 +37,11 @@ class Held:
         stem: str,
         naming: Naming,
         widths: list[int],
-        repacked: bool,
+        layout: Layout,
         scales: str = "weight_scale",
     ) -> None:
         self.layer, self.prefix, self.stem, self.naming, self.widths = layer, prefix, stem, naming, widths
-        self.repacked = repacked
+        self.layout = layout
         self.codes, self.scales = getattr(layer, stem + naming.codes), getattr(layer, stem + scales)
         self.types = torch.uint8, torch.float8_e4m3fn if naming.tensor_scale else torch.uint8
         self.is_dummy = get_server_args().load_format == "dummy"  # That would draw negative scales, but no bytes.
@@ -53,7 +54,7 @@ class Held:
         parts = [codes, scales]
         if self.naming.tensor_scale:
             parts.append(nvfp4.row_scales(self.layer, self.prefix, self.stem, self.naming, self.widths)[experts])
-        return pack_weights(self.repacked, *parts)
+        return pack_weights(self.layout, *parts)
 
     def pack(self) -> None:
         if self.is_packed:
@@ -84,7 +85,7 @@ class Held:
         with _updating:
             packed, kept = (self.codes.data[experts], self.scales.data[experts]), parameter.data
             n, half_k = self.shapes[0][-2:]
-            rows = unpack_weights(self.repacked, *packed, n, 2 * half_k)
+            rows = unpack_weights(self.layout, *packed, n, 2 * half_k)
             try:
                 parameter.data = rows[place].view(self.types[place]).expand(self.shapes[place]) if place < 2 else kept
                 load(parameter, loaded, *rest, **options)

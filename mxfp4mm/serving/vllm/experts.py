@@ -16,7 +16,7 @@ from vllm.model_executor.layers.quantization.online.requantization import skip_c
 from vllm.model_executor.utils import move_parameter, replace_parameter
 
 from ...kernels.common.base import cdiv
-from ...kernels.common.repacking import can_repack
+from ...kernels.common.repacking import served_layout
 from ...kernels.common.rows import FP8_BLOCK
 from ...kernels.moe.problem import Mixture
 from ...schemes import MODELOPT, Naming
@@ -79,7 +79,7 @@ class Mxfp4mmMoEMethod(Mxfp4MoEMethod):
 
     def create_weights(self, layer: Any, **options: Any) -> None:
         super().create_weights(layer, **options)
-        self.repacked = can_repack(self.activation_bits, options["params_dtype"])
+        self.layout = served_layout(self.activation_bits, options["params_dtype"], of_experts=True)
         for name in _PROJECTIONS:
             layer.register_parameter(f"{name}_{self.naming.codes}", layer._parameters.pop(f"{name}_weight"))
             if self.moe.has_bias:
@@ -111,7 +111,7 @@ class Mxfp4mmMoEMethod(Mxfp4MoEMethod):
                 move_parameter(layer, f"{name}_{self.naming.codes}", f"{name}_weight")
             codes, scales = getattr(layer, f"{name}_weight").data, getattr(layer, f"{name}_weight_scale").data
             row_scales = take_row_scales(layer, f"{name}_", self.naming, [codes.shape[1] // parts] * parts)
-            codes, scales = pack_weights(self.repacked, codes, scales, *row_scales)
+            codes, scales = pack_weights(self.layout, codes, scales, *row_scales)
             replace_parameter(layer, f"{name}_weight", codes)
             replace_parameter(layer, f"{name}_weight_scale", scales)
         self.moe_quant_config = self.get_fused_moe_quant_config(layer)
@@ -145,7 +145,7 @@ class Mxfp4mmMoEMethod(Mxfp4MoEMethod):
             is_adapted=moe.is_lora_enabled,
             is_gated=moe.is_act_and_mul,
             format=self.naming.weight_format,
-            repacked=self.repacked,
+            layout=self.layout,
         )
 
     @property

@@ -31,7 +31,7 @@ class Mxfp4mmLinearMethod(PackedLinearMethod, LinearMethodBase):
         if self.naming.codes != "weight":  # LoRA and MLA look for that name.
             move_parameter(layer, self.naming.codes, "weight")
         row_scales = take_row_scales(layer, "", self.naming, self.widths)
-        codes, scales = pack_weights(self.repacked, layer.weight.data, layer.weight_scale.data, *row_scales)
+        codes, scales = pack_weights(self.layout, layer.weight.data, layer.weight_scale.data, *row_scales)
         replace_parameter(layer, "weight", codes)
         replace_parameter(layer, "weight_scale", scales)
         self.warm_up(layer)

@@ -9,6 +9,7 @@ import triton.language as tl
 from ...common.base import compile_time, gl, gluon_jit
 from .decoder import (
     LARGEST_PLAIN_SCALE,
+    SPREAD_GAIN,
     nvfp4_factors,
     plain_factor,
     plain_factors,
@@ -16,7 +17,7 @@ from .decoder import (
     times_any_scale,
     wide_type,
 )
-from .ptx import in_any_lane, ptx, thread_number, twice
+from .ptx import in_any_lane, pair_mul, ptx, thread_number, twice
 from .wgmma import update
 
 
@@ -43,13 +44,18 @@ def read_scales(at: tl.tensor, chunk: tl.tensor, places: tl.tuple, P: tl.constex
     return scales
 
 
+@compile_time
+def _gain(layout: str) -> int:
+    return SPREAD_GAIN.value if layout == "spread" else 0
+
+
 @gluon_jit
 def has_large(scales: tl.tuple, P: tl.constexpr) -> tl.tensor:
     """Whether any lane has a scale that is beyond a plain factor."""
     largest = scales[0]
     for i in gl.static_range(1, len(scales)):
         largest = gl.maximum(largest, scales[i])
-    return P.format == "mxfp4" and in_any_lane(largest > LARGEST_PLAIN_SCALE)
+    return P.format == "mxfp4" and in_any_lane(largest > LARGEST_PLAIN_SCALE - _gain(P.layout))
 
 
 @gluon_jit
@@ -72,11 +78,12 @@ def decode_half(
     if P.format == "nvfp4":
         factors = nvfp4_factors(scales[FIRST] + (scales[FIRST + 1] << 16), dtype)
     else:  # Large scales are left out, and follow.
-        factors = gl.where(is_large, plain_factor(127, dtype), plain_factors(scales[0], scales[1], dtype))
+        factors = plain_factors(scales[0], scales[1], dtype) + _gain(P.layout) * 0x00800080
+        factors = gl.where(is_large, plain_factor(127, dtype), factors)
     weights = ()  # type: tuple
     for group in gl.static_range(2):
         for u in gl.static_range(2):
-            if P.format == "nvfp4" and P.repacked:  # Each MMA then has a half of its own.
+            if P.format == "nvfp4" and P.layout == "repacked":  # Each MMA then has a half of its own.
                 both = _from_group(factors, 2 * u + group)
             elif u == 0:
                 both = _from_group(factors, FIRST + group) if P.format == "mxfp4" else _from_neighbour(factors, group)
@@ -88,7 +95,10 @@ def decode_half(
         for group in gl.static_range(2):
             own = _from_group(scales[0], FIRST + group), _from_group(scales[1], FIRST + group)
             for i in gl.static_range(8):
-                scaled += (times_any_scale(weights[8 * group + i], own[i % 2], dtype),)
+                pair = weights[8 * group + i]
+                if P.layout == "spread":
+                    pair = pair_mul(pair, (127 + SPREAD_GAIN) * 0x00800080, dtype)
+                scaled += (times_any_scale(pair, own[i % 2], dtype),)
         weights = scaled
     return weights
 

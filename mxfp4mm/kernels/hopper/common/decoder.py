@@ -5,6 +5,7 @@ transposed, with B decoded in registers. Four lanes share a row of B; lane c hol
 In 16 bits, nibble 4 h + 2 u + p of its word w is decoded to place (u, w, p, c, h) along K, most
 significant first. In 8 bits, nibble 4 h + j goes to place (w, h, c, j). Order is free inside a sum, so A is put in
 that order too. Only `decode_in_order` keeps the order of K, and repacked codes if lane c holds word c of a group.
+In 16 bits, a word of spread codes keeps its own order.
 """
 
 import triton.language as tl
@@ -14,6 +15,17 @@ from ...common.repacking import GATHER, LAST_PAIR_BITS, SHIFT, TINY_BITS, TURN
 from .ptx import pair_fma, pair_mul, ptx, scale_pair, twice, unpair
 
 NVFP4_GAIN = tl.constexpr(7)  # Its values always come too small by this power of two, and exact in either type.
+SPREAD_GAIN = tl.constexpr(2)
+_SIGNS = tl.constexpr(0x80808080 - (1 << 32))
+# A shift would need the ALU, which the rest of a decoder keeps busy. Magnitudes alone never read as fp16's NaN.
+_UPPER_HALF = tl.constexpr("""{
+    .reg .b16 lower, upper;
+    .reg .b32 ones;
+    mov.b32 {lower, upper}, $1;
+    mov.b32 $0, {upper, upper};
+    mov.b32 ones, 0x3C003C00;
+    mul.f16x2 $0, $0, ones;
+}""")
 
 
 @compile_time
@@ -64,17 +76,42 @@ def _turned(words: tl.tensor, bits: tl.tensor) -> tl.tensor:
 
 
 @gluon_jit
-def _tiny_pairs(words: tl.tensor, U: tl.constexpr, dtype: tl.constexpr, REPACKED: tl.constexpr) -> tl.tuple:
-    """The two pairs p of each word's half U. In fp16, `s000eem0 00000000` reads as a value times 2^-14."""
-    if REPACKED and U == 0:
+def _permute_bytes(x: tl.tensor, y: tl.tensor, picks: tl.tensor) -> tl.tensor:
+    return gl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [x, y, picks], gl.int32, True, 1)
+
+
+@gluon_jit
+def _in_a_register(value: tl.tensor) -> tl.tensor:
+    """ptxas would load a constant anew for each use. It does not know that this bit is set in every lane."""
+    return value * (gl.inline_asm_elementwise("mov.b32 $0, %lanemask_le;", "=r", [], gl.int32, True, 1) & 1)
+
+
+@gluon_jit
+def _spread_half(words: tl.tensor, table: tl.tuple, U: tl.constexpr) -> tl.tuple:
+    """The `table`'s bytes for four spread codes' magnitudes, and bytes that hold only their signs."""
+    picks = words & 0x77777777
+    if U == 1:
+        picks, words = gl.inline_asm_elementwise(_UPPER_HALF, "=r,r", [picks], gl.int32, True, 1), words << 4
+    return _permute_bytes(table[0], table[1], picks), words & _SIGNS
+
+
+@gluon_jit
+def _tiny_pairs(words: tl.tensor, U: tl.constexpr, dtype: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tuple:
+    """The two pairs p of each word's half U. In fp16, `s000eem0 00000000` reads as a value times 2^-14.
+
+    A spread code's magnitude must fit a low byte, and so is too small by a further SPREAD_GAIN.
+    """
+    if LAYOUT == "spread":
+        magnitudes, signs = _spread_half(words, (_in_a_register(0x30201000), 0xC0806040 - (1 << 32)), U)
+        pairs = _permute_bytes(magnitudes, signs, 0x5140), _permute_bytes(magnitudes, signs, 0x7362)
+    elif LAYOUT == "repacked" and U == 0:
         pairs = words & TINY_BITS, (words << SHIFT) & TINY_BITS
-    elif REPACKED:
+    elif LAYOUT == "repacked":
         turned = _turned(words, TURN)
         pairs = turned & TINY_BITS, (turned & LAST_PAIR_BITS) * GATHER & TINY_BITS
     elif dtype == gl.float16:
-        SIGNS: tl.constexpr = 0x80808080 - (1 << 32)
         PLACE: tl.constexpr = 0x8E008E00 - (1 << 32)
-        low, high = _select_bits(words << 4, words << 1, SIGNS), _select_bits(words, words >> 3, SIGNS)
+        low, high = _select_bits(words << 4, words << 1, _SIGNS), _select_bits(words, words >> 3, _SIGNS)
         pairs = (low if U else low << 8) & PLACE, (high if U else high << 8) & PLACE
     else:
         pairs = _tiny_bf16(words if U else words << 8, words >> 6 if U else words << 2)
@@ -141,9 +178,9 @@ def _scaled(
 
 @gluon_jit
 def scaled_pairs(words: tl.tensor, factor: tl.tensor, U: tl.constexpr, P: tl.constexpr) -> tl.tuple:
-    """Half U of each word, times a `plain_factor`, as the pairs p. `P` says `fp16` and `repacked`."""
+    """Half U of each word, times a `plain_factor`, as the pairs p. `P` says `fp16` and `layout`."""
     dtype: tl.constexpr = wide_type(16, P.fp16)
-    low, high = _tiny_pairs(words, U, dtype, P.repacked)
+    low, high = _tiny_pairs(words, U, dtype, P.layout)
     return pair_mul(low, factor, dtype), pair_mul(high, factor, dtype)
 
 
@@ -161,7 +198,7 @@ def wide_pairs(
     SMALL is cheaper, but needs scales up to `largest_small_scale`, and leaves out the `small_gain`.
     """
     dtype: tl.constexpr = wide_type(P.bits, P.fp16)
-    return _scaled(_tiny_pairs(words, U, dtype, P.repacked), byte, HALF, SMALL, dtype, P.format)
+    return _scaled(_tiny_pairs(words, U, dtype, P.layout), byte, HALF, SMALL, dtype, P.format)
 
 
 @gluon_jit
@@ -170,11 +207,6 @@ def decode_words(words: tl.tensor, byte: tl.tensor, U: tl.constexpr, SMALL: tl.c
     dtype: tl.constexpr = wide_type(P.bits, P.fp16)
     low, high = wide_pairs(words, byte, U, 0, SMALL, P)
     return gl.join(unpair(low, dtype), unpair(high, dtype))
-
-
-@gluon_jit
-def _permute_bytes(x: tl.tensor, y: tl.tensor, picks: tl.tensor) -> tl.tensor:
-    return gl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [x, y, picks], gl.int32, True, 1)
 
 
 @gluon_jit
@@ -198,7 +230,7 @@ def decode_in_order(words: tl.tuple, c: tl.tensor, byte: tl.tensor, PLAIN: tl.co
             pairs += wide_pairs(words[0], byte, first // 2, first // 2, PLAIN, P)
         else:
             twice = _permute_bytes(words[first], words[first + 1], 0x4400 + c * 0x1111)
-            tiny = _tiny_pairs(twice, 1, dtype, False) if dtype == gl.float16 else _tiny_bf16(twice, twice << 2)
+            tiny = _tiny_pairs(twice, 1, dtype, "nibbles") if dtype == gl.float16 else _tiny_bf16(twice, twice << 2)
             low, high = _scaled(tiny, byte, first // 2, PLAIN, dtype, P.format)
             pairs += (_permute_bytes(low, high, 0x5410), _permute_bytes(low, high, 0x7632))
     return pairs
@@ -262,6 +294,13 @@ def e4m3_table(shift: tl.tensor) -> tl.tuple:
 def look_up(words: tl.tensor, table: tl.tuple) -> tl.tuple:
     """Each word's values, as the two words h."""
     return gl.inline_asm_elementwise(_LOOK_UP, "=&r,=&r,r,r,r", [words, table[0], table[1]], (gl.int32,) * 2, True, 1)
+
+
+@gluon_jit
+def look_up_spread(words: tl.tensor, table: tl.tuple) -> tl.tuple:
+    """As `look_up`, for spread codes."""
+    first, second = _spread_half(words, table, 0), _spread_half(words, table, 1)
+    return first[0] | first[1], second[0] | second[1]
 
 
 @gluon_jit

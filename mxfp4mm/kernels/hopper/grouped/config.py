@@ -30,11 +30,12 @@ class HopperGrouped:
         require_config(
             self,
             block_m=(1 < block_m <= budget.tallest, f"from 2 to {budget.tallest}"),
+            activation_bits=(e4m3 or p.layout != "spread", "8, for spread codes"),
             splits=(0 < self.splits <= mixture.most_splits(p), f"from 1 to {mixture.most_splits(p)}"),
         )
         wide = p.bits == 16
         gating: dict = {"gate": p.gate, "is_gated": p.is_gated, "interleaved": not p.in_halves}
-        arithmetic: dict = {"e4m3": e4m3, "fp16": p.fp16 and wide, "format": p.format, "repacked": p.repacked}
+        arithmetic: dict = {"e4m3": e4m3, "fp16": p.fp16 and wide, "format": p.format, "layout": p.layout}
         rows: dict = {"gathers": p.gate is not None and not p.is_batched, "reorders": wide and not p.repacked}
         stage_bytes = ROWS_AT.value + budget.tallest * (128 if e4m3 else 256)
         ring: dict = {"stage_bytes": stage_bytes, "stages": budget.ring_bytes // stage_bytes}

@@ -10,7 +10,15 @@ import triton.language as tl
 from ...common.base import gl, gluon_jit
 from ..common.barriers import any_of
 from ..common.chunks import read_scales
-from ..common.decoder import E4M3_SHIFTS, E4M3_UNIT_SHIFT, FIRST_SHIFT, e4m3_table, look_up_by_sign, row_maximum
+from ..common.decoder import (
+    E4M3_SHIFTS,
+    E4M3_UNIT_SHIFT,
+    FIRST_SHIFT,
+    e4m3_table,
+    look_up_by_sign,
+    look_up_spread,
+    row_maximum,
+)
 from ..common.ptx import read_four_words, thread_number
 from ..common.wgmma import finish_mmas, update
 from .layout import LOW_AT, OWN, ROWS_AT, Ring, advance, await_stage, free_stage, steps_of
@@ -62,13 +70,17 @@ def _read_codes(ring: Ring, own: Own, M: tl.constexpr) -> tl.tuple:
 
 
 @gluon_jit
+def _decode(word: tl.tensor, table: tl.tuple, own: Own, M: tl.constexpr) -> tl.tuple:
+    return look_up_spread(word, table) if M.layout == "spread" else look_up_by_sign(word, table, own.warpgroup)
+
+
+@gluon_jit
 def _start_step(
     acc: tl.tuple, codes: tl.tuple, tables: tl.tuple, ring: Ring, own: Own, keep: tl.tensor, M: tl.constexpr
 ) -> tl.tuple:
     weights = ()  # type: tuple
     for word in gl.static_range(4):
-        tops = look_up_by_sign(codes[0][word], tables[0], own.warpgroup)
-        lows = look_up_by_sign(codes[1][word], tables[1], own.warpgroup)
+        tops, lows = _decode(codes[0][word], tables[0], own, M), _decode(codes[1][word], tables[1], own, M)
         weights += (tops[0], lows[0], tops[1], lows[1])
     return start_batch(acc, weights, ROWS_AT, ring.at, own.rows, keep, "e4m3", M)
 

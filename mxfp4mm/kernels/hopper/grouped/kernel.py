@@ -153,7 +153,8 @@ def _multiply_items(
                 units = row_scales[0] * 2.0**NVFP4_GAIN, row_scales[1] * 2.0**NVFP4_GAIN
             if slab < sizes.slabs:
                 write_results(out, Sums(acc, biases, units), item, slab, shared, warpgroup, sizes, M)
-                if M.gate is not None and (M.reorders or M.repacked):  # No rounding comes between the multiplies.
+                # No rounding comes between these multiplies.
+                if M.gate is not None and (M.reorders or M.layout == "repacked"):
                     _hand_over(table, item, warpgroup, sizes, M)
         free_item(item)
         turn += 1

@@ -69,7 +69,7 @@ class Mode(Budget):
     e4m3: bool
     fp16: bool  # is the type of the 16-bit arithmetic
     format: str
-    repacked: bool
+    layout: str
     gate: Gate | None
     is_gated: bool
     interleaved: bool  # A low row follows its top row, or else lies in the second half of B.

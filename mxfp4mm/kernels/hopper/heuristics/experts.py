@@ -19,7 +19,7 @@ _SM_WARPS = 16  # of the skinny kernel, which its shared memory allows
 _SORT_BYTES = 8e6  # of weights, which take as long to read as a few choices take to sort
 _SKINNY_SHARE = 4.5  # rows of an expert, in the mean. With more, the busy ones need several tiles.
 _SHORT_SHARE, _SHORT_8_BIT_SHARE = 40, 32  # likewise, for the grouped kernel's short tiles
-_8_BIT_BYTES = 9e8  # of the chosen experts. Beyond that, the 8-bit tensor cores make up for a slower start.
+_8_BIT_BYTES = 3e8  # of the chosen experts. Beyond that, the 8-bit tensor cores draw even, and win at the power limit.
 _SKINNY_BANDWIDTH = 26e9  # of an SM. Up to that, as on an H100, they never do: memory bounds the skinny kernel too.
 # Rows of B that the card's CTAs hold at once. The down multiply can start on as many weights before those are done.
 _SKINNY_ROWS, _GROUPED_ROWS = 32768, 50688

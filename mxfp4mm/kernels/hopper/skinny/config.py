@@ -49,7 +49,7 @@ class HopperSkinny:
             activation_bits=(problem.activation_bits == 16, "16"),
         )
         shared_bytes = ring.bytes_for(self.warps, self.ctas)
-        mode: dict = {"fp16": layer.fp16, "format": layer.format, "repacked": layer.repacked}
+        mode: dict = {"fp16": layer.fp16, "format": layer.format, "layout": layer.layout}
         tiling = Tiling(**vars(ring), **mode, splits=self.splits, shared_bytes=shared_bytes)
         sizes = m, n, k, problem.width, cdiv(m, self.block_m), as_constants(tiling)
         start = compile_launcher(

@@ -22,7 +22,7 @@ class Tiling(Ring):
 
     fp16: bool
     format: str
-    repacked: bool
+    layout: str
     splits: int
     shared_bytes: int
 

@@ -25,7 +25,8 @@ def _add_half(
     pairs, added = (), ()  # type: tuple, tuple
     for i in gl.static_range(2 * EIGHTS):
         group = at[1 + i % 2] + 128 * T.rows * HALF + i // 2 * 1024
-        pairs += (read_matrices(group) if T.repacked else pairs_in_decoder_order(read_four_words(group)),)
+        words = read_matrices(group) if T.layout == "repacked" else read_four_words(group)
+        pairs += (pairs_in_decoder_order(words) if T.layout == "nibbles" else words,)
     for strip in gl.static_range(T.strips):
         words = read_matrices(at[0] + 1024 * strip + 512 * HALF)
         weights, sums = decode_half(words, scales[strip], is_large, 2 * HALF, T), ()  # type: tuple, tuple
@@ -69,7 +70,7 @@ def fill_ring(source: Source, ring: tl.tensor, WEIGHTS: tl.constexpr, ROWS: tl.c
 def skinny_mainloop(source: Source, ring: tl.tensor, T: tl.constexpr) -> tl.tuple:
     """This warp's sums, as [strip][eight rows of A][four accumulators]. Those of rows that it lacks are arbitrary."""
     lane = thread_number() & 31
-    row, piece = (lane, lane >> 3) if T.repacked else (lane >> 2, lane & 3)
+    row, piece = (lane, lane >> 3) if T.layout == "repacked" else (lane >> 2, lane & 3)
     even = T.rows_at + piece_at(row & min(T.rows, 8) - 1, piece)
     rows = (ring + even, ring + (even ^ 64)) if T.is_lean else (even, even ^ 64)
     own = 16 * lane, rows[0], rows[1], 1024 * T.strips + own_scale(T) + (lane >> 2) * 4

@@ -95,7 +95,7 @@ class HopperStaged:
         mode = (16, layer.fp16) if layer.bits == 16 else (8 if layer.bits == 8 else 16, False)  # 4 bits come as bf16.
         box_rows = power_of_two(cdiv(self.block_m, 3), 8, 128)
         memory = a_stage, b_stage, spare_stage, b_ring, barriers, shared_bytes
-        return Tiling(*mode, layer.format, layer.repacked, *tiles, whole, box_rows, *memory)
+        return Tiling(*mode, layer.format, layer.layout, *tiles, whole, box_rows, *memory)
 
     def kernel(self, problem: Problem) -> Hashable:
         """Equal for the configs that share a compiled kernel, given the types."""

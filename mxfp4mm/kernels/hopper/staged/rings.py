@@ -26,7 +26,7 @@ class Tiling:
     bits: int
     fp16: bool
     format: str
-    repacked: bool
+    layout: str
     block_m: int
     block_n: int
     slices: int  # sets of warps that share K inside a CTA; a step is one chunk for each
@@ -39,6 +39,10 @@ class Tiling:
     b_ring: int
     barriers: int
     shared_bytes: int
+
+    @property
+    def repacked(self) -> bool:
+        return bool(self.layout == "repacked")
 
 
 class Place(NamedTuple):
