@@ -17,7 +17,7 @@ from mxfp4mm.bench import machine, timing
 from mxfp4mm.experts import pack_experts
 from mxfp4mm.kernels.common.compiling import compile_together
 from mxfp4mm.kernels.common.repacking import served_layout
-from mxfp4mm.kernels.hopper.heuristics.experts import KINDS, choose_experts, experts_config
+from mxfp4mm.kernels.hopper.heuristics.experts import KINDS, choose_experts, experts_config, suits_skinny
 from mxfp4mm.kernels.moe.plan import build
 from mxfp4mm.kernels.moe.problem import Batch, Mixture, Weights
 from mxfp4mm.kernels.moe.scratch import Scratch
@@ -60,8 +60,7 @@ def _plans(mixture: Mixture) -> dict[str, functools.partial]:
     if wide != unsplit:
         configs[_UNNARROWED] = wide
     plans = {name: functools.partial(build, mixture, config) for name, config in configs.items()}
-    if mixture.activation_bits == 8 and rows <= 8:
-        unrounded = mixture._replace(activation_bits=16)
+    if mixture.activation_bits == 8 and suits_skinny(unrounded := mixture._replace(activation_bits=16)):
         plans[_UNROUNDED] = functools.partial(build, unrounded, choose_experts(unrounded))
     return plans
 

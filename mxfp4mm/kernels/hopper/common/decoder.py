@@ -1,31 +1,21 @@
-"""B's codes as the tensor cores' values, and the order along K in which they come.
+"""B's codes as 16-bit values, and the order along K in which they come.
 
 Hopper has no FP4 tensor cores, but bf16 holds every code times its scale. The kernels compute C
 transposed, with B decoded in registers. Four lanes share a row of B; lane c holds W words.
-In 16 bits, nibble 4 h + 2 u + p of its word w is decoded to place (u, w, p, c, h) along K, most
-significant first. In 8 bits, nibble 4 h + j goes to place (w, h, c, j). Order is free inside a sum, so A is put in
-that order too. Only `decode_in_order` keeps the order of K, and repacked codes if lane c holds word c of a group.
-In 16 bits, a word of spread codes keeps its own order.
+Nibble 4 h + 2 u + p of its word w is decoded to place (u, w, p, c, h) along K, most significant first. Order is free
+inside a sum, so A is put in that order too. Only `decode_in_order` keeps the order of K, and repacked codes if lane c
+holds word c of a group. A word of spread codes keeps its own order.
 """
 
 import triton.language as tl
 
 from ...common.base import compile_time, gl, gluon_jit
 from ...common.repacking import GATHER, LAST_PAIR_BITS, SHIFT, TINY_BITS, TURN
-from .ptx import pair_fma, pair_mul, ptx, scale_pair, twice, unpair
+from .lookup import SIGNS, look_up_magnitudes
+from .ptx import pair_fma, pair_mul, permute_bytes, scale_pair, twice, unpair
 
 NVFP4_GAIN = tl.constexpr(7)  # Its values always come too small by this power of two, and exact in either type.
-SPREAD_GAIN = tl.constexpr(2)
-_SIGNS = tl.constexpr(0x80808080 - (1 << 32))
-# A shift would need the ALU, which the rest of a decoder keeps busy. Magnitudes alone never read as fp16's NaN.
-_UPPER_HALF = tl.constexpr("""{
-    .reg .b16 lower, upper;
-    .reg .b32 ones;
-    mov.b32 {lower, upper}, $1;
-    mov.b32 $0, {upper, upper};
-    mov.b32 ones, 0x3C003C00;
-    mul.f16x2 $0, $0, ones;
-}""")
+SPREAD_GAIN = tl.constexpr(2)  # A tiny value is so much smaller still, since its magnitude must fit a low byte.
 
 
 @compile_time
@@ -76,34 +66,18 @@ def _turned(words: tl.tensor, bits: tl.tensor) -> tl.tensor:
 
 
 @gluon_jit
-def _permute_bytes(x: tl.tensor, y: tl.tensor, picks: tl.tensor) -> tl.tensor:
-    return gl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [x, y, picks], gl.int32, True, 1)
-
-
-@gluon_jit
 def _in_a_register(value: tl.tensor) -> tl.tensor:
     """ptxas would load a constant anew for each use. It does not know that this bit is set in every lane."""
     return value * (gl.inline_asm_elementwise("mov.b32 $0, %lanemask_le;", "=r", [], gl.int32, True, 1) & 1)
 
 
 @gluon_jit
-def _spread_half(words: tl.tensor, table: tl.tuple, U: tl.constexpr) -> tl.tuple:
-    """The `table`'s bytes for four spread codes' magnitudes, and bytes that hold only their signs."""
-    picks = words & 0x77777777
-    if U == 1:
-        picks, words = gl.inline_asm_elementwise(_UPPER_HALF, "=r,r", [picks], gl.int32, True, 1), words << 4
-    return _permute_bytes(table[0], table[1], picks), words & _SIGNS
-
-
-@gluon_jit
 def _tiny_pairs(words: tl.tensor, U: tl.constexpr, dtype: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tuple:
-    """The two pairs p of each word's half U. In fp16, `s000eem0 00000000` reads as a value times 2^-14.
-
-    A spread code's magnitude must fit a low byte, and so is too small by a further SPREAD_GAIN.
-    """
+    """The two pairs p of each word's half U. In fp16, `s000eem0 00000000` reads as a value times 2^-14."""
     if LAYOUT == "spread":
-        magnitudes, signs = _spread_half(words, (_in_a_register(0x30201000), 0xC0806040 - (1 << 32)), U)
-        pairs = _permute_bytes(magnitudes, signs, 0x5140), _permute_bytes(magnitudes, signs, 0x7362)
+        magnitudes = look_up_magnitudes(words, (_in_a_register(0x30201000), 0xC0806040 - (1 << 32)))[U]
+        signs = (words << 4 if U else words) & SIGNS
+        pairs = permute_bytes(magnitudes, signs, 0x5140), permute_bytes(magnitudes, signs, 0x7362)
     elif LAYOUT == "repacked" and U == 0:
         pairs = words & TINY_BITS, (words << SHIFT) & TINY_BITS
     elif LAYOUT == "repacked":
@@ -111,7 +85,7 @@ def _tiny_pairs(words: tl.tensor, U: tl.constexpr, dtype: tl.constexpr, LAYOUT: 
         pairs = turned & TINY_BITS, (turned & LAST_PAIR_BITS) * GATHER & TINY_BITS
     elif dtype == gl.float16:
         PLACE: tl.constexpr = 0x8E008E00 - (1 << 32)
-        low, high = _select_bits(words << 4, words << 1, _SIGNS), _select_bits(words, words >> 3, _SIGNS)
+        low, high = _select_bits(words << 4, words << 1, SIGNS), _select_bits(words, words >> 3, SIGNS)
         pairs = (low if U else low << 8) & PLACE, (high if U else high << 8) & PLACE
     else:
         pairs = _tiny_bf16(words if U else words << 8, words >> 6 if U else words << 2)
@@ -212,8 +186,8 @@ def decode_words(words: tl.tensor, byte: tl.tensor, U: tl.constexpr, SMALL: tl.c
 @gluon_jit
 def pairs_in_decoder_order(pairs: tl.tuple) -> tl.tuple:
     """The four pairs of A that meet one word of B."""
-    first, second = _permute_bytes(pairs[0], pairs[2], 0x5410), _permute_bytes(pairs[0], pairs[2], 0x7632)
-    return first, second, _permute_bytes(pairs[1], pairs[3], 0x5410), _permute_bytes(pairs[1], pairs[3], 0x7632)
+    first, second = permute_bytes(pairs[0], pairs[2], 0x5410), permute_bytes(pairs[0], pairs[2], 0x7632)
+    return first, second, permute_bytes(pairs[1], pairs[3], 0x5410), permute_bytes(pairs[1], pairs[3], 0x7632)
 
 
 @gluon_jit
@@ -229,85 +203,8 @@ def decode_in_order(words: tl.tuple, c: tl.tensor, byte: tl.tensor, PLAIN: tl.co
         if P.repacked:
             pairs += wide_pairs(words[0], byte, first // 2, first // 2, PLAIN, P)
         else:
-            twice = _permute_bytes(words[first], words[first + 1], 0x4400 + c * 0x1111)
+            twice = permute_bytes(words[first], words[first + 1], 0x4400 + c * 0x1111)
             tiny = _tiny_pairs(twice, 1, dtype, "nibbles") if dtype == gl.float16 else _tiny_bf16(twice, twice << 2)
             low, high = _scaled(tiny, byte, first // 2, PLAIN, dtype, P.format)
-            pairs += (_permute_bytes(low, high, 0x5410), _permute_bytes(low, high, 0x7632))
+            pairs += (permute_bytes(low, high, 0x5410), permute_bytes(low, high, 0x7632))
     return pairs
-
-
-# e4m3's normal numbers hold the FP4 values across twelve scales. At shift r, a code reads as its value times 2^(r - 5).
-E4M3_SHIFTS = tl.constexpr(12)
-E4M3_UNIT_SHIFT = tl.constexpr(5)
-# The shift of e4m3 that the largest scale of a row's first chunk gets. Outliers are likelier to lie below it.
-FIRST_SHIFT = tl.constexpr(7)
-_ROW_MAXIMUM = tl.constexpr("""{
-    .reg .b32 other;
-    shfl.sync.bfly.b32 other, $1, 1, 31, -1;
-    max.s32 $0, $1, other;
-    shfl.sync.bfly.b32 other, $0, 2, 31, -1;
-    max.s32 $0, $0, other;
-}""")
-# The word $2 as eight bytes. Its magnitudes pick from the table $3, $4, and its signs are gathered beside them.
-_LOOK_UP = tl.constexpr("""{
-    .reg .b32 picks, moved, signs;
-    and.b32 picks, $2, 0x77777777;
-    shl.b32 moved, $2, 4;
-    prmt.b32 $0, $3, $4, picks;
-    prmt.b32 signs, moved, $2, 0x5140;
-    lop3.b32 $0, $0, signs, 0x80808080, 0xF8;
-    shr.u32 picks, picks, 16;
-    prmt.b32 $1, $3, $4, picks;
-    prmt.b32 signs, moved, $2, 0x7362;
-    lop3.b32 $1, $1, signs, 0x80808080, 0xF8;
-}""")
-# The same. A sign bit makes prmt give zero, so the table $3, $4 answers only positive codes, and the word's complement
-# picks the others from $5, $6. Only five of these nine need the ALU.
-_LOOK_UP_BY_SIGN = tl.constexpr("""{
-    .reg .b32 picks, others, positive, negative;
-    prmt.b32 positive, $3, $4, $2;
-    mad.lo.s32 others, $2, $7, -1;
-    prmt.b32 negative, $5, $6, others;
-    mad.lo.s32 $0, negative, 2, positive;
-    shr.u32 picks, $2, 16;
-    prmt.b32 positive, $3, $4, picks;
-    mad.lo.s32 others, picks, $7, -1;
-    prmt.b32 negative, $5, $6, others;
-    mad.lo.s32 $1, negative, 2, positive;
-}""")
-
-
-@gluon_jit
-def row_maximum(value: tl.tensor) -> tl.tensor:
-    """The largest `value` of the four lanes that share a row of B."""
-    return ptx(_ROW_MAXIMUM, (value,))
-
-
-@gluon_jit
-def e4m3_table(shift: tl.tensor) -> tl.tuple:
-    """The eight magnitudes in two words; then the bytes of the negative values, halved, from the largest down."""
-    first, last = 0x14100800 + shift * 0x08080800, 0x24201C18 + shift * 0x08080808
-    return first, last, 0x4C4E5052 + shift * 0x04040404, 0x4044484A + shift * 0x00040404
-
-
-@gluon_jit
-def look_up(words: tl.tensor, table: tl.tuple) -> tl.tuple:
-    """Each word's values, as the two words h."""
-    return gl.inline_asm_elementwise(_LOOK_UP, "=&r,=&r,r,r,r", [words, table[0], table[1]], (gl.int32,) * 2, True, 1)
-
-
-@gluon_jit
-def look_up_spread(words: tl.tensor, table: tl.tuple) -> tl.tuple:
-    """As `look_up`, for spread codes."""
-    first, second = _spread_half(words, table, 0), _spread_half(words, table, 1)
-    return first[0] | first[1], second[0] | second[1]
-
-
-@gluon_jit
-def look_up_by_sign(words: tl.tensor, table: tl.tuple, count: tl.tensor) -> tl.tuple:
-    """As `look_up`, with more registers, for a kernel that the ALU bounds.
-
-    ptxas would move a multiply by a constant -1 to the ALU. So that comes from a `count` whose sign it cannot know.
-    """
-    operands = words, table[0], table[1], table[2], table[3], ~count >> 31
-    return gl.inline_asm_elementwise(_LOOK_UP_BY_SIGN, "=&r,=&r,r,r,r,r,r,r", operands, (gl.int32,) * 2, True, 1)

@@ -189,3 +189,8 @@ def unpair(pairs: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def scale_pair(byte: tl.tensor) -> tl.tensor:
     """2^(byte - 127) twice over. Byte 0 gives a denormal, and 255 infinity."""
     return gl.maximum(byte * 0x00800080, 0x00400040)
+
+
+@gluon_jit
+def permute_bytes(x: tl.tensor, y: tl.tensor, picks: tl.tensor) -> tl.tensor:
+    return gl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [x, y, picks], gl.int32, True, 1)

@@ -10,15 +10,7 @@ import triton.language as tl
 from ...common.base import gl, gluon_jit
 from ..common.barriers import any_of
 from ..common.chunks import read_scales
-from ..common.decoder import (
-    E4M3_SHIFTS,
-    E4M3_UNIT_SHIFT,
-    FIRST_SHIFT,
-    e4m3_table,
-    look_up_by_sign,
-    look_up_spread,
-    row_maximum,
-)
+from ..common.lookup import E4M3_SHIFTS, E4M3_UNIT_SHIFT, FIRST_SHIFT, e4m3_table, look_up, row_maximum
 from ..common.ptx import read_four_words, thread_number
 from ..common.wgmma import finish_mmas, update
 from .layout import LOW_AT, OWN, ROWS_AT, Ring, advance, await_stage, free_stage, steps_of
@@ -70,17 +62,12 @@ def _read_codes(ring: Ring, own: Own, M: tl.constexpr) -> tl.tuple:
 
 
 @gluon_jit
-def _decode(word: tl.tensor, table: tl.tuple, own: Own, M: tl.constexpr) -> tl.tuple:
-    return look_up_spread(word, table) if M.layout == "spread" else look_up_by_sign(word, table, own.warpgroup)
-
-
-@gluon_jit
 def _start_step(
     acc: tl.tuple, codes: tl.tuple, tables: tl.tuple, ring: Ring, own: Own, keep: tl.tensor, M: tl.constexpr
 ) -> tl.tuple:
     weights = ()  # type: tuple
     for word in gl.static_range(4):
-        tops, lows = _decode(codes[0][word], tables[0], own, M), _decode(codes[1][word], tables[1], own, M)
+        tops, lows = look_up(codes[0][word], tables[0], M.layout), look_up(codes[1][word], tables[1], M.layout)
         weights += (tops[0], lows[0], tops[1], lows[1])
     return start_batch(acc, weights, ROWS_AT, ring.at, own.rows, keep, "e4m3", M)
 
@@ -88,11 +75,9 @@ def _start_step(
 @gluon_jit
 def _table_or_zeros(left: tl.tensor, window: Window) -> tl.tuple:
     """The table for a byte that is `left`, and what is left after it."""
-    shift, table = left - window.lowest, ()  # type: tl.tensor, tuple
+    shift = left - window.lowest
     fits, words = shift.to(gl.uint32) < E4M3_SHIFTS, e4m3_table(shift)
-    for i in gl.static_range(4):
-        table += (gl.where(fits, words[i], 0),)
-    return table, gl.where(fits, -1, left)
+    return (gl.where(fits, words[0], 0), gl.where(fits, words[1], 0)), gl.where(fits, -1, left)
 
 
 @gluon_jit

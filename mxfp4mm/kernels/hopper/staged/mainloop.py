@@ -4,19 +4,8 @@ import triton.language as tl
 
 from ...common.base import compile_time, gl, gluon_jit
 from ..common.chunks import decode_half
-from ..common.decoder import (
-    E4M3_SHIFTS,
-    E4M3_UNIT_SHIFT,
-    FIRST_SHIFT,
-    LARGEST_PLAIN_SCALE,
-    e4m3_table,
-    largest_small_scale,
-    look_up,
-    row_maximum,
-    small_gain,
-    wide_pairs,
-    wide_type,
-)
+from ..common.decoder import LARGEST_PLAIN_SCALE, largest_small_scale, small_gain, wide_pairs, wide_type
+from ..common.lookup import E4M3_SHIFTS, E4M3_UNIT_SHIFT, FIRST_SHIFT, e4m3_table, look_up, row_maximum
 from ..common.ptx import block_barrier, hopper, ptx, read_four_words, thread_number
 from ..common.wgmma import describe_rows, finish_mmas, mma_text, one_in_flight, update, zero_accumulators
 from .rings import Place, Source, Weights, await_atoms, copy_atoms, copy_weights, fill_rings, read_weights
@@ -50,7 +39,7 @@ def _batch_text(kind: str, rows: int, first: int, count: int, is_boxed: bool) ->
 def _decode(weights: Weights, lowest: tl.tensor, PLACE: tl.constexpr, T: tl.constexpr, FAST: tl.constexpr) -> tl.tuple:
     """A row's two words for the chunk's MMA number PLACE."""
     if T.bits == 8 and FAST:
-        decoded = look_up(weights.words[PLACE], e4m3_table(weights.scale - lowest))
+        decoded = look_up(weights.words[PLACE], e4m3_table(weights.scale - lowest), T.layout)
     else:
         word = weights.words[PLACE % 4]
         decoded = wide_pairs(word, weights.scale, PLACE // 4, PLACE // 2 % 2, FAST, T)
