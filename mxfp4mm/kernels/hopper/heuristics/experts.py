@@ -19,7 +19,9 @@ _SM_WARPS = 16  # of the skinny kernel, which its shared memory allows
 _SORT_BYTES = 8e6  # of weights, which take as long to read as a few choices take to sort
 _SKINNY_SHARE = 4.5  # rows of an expert, in the mean. With more, the busy ones need several tiles.
 _SHORT_SHARE, _SHORT_8_BIT_SHARE = 40, 32  # likewise, for the grouped kernel's short tiles
-_8_BIT_BYTES = 3e8  # of the chosen experts. Beyond that, the 8-bit tensor cores draw even, and win at the power limit.
+# Of the chosen experts, and an eighth of one for each choice. Beyond that the 8-bit tensor cores draw even, and at the
+# power limit they win.
+_8_BIT_BYTES = 5.5e8
 _SKINNY_BANDWIDTH = 26e9  # of an SM. Up to that, as on an H100, they never do: memory bounds the skinny kernel too.
 # Rows of B that the card's CTAs hold at once. The down multiply can start on as many weights before those are done.
 _SKINNY_ROWS, _GROUPED_ROWS = 32768, 50688
@@ -74,7 +76,7 @@ def suits_skinny(mixture: Mixture) -> bool:
     """If so, any smaller batch does too."""
     if mixture.rows_per_expert > _SKINNY_SHARE:
         return False
-    is_brief = mixture.chosen_fraction * mixture.weight_bytes <= _8_BIT_BYTES
+    is_brief = (mixture.chosen_fraction + mixture.rows_per_expert / 8) * mixture.weight_bytes <= _8_BIT_BYTES
     return mixture.activation_bits != 8 or is_brief or sm_bandwidth() <= _SKINNY_BANDWIDTH
 
 
