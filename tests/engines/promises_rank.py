@@ -47,4 +47,6 @@ def report(root):
         found = {"bf16": engine.load()[1]}
     found |= {name: _choice(root, *choice) for name, choice in CHOICES.items()}
     found |= {(name, split): _served(root / name, split) for name, split in SERVED}
+    with mock.patch.dict(os.environ, {f"{switch_of(sys.argv[1])}_ACTIVATION_BITS": "8"}):
+        found["8 bits"] = _served(root / "qwen3_moe", "tensor")
     return found | {"dummy": _dummy(root / "nvfp4_qwen3_moe")}

@@ -116,6 +116,14 @@ def test_new_weights_give_their_results_at_the_old_addresses(root, ranks, name, 
     assert all(rank[name, split]["stayed"] for rank in ranks)
 
 
+def test_the_spread_codes_of_8_bits_load_and_are_updated(root, ranks):
+    """So few tokens are not rounded."""
+    served = [rank["8 bits"] for rank in ranks]
+    assert "experts (2) with 8-bit activations" in served[0]["log"][0]
+    _assert_as_in_transformers(root / "qwen3_moe", [each["outputs"] for each in served])
+    _assert_as_in_transformers(root / "qwen3_moe.new", [each["updated"] for each in served])
+
+
 @pytest.mark.parametrize("name", CHOICES)
 def test_the_users_choice_wins_and_the_log_says_why(ranks, name):
     (line,) = ranks[0][name]
