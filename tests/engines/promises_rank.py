@@ -48,5 +48,5 @@ def report(root):
     found |= {name: _choice(root, *choice) for name, choice in CHOICES.items()}
     found |= {(name, split): _served(root / name, split) for name, split in SERVED}
     with mock.patch.dict(os.environ, {f"{switch_of(sys.argv[1])}_ACTIVATION_BITS": "8"}):
-        found["8 bits"] = _served(root / "qwen3_moe", "tensor")
+        found["8 bits"] = _served(root / "qwen3_moe", "expert")
     return found | {"dummy": _dummy(root / "nvfp4_qwen3_moe")}

@@ -93,9 +93,10 @@ def ranks(root, engine):
 
 
 @torch.no_grad()
-def _assert_as_in_transformers(folder, outputs_by_rank):
+def _assert_as_in_transformers(folder, outputs_by_rank, mlp_bits=None):
     layer = mxfp4mm.from_pretrained(folder).model.layers[0]
-    block = layer.mlp(tokens()[None])
+    mlp = mxfp4mm.from_pretrained(folder, activation_bits=mlp_bits).model.layers[0].mlp if mlp_bits else layer.mlp
+    block = mlp(tokens()[None])
     for rank, outputs in enumerate(outputs_by_rank):
         heads = [layer.self_attn.get_submodule(f"{letter}_proj")(tokens()).chunk(2, 1)[rank] for letter in "qkv"]
         for output, wanted in zip(outputs, (torch.cat(heads, 1), block[0].view(-1, 64)), strict=True):
@@ -117,11 +118,11 @@ def test_new_weights_give_their_results_at_the_old_addresses(root, ranks, name, 
 
 
 def test_the_spread_codes_of_8_bits_load_and_are_updated(root, ranks):
-    """So few tokens are not rounded."""
+    """Each rank holds whole experts, and so rounds as one would. Linear layers do not round so few tokens."""
     served = [rank["8 bits"] for rank in ranks]
     assert "experts (2) with 8-bit activations" in served[0]["log"][0]
-    _assert_as_in_transformers(root / "qwen3_moe", [each["outputs"] for each in served])
-    _assert_as_in_transformers(root / "qwen3_moe.new", [each["updated"] for each in served])
+    _assert_as_in_transformers(root / "qwen3_moe", [each["outputs"] for each in served], 8)
+    _assert_as_in_transformers(root / "qwen3_moe.new", [each["updated"] for each in served], 8)
 
 
 @pytest.mark.parametrize("name", CHOICES)
