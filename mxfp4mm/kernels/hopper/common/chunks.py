@@ -17,7 +17,7 @@ from .decoder import (
     times_any_scale,
     wide_type,
 )
-from .ptx import in_any_lane, pair_mul, ptx, thread_number, twice
+from .ptx import in_any_lane, pair_mul, ptx, scale_pair, thread_number, twice
 from .wgmma import update
 
 
@@ -97,7 +97,7 @@ def decode_half(
             for i in gl.static_range(8):
                 pair = weights[8 * group + i]
                 if P.layout == "spread":
-                    pair = pair_mul(pair, (127 + SPREAD_GAIN) * 0x00800080, dtype)
+                    pair = pair_mul(pair, scale_pair(127 + SPREAD_GAIN), dtype)
                 scaled += (times_any_scale(pair, own[i % 2], dtype),)
         weights = scaled
     return weights

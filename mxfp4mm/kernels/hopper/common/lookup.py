@@ -7,7 +7,7 @@ first. Order is free inside a sum, so A is put in that order too.
 import triton.language as tl
 
 from ...common.base import gl, gluon_jit
-from .ptx import permute_bytes, ptx
+from .ptx import pair_mul, permute_bytes, ptx, twice
 
 SIGNS = tl.constexpr(0x80808080 - (1 << 32))
 # e4m3's normal numbers hold the FP4 values across twelve scales. At shift r, a code reads as its value times 2^(r - 5).
@@ -21,15 +21,6 @@ _ROW_MAXIMUM = tl.constexpr("""{
     max.s32 $0, $1, other;
     shfl.sync.bfly.b32 other, $0, 2, 31, -1;
     max.s32 $0, $0, other;
-}""")
-# A shift would need the ALU, which the rest of a decoder keeps busy. Magnitudes alone never read as fp16's NaN.
-_UPPER_HALF = tl.constexpr("""{
-    .reg .b16 lower, upper;
-    .reg .b32 ones;
-    mov.b32 {lower, upper}, $1;
-    mov.b32 $0, {upper, upper};
-    mov.b32 ones, 0x3C003C00;
-    mul.f16x2 $0, $0, ones;
 }""")
 
 
@@ -48,7 +39,8 @@ def e4m3_table(shift: tl.tensor) -> tl.tuple:
 def look_up_magnitudes(words: tl.tensor, table: tl.tuple) -> tl.tuple:
     """The two words of the `table`'s bytes that each word's codes pick."""
     picks = words & 0x77777777
-    upper_picks = gl.inline_asm_elementwise(_UPPER_HALF, "=r,r", [picks], gl.int32, True, 1)
+    # A multiply by one spares the ALU a shift. Magnitudes alone never read as fp16's NaN.
+    upper_picks = pair_mul(twice(picks, True), 0x3C003C00, gl.float16)
     return permute_bytes(table[0], table[1], picks), permute_bytes(table[0], table[1], upper_picks)
 
 
