@@ -49,7 +49,7 @@ def _plans(mixture: Mixture) -> dict[str, functools.partial]:
     kinds = (kind for kind, tallest in KINDS.items() if tallest / 192 <= rows <= tallest * 2)
     configs = {kind: experts_config(mixture, kind) for kind in kinds}
     chosen = choose_experts(mixture)
-    if mixture.activation_bits == 16 and chosen.block_m > 1 and chosen.handed:
+    if chosen.block_m > 1 and chosen.handed:
         configs[_NO_HANDOVER] = chosen._replace(handed=0)
     with mock.patch.object(Mixture, "most_splits", return_value=1):
         unsplit = choose_experts(mixture)

@@ -65,12 +65,22 @@ def test_random_layers_give_the_right_bits_on_every_call(seed):
 
 @pytest.mark.parametrize(
     ("experts", "inner", "tokens"),
-    [(32, 512, 1), (32, 512, 8), (16, 2880, 16), (256, 512, 384), (32, 512, 128), (32, 512, 1024), (16, 2880, 128)],
+    [
+        (32, 512, 1),
+        (32, 512, 8),
+        (16, 2880, 16),
+        (256, 512, 384),
+        (32, 512, 128),
+        (32, 512, 1024),
+        (16, 2880, 128),
+        (8, 8320, 256),
+    ],
 )
-def test_the_down_multiply_never_reads_the_gated_rows_of_the_call_before(experts, inner, tokens):
+@pytest.mark.parametrize("bits", [16, 8, 4])
+def test_the_down_multiply_never_reads_the_gated_rows_of_the_call_before(experts, inner, tokens, bits):
     """In a graph the launches overlap most, and every call's scratch and routing are the same memory."""
     (up, down), routings = _projections(experts, 4096, inner), [_routing(tokens, experts, 2, 4096) for _ in range(4)]
-    layer = _checked(up, down, routings[0], rows=slice(8))
+    layer = _checked(up, down, routings[0], bits=bits, rows=slice(8))
     alone, buffers = [layer(*routing) for routing in routings], [tensor.clone() for tensor in routings[0]]
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         together = [layer(*map(torch.Tensor.copy_, buffers, routing)) for routing in routings]
@@ -82,9 +92,10 @@ def test_the_down_multiply_never_reads_the_gated_rows_of_the_call_before(experts
 @needs_hopper
 @pytest.mark.parametrize("late", ["x", "ids", "weights", "down"])
 @pytest.mark.parametrize("tokens", [1, 24, 600])
-def test_an_input_that_the_launch_before_is_still_writing(tokens, late):
+@pytest.mark.parametrize("bits", [16, 8])
+def test_an_input_that_the_launch_before_is_still_writing(tokens, late, bits):
     x, ids, weights = _routing(tokens, 32, 2, 256)
-    layer = Experts.from_quantized(*(projection[:2] for projection in _projections(32, 256, 256)))
+    layer = Experts.from_quantized(*(projection[:2] for projection in _projections(32, 256, 256)), activation_bits=bits)
     ids[0, 0] = -1  # A zero in its place would name an expert.
     alone = layer(x, ids, weights)
     for _ in written_late({"x": x, "ids": ids, "weights": weights, "down": layer.down_codes}[late]):
@@ -111,7 +122,7 @@ def test_results_that_leave_l2_unwritten_take_nothing_else_with_them(choices, hi
 
 
 @needs_hopper
-@pytest.mark.parametrize(("inner", "bits"), [(2112, 16), (2880, 16), (7232, 8), (8192, 8)])
+@pytest.mark.parametrize(("inner", "bits"), [(2112, 16), (2880, 16), (2112, 8), (8192, 8)])
 @pytest.mark.parametrize("tokens", [24, 250])
 def test_a_split_down_multiply_fits_the_workspace(tokens, inner, bits):
     projections, (x, ids, weights) = _projections(8, 1024, inner), _routing(tokens, 8, 4, 1024)

@@ -38,7 +38,7 @@ RAGGED = [
 
 
 @mock.patch(f"{CHOICE}._SORT_BYTES", 0)  # or so small a layer would never be sorted
-@mock.patch.dict(f"{CHOICE}._UNSPLIT_K", {16: 0})
+@mock.patch(f"{CHOICE}._UNSPLIT_K", 0)
 @always_discarding()
 def _work():
     """Inputs are made on the CPU, so that the sanitizer sees little but our kernels."""

@@ -99,7 +99,8 @@ def _hopper_experts(name, block_m, multiply, down=None, sms=132, inner=72):
         if (type(multiply), mixture.layout, mixture.activation_bits) == (HopperGrouped, "spread", 16):
             pytest.skip("only the skinny kernel gets spread codes without rounding")
         multiplies = fitted(multiply, mixture, mixture.up), fitted(down or multiply, mixture, mixture.down)
-        return Config(block_m, *multiplies, True, handed=3)
+        can_hand_over = isinstance(multiply, HopperGrouped) or mixture.activation_bits == 16
+        return Config(block_m, *multiplies, True, handed=3 * can_hand_over)
 
     def run(function, *arguments):
         with (

@@ -18,35 +18,39 @@ from .tiles import BLOCK
 Routes = tuple[Tensor | None, Tensor | None, Tensor | None]  # the multiplies' ids, table and order
 # Of results, on Hopper. Fewer cost little to write back, and more have mostly left L2 before they are added.
 _DISCARDED_BYTES = range(6 * 10**6, 40 * 10**6)
+# Those of a program. With fewer, more programs wait for the up multiply, and keep the down multiply off their SMs.
+_ROUNDED_VALUES = 16384
 
 
-def rounding(mixture: Mixture, form: Form | None, block_m: int, pdl: bool, of_slots: bool) -> Callable[..., Rows]:
-    """It takes the rows of tokens, or those of slots with their ids and table."""
+def programs_per_tile(mixture: Mixture, block_m: int, rows: int) -> int:
+    """So many share a row tile, if each takes so many `rows` of an expert that is twice as busy as the mean."""
+    return cdiv(min(block_m, 2 * cdiv(mixture.likely_choices, mixture.experts)), rows)
+
+
+def rounding_gated(mixture: Mixture, form: Form | None, block_m: int, handed: int, pdl: bool) -> Callable[..., Rows]:
+    """It takes the gated rows, with their ids and table."""
     if form is None:
-        return lambda _, a, *__: (a, None)
-    m = mixture.choices if of_slots else mixture.tokens
-    likely = mixture.likely_choices if of_slots and block_m > 1 else m
-    routes = mixture.route_types(block_m)[:2] if of_slots else (None, None)
-    types, constants = (mixture.dtype, *routes, *form.types(mixture.dtype)), (mixture.experts, as_constants(form))
-    start = launcher(steps.rows_kernel, cdiv(likely, form.rows), types, (m,), constants, pdl, 8)
+        return lambda _, gated, *__: (gated, None)
+    turns = programs_per_tile(mixture, block_m, max(_ROUNDED_VALUES // form.block, form.rows))
+    programs, constants = mixture.most_tiles(block_m) * turns, (mixture.experts, as_constants(form))
+    types = (mixture.dtype, *mixture.route_types(block_m)[:2], *form.types(mixture.dtype))
+    start = launcher(steps.gated_rows_kernel, programs, types, (turns, handed), constants, pdl, 4)
 
-    def run(scratch: Scratch, a: Tensor, ids: Tensor | None = None, table: Tensor | None = None) -> Rows:
-        rows = scratch.rows(m, form, mixture.dtype)
-        start(a, ids, table, *rows)
+    def run(scratch: Scratch, gated: Tensor, ids: Tensor | None, table: Tensor | None) -> Rows:
+        rows = scratch.rows(mixture.choices, form, mixture.dtype)
+        start(gated, ids, table, *rows)
         return rows
 
     return run
 
 
-def _receiving(mixture: Mixture, form: Form, pdl: bool) -> Callable[[Scratch, Batch], Rows]:
+def _rounding_tokens(mixture: Mixture, form: Form, pdl: bool) -> Callable[[Scratch, Batch], Rows]:
     m = mixture
     experts, capacity = (m.experts, m.capacity) if m.capacity else (1, m.tokens)
     turns = cdiv(cdiv(2 * m.likely_choices, m.experts) if m.capacity else m.tokens, form.rows)
     x_types = (torch.float8_e4m3fn, torch.float32) if m.is_fp8 else (m.dtype, None)
     types = (*x_types, m.id_type if m.capacity else None, *form.types(m.dtype), 0, 0, 0)
-    start = launcher(
-        steps.received_rows_kernel, experts * turns, types, (capacity, turns), (as_constants(form),), pdl, 8
-    )
+    start = launcher(steps.token_rows_kernel, experts * turns, types, (capacity, turns), (as_constants(form),), pdl, 8)
 
     def run(scratch: Scratch, batch: Batch) -> Rows:
         rows = scratch.rows(m.x_rows, form, m.dtype)
@@ -99,15 +103,14 @@ def _batched_sort(mixture: Mixture, block_m: int, pdl: bool) -> Callable[..., tu
 
 def sorting(mixture: Mixture, form: Form | None, block_m: int, pdl: bool) -> Callable[..., tuple[Rows, Routes]]:
     """From the scratch and a batch to its routes, and to x in the `form`."""
-    if form and (mixture.capacity or mixture.is_fp8):
-        receive, route = _receiving(mixture, form, pdl), sorting(mixture, None, block_m, pdl)
-        return lambda scratch, batch: (receive(scratch, batch), route(scratch, batch)[1])
+    if form and (mixture.capacity or mixture.is_fp8 or block_m == 1):
+        round_tokens, route = _rounding_tokens(mixture, form, pdl), sorting(mixture, None, block_m, pdl)
+        return lambda scratch, batch: (round_tokens(scratch, batch), route(scratch, batch)[1])
     if mixture.capacity:
         return _batched_sort(mixture, block_m, pdl)
     if block_m > 1:
         return _counting_sort(mixture, form, block_m, pdl)
-    rounded = rounding(mixture, form, block_m, pdl, of_slots=False)
-    return lambda scratch, batch: (rounded(scratch, batch.x), (batch.ids, None, None))
+    return lambda _, batch: ((batch.x, None), (batch.ids, None, None))
 
 
 def combining(mixture: Mixture, pdl: bool, splits: int = 1) -> Start:

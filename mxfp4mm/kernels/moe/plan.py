@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..common.rows import Form
 from .launch import Start
-from .launches import combining, rounding, sorting
+from .launches import combining, rounding_gated, sorting
 from .problem import Batch, Mixture, Projection, Weights
 from .scratch import Scratch
 
@@ -40,23 +40,24 @@ def build(mixture: Mixture, config: Config) -> Run:
     # With 16 bits, an up multiply writes its rows as a down multiply of its kind wants them.
     gated_form = None if mixture.activation_bits == 16 else config.down.form(down)
     # The last tile is never handed over, so that the down multiply cannot end before the up.
-    handed = 0 if gated_form or block_m == 1 else min(config.handed, mixture.most_tiles(block_m) - 1)
+    handed = 0 if block_m == 1 else min(config.handed, mixture.most_tiles(block_m) - 1)
     start_up = config.up.launcher(mixture, up, block_m, handed)
-    round_gated = rounding(mixture, gated_form, block_m, pdl, of_slots=True)
+    round_gated = rounding_gated(mixture, gated_form, block_m, handed, pdl)
     start_down = config.down.launcher(mixture, down, block_m, handed)
     combine = None if mixture.capacity else combining(mixture, pdl, config.down.splits)
     gated_shape = (mixture.choices, up.out_width)
     results_shape = (mixture.choices * config.down.splits, down.out_width)
 
     def run(batch: Batch, up: Weights, down: Weights, out: Tensor, scratch: Scratch) -> None:
-        """Each buffer is let go once its reader is launched, so that the next can take its memory."""
+        """Each buffer is let go once its reader is launched, unless that may still run as the next is written."""
         rows, routes = sort_choices(scratch, batch)
         gated = scratch.new(mixture.dtype, *gated_shape)
         start_up(*rows, *up, None, *routes, gated)
-        if not handed:  # or else the up multiply still reads them while the results are written
+        if not handed:
             del rows
         rounded = round_gated(scratch, gated, *routes[:2])
-        del gated
+        if not handed:
+            del gated
         results = scratch.new(mixture.dtype, *results_shape) if combine else out
         start_down(*rounded, *down, batch.weights, *routes, results)
         if combine:

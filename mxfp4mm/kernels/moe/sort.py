@@ -59,8 +59,7 @@ def _write_table(
             tl.store(entries + tile * ENTRY + field, entry[field], tiles > tile)
         tile += 1
     _clear(table + HEADER, used * ENTRY, most_tiles * ENTRY, BLOCK)
-    word = tl.arange(0, HEADER)
-    tl.store(table + word, tl.where(word == 0, tl.sum(counts), 0))
+    tl.store(table + tl.arange(0, HEADER), 0)
 
 
 @triton.jit

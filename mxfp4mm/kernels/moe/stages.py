@@ -15,7 +15,7 @@ from ..common.rounding import widen
 from ..common.rows import Form, write_rows
 from .gate import activate, apply_gate
 from .launch import launcher, take_turn
-from .launches import Routes, combining, sorting
+from .launches import Routes, combining, programs_per_tile, sorting
 from .plan import Config, MultiplyConfig, Run
 from .problem import Batch, Mixture, Projection, Weights
 from .scratch import Scratch
@@ -66,7 +66,7 @@ def gate_kernel(sums: tl.tensor, gated: tl.tensor, P: tl.constexpr, PDL: tl.cons
 
 def _multiplying(mixture: Mixture, config: Config, multiply: MultiplyConfig, p: Projection) -> Callable[..., Tensor]:
     form = multiply.form(p) or Form.copy(p.k)
-    turns = cdiv(min(config.block_m, 2 * cdiv(mixture.likely_choices, mixture.experts)), form.rows)
+    turns = programs_per_tile(mixture, config.block_m, form.rows)
     programs, constants = mixture.most_tiles(config.block_m) * turns, (mixture.experts, as_constants(form))
     types = (mixture.dtype, *mixture.route_types(config.block_m), *form.types(mixture.dtype), 0)
     gather = launcher(gather_kernel, programs, types, (turns,), constants, config.pdl, 8)

@@ -7,7 +7,7 @@ from ..common.base import narrow
 from ..common.rounding import widen
 from ..common.rows import write_rows
 from .launch import read_ahead, take_turn
-from .tiles import BLOCK, expert_of
+from .tiles import BLOCK, expert_of, progress_of, row_tile
 
 _LINE = tl.constexpr(64)  # 16-bit values, in a line of L2
 _DISCARD = tl.constexpr("""{
@@ -17,30 +17,8 @@ _DISCARD = tl.constexpr("""{
 }""")
 
 
-@triton.jit(do_not_specialize=["m"])
-def rows_kernel(
-    a: tl.tensor,
-    ids: tl.tensor,
-    table: tl.tensor,
-    rows: tl.tensor,
-    row_scales: tl.tensor,
-    m: tl.tensor,
-    EXPERTS: tl.constexpr,
-    FORM: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """Programs take turns, a few rows of `a` each. Where those are slots, the `table` or the `ids` mark the used."""
-    take_turn(PDL)
-    first, end = tl.program_id(0) * FORM.rows, m if table is None else tl.load(table)
-    while first < end:
-        row = first + tl.arange(0, FORM.rows)
-        present = row < end if ids is None else expert_of(ids, row, row < end, EXPERTS) >= 0
-        write_rows(a, rows, row_scales, row, present, FORM)
-        first += tl.num_programs(0) * FORM.rows
-
-
 @triton.jit(do_not_specialize=["expert_stride", "row_stride", "block_stride", "capacity", "turns"])
-def received_rows_kernel(
+def token_rows_kernel(
     x: tl.tensor,
     x_scales: tl.tensor,
     counts: tl.tensor,
@@ -54,7 +32,7 @@ def received_rows_kernel(
     FORM: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """As `rows_kernel`, for what an exchange delivers. `turns` programs share each expert's rows, or all rows."""
+    """`turns` programs share all rows of `x`, or in the batched layout each expert's, and hold a few at a time."""
     take_turn(PDL)
     expert, first = tl.program_id(0) // turns, tl.program_id(0) % turns * FORM.rows
     end = capacity if counts is None else tl.load(counts + expert)
@@ -66,6 +44,43 @@ def received_rows_kernel(
         else:
             write_rows(x, rows, row_scales, row, own < end, FORM, None, (x_scales + at, block_stride))
         first += turns * FORM.rows
+
+
+@triton.jit(do_not_specialize=["turns", "handed"])
+def gated_rows_kernel(
+    gated: tl.tensor,
+    ids: tl.tensor,
+    table: tl.tensor,
+    rows: tl.tensor,
+    row_scales: tl.tensor,
+    turns: tl.tensor,
+    handed: tl.tensor,
+    EXPERTS: tl.constexpr,
+    FORM: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """`turns` programs share a row tile, and hold a few rows at a time. See `handover.py` for a `handed` tile."""
+    HANDS_OVER: tl.constexpr = PDL and table is not None
+    number, turn = tl.program_id(0) // turns, tl.program_id(0) % turns
+    read_ahead(PDL)
+    if PDL:
+        tl.extra.cuda.gdc_launch_dependents()
+    tile, first = row_tile(ids, table, number, EXPERTS), turn * FORM.rows
+    # Without rows too, this launch must not end before the up multiply.
+    if (first < tile.rows) | (tl.program_id(0) == tl.num_programs(0) - 1):
+        if HANDS_OVER and number < handed:
+            while tl.atomic_add(progress_of(table, number), 0, sem="acquire") <= FORM.k:
+                pass
+        elif PDL:
+            tl.extra.cuda.gdc_wait()
+        while first < tile.rows:
+            row = first + tl.arange(0, FORM.rows)
+            write_rows(gated, rows, row_scales, tile.first_slot + row, row < tile.rows, FORM)
+            first += turns * FORM.rows
+        if HANDS_OVER and number < handed:
+            tl.debug_barrier()
+            others = tl.minimum((tile.rows - 1) // FORM.rows, turns - 1)  # that have rows
+            tl.atomic_add(progress_of(table, number), tl.where(turn == 0, FORM.k - others, 1), sem="release")
 
 
 @triton.jit(do_not_specialize=["choices", "all_experts"])

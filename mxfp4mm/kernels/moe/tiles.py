@@ -1,6 +1,6 @@
 """What a multiply works on: a row tile, its rows of A, and an expert's rows of B.
 
-The sort's *table* starts with HEADER words: the number of slots in use, and a counter of work for each multiply.
+The sort's *table* starts with HEADER words: a counter of work for each multiply.
 ENTRY words follow for each row tile: its `RowTile`, and its progress. The *order* holds the choices by expert, with
 zeros up to a multiple of RUN after each expert's. So where tiles are that tall, their numbers say where choices lie.
 """
@@ -10,8 +10,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-HEADER, ENTRY, PROGRESS = tl.constexpr(4), tl.constexpr(5), tl.constexpr(4)
-UP_COUNTER, DOWN_COUNTER = tl.constexpr(1), tl.constexpr(2)
+HEADER, ENTRY = tl.constexpr(2), tl.constexpr(5)
+UP_COUNTER, DOWN_COUNTER = tl.constexpr(0), tl.constexpr(1)
 RUN = tl.constexpr(16)
 BLOCK = tl.constexpr(1024)  # words that a program of the sort holds at a time
 
@@ -39,6 +39,11 @@ def row_tile(ids: tl.tensor, table: tl.tensor, number: tl.tensor, EXPERTS: tl.co
         entry = table + HEADER + number * ENTRY
         tile = RowTile(tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3))
     return tile
+
+
+@triton.jit
+def progress_of(table: tl.tensor, number: tl.tensor) -> tl.tensor:
+    return table + (HEADER + ENTRY - 1) + number * ENTRY
 
 
 @triton.jit

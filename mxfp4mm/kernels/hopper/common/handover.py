@@ -1,17 +1,18 @@
 """How the down multiply starts on its first row tiles while the up multiply still works on its last.
 
-The first few tiles are *handed over*. Their *progress* in the table starts at 1, or at 0 for a tile without rows,
-and the up multiply adds the gated columns that it has written. The down multiply reads none of those until it has
-either acquired a complete count or waited for the whole launch, as it does for every later tile.
+The first tiles are *handed over*. Their *progress* in the table starts at 1, or at 0 for a tile without rows, and
+the up multiply adds the gated columns that it has written. If a launch that rounds them comes next, its programs add
+as much again between them. Neither later launch reads a tile until it has either acquired the count that it needs
+or waited for the whole launch before, as it does for every later tile.
 
-It cannot meet a progress older than the sort's, nor keep a CTA of the up multiply off the card: it starts only
-once all of those have waited for the sort and let it.
+Neither can meet a progress older than the sort's, nor keep a CTA that it waits for off the card: a launch starts only
+once all CTAs of the one before have let it, and those of the up multiply first wait for the sort.
 """
 
 import triton.language as tl
 
 from ...common.base import gl, gluon_jit
-from ...moe.tiles import ENTRY, HEADER, PROGRESS
+from ...moe.tiles import progress_of
 from .pdl import await_earlier_launches
 from .ptx import ptx
 
@@ -37,14 +38,9 @@ _AWAIT_PROGRESS = tl.constexpr("""{
 
 
 @gluon_jit
-def _progress(table: tl.tensor, tile: tl.tensor) -> tl.tensor:
-    return table + (HEADER + PROGRESS) + tile * ENTRY
-
-
-@gluon_jit
 def report_columns(table: tl.tensor, tile: tl.tensor, columns: tl.tensor, thread: tl.tensor) -> None:
     """The threads that wrote them, numbered from 0, have met at a barrier since."""
-    ptx(_REPORT, (_progress(table, tile), gl.cast(columns, gl.int32), thread))
+    ptx(_REPORT, (progress_of(table, tile), gl.cast(columns, gl.int32), thread))
 
 
 @gluon_jit
@@ -52,6 +48,6 @@ def await_tile(table: tl.tensor, tile: tl.tensor, handed: tl.tensor, columns: tl
     """Afterwards a warp may read the `tile`'s gated rows, and all that was written before the up multiply."""
     must_wait = tile >= handed
     if tile < handed:
-        must_wait = ptx(_AWAIT_PROGRESS, (_progress(table, tile), gl.cast(columns, gl.int32))) != 0
+        must_wait = ptx(_AWAIT_PROGRESS, (progress_of(table, tile), gl.cast(columns, gl.int32))) != 0
     if must_wait:
         await_earlier_launches()

@@ -5,12 +5,11 @@ import triton.language as tl
 from ...common.base import compile_time, gl, gluon_jit
 from ...common.scales import row_scale_at
 from ...moe.epilogue import load_expert_bias
-from ..common.barriers import await_signals, init_barrier, signal
+from ..common.barriers import init_barrier, signal
 from ..common.chunks import own_scale, row_place
 from ..common.decoder import NVFP4_GAIN
-from ..common.handover import report_columns
 from ..common.pdl import await_earlier_launches, let_next_launch_start
-from ..common.ptx import block_barrier, first_lanes, hopper, ptx, read_word, shared_start, thread_number, warp_number
+from ..common.ptx import block_barrier, first_lanes, hopper, ptx, shared_start, thread_number, warp_number
 from ..common.wgmma import zero_accumulators
 from .e4m3 import e4m3_round
 from .layout import (
@@ -19,12 +18,10 @@ from .layout import (
     LOADED_AT,
     LOADERS,
     MULTIPLIERS,
-    OWN,
     READY_AT,
     RING_AT,
     SCALES_AT,
     SLAB_BYTES,
-    TILE_AT,
     USED,
     USED_THREADS,
     WARPGROUPS,
@@ -72,15 +69,6 @@ def _row_scale(scales: tl.tensor, item: Item, row: tl.tensor, sizes: Sizes) -> t
 
 
 @gluon_jit
-def _hand_over(table: tl.tensor, item: Item, warpgroup: tl.tensor, sizes: Sizes, M: tl.constexpr) -> None:
-    """Report the gated columns of the slab that this warpgroup has just written."""
-    tile = first_lanes(read_word(item.at + TILE_AT))
-    if tile < sizes.handed:
-        await_signals(OWN + warpgroup, 128)
-        report_columns(table, tile, 32 if M.is_gated else 64, thread_number() & 127)
-
-
-@gluon_jit
 def _join_stream(M: tl.constexpr) -> None:
     """In the down multiply the scheduler waits for each item's rows, and the other warps wait for it."""
     if M.gate is not None:
@@ -114,7 +102,6 @@ def _multiply_items(
     out: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
-    table: tl.tensor,
     shared: tl.tensor,
     sizes: Sizes,
     M: tl.constexpr,
@@ -153,9 +140,6 @@ def _multiply_items(
                 units = row_scales[0] * 2.0**NVFP4_GAIN, row_scales[1] * 2.0**NVFP4_GAIN
             if slab < sizes.slabs:
                 write_results(out, Sums(acc, biases, units), item, slab, shared, warpgroup, sizes, M)
-                # No rounding comes between these multiplies.
-                if M.gate is not None and (M.reorders or M.layout == "repacked"):
-                    _hand_over(table, item, warpgroup, sizes, M)
         free_item(item)
         turn += 1
         item = await_item(turn, sizes, M)
@@ -203,7 +187,7 @@ def grouped_kernel(
     if warp < 4 * WARPGROUPS:
         ptx(_trade_text("inc", M.registers), ())
         _join_stream(M)
-        _multiply_items(out, scales, bias, table, shared, sizes, M)
+        _multiply_items(out, scales, bias, shared, sizes, M)
     else:
         ptx(_trade_text("dec", M.other_registers), ())
         _join_stream(M)

@@ -30,9 +30,9 @@ SLAB_BYTES = tl.constexpr(SCALES_AT + 3 * 256)
 LOADED_AT, ROWS_AT = tl.constexpr(WARPGROUPS * SLAB_BYTES), tl.constexpr(15 * 1024)
 BUFFER_BYTES = tl.constexpr(32 * (128 + 16))
 
-# An item has the fields of `Item`, two barriers, its first step, its tile's number, and three words for each row.
+# An item has the fields of `Item`, two barriers, its first step, and three words for each row.
 ITEMS, RING_AT = tl.constexpr(2), tl.constexpr(5 * 1024)
-READY_AT, FREE_AT, DEPTH_AT, FIRST_STEP_AT, TILE_AT, INDICES_AT = map(tl.constexpr, (16, 24, 32, 36, 40, 48))
+READY_AT, FREE_AT, DEPTH_AT, FIRST_STEP_AT, INDICES_AT = map(tl.constexpr, (16, 24, 32, 36, 48))
 ROW_SCALES_AT, WEIGHTS_AT = tl.constexpr(INDICES_AT + 4 * TALLEST), tl.constexpr(INDICES_AT + 8 * TALLEST)
 ITEM_BYTES = tl.constexpr(INDICES_AT + 12 * TALLEST)
 
@@ -75,6 +75,7 @@ class Mode(Budget):
     interleaved: bool  # A low row follows its top row, or else lies in the second half of B.
     gathers: bool  # its rows of A, or else a tile's lie together
     reorders: bool  # its results, for the down multiply's decoder
+    is_rounded: bool  # by a launch between the multiplies
     stage_bytes: int
     stages: int
     by_height: bool  # Each height has its own loop, or else all share one.

@@ -1,4 +1,4 @@
-"""The scheduling warp. It takes each item late, so that the CTAs end together, and looks up its rows."""
+"""The scheduling warp. It takes each item late, so that the CTAs end together, looks up its rows, and hands it over."""
 
 import triton.language as tl
 
@@ -6,7 +6,7 @@ from ...common.base import gl, gluon_jit
 from ...common.rounding import widen
 from ...moe.tiles import DOWN_COUNTER, UP_COUNTER, choice_of, row_tile, slot_of
 from ..common.barriers import arrive, await_phase, await_signals
-from ..common.handover import await_tile
+from ..common.handover import await_tile, report_columns
 from ..common.ptx import first_lanes, ptx, thread_number, write_word
 from .layout import (
     DEPTH_AT,
@@ -15,7 +15,6 @@ from .layout import (
     ITEMS,
     READY_AT,
     ROW_SCALES_AT,
-    TILE_AT,
     WANTED,
     WANTED_THREADS,
     WEIGHTS_AT,
@@ -35,7 +34,6 @@ _WRITE_FIELDS = tl.constexpr(f"""{{
     setp.eq.b32 leader, $2, 0;
     @leader st.shared.v4.b32 [$1], {{$3, $4, $5, $6}};
     @leader st.shared.v2.b32 [$1 + {DEPTH_AT.value}], {{$7, $8}};
-    @leader st.shared.b32 [$1 + {TILE_AT.value}], $9;
 }}""")
 
 
@@ -43,6 +41,17 @@ _WRITE_FIELDS = tl.constexpr(f"""{{
 def _start_of(split: tl.tensor, sizes: Sizes) -> tl.tensor:
     """Along K. That is also the start of a block of scales."""
     return split * sizes.k // sizes.splits + 255 & -256
+
+
+@gluon_jit
+def _hand_over(
+    table: tl.tensor, tile: tl.tensor, first_slab: tl.tensor, turn: tl.tensor, sizes: Sizes, M: tl.constexpr
+) -> None:
+    """Report an item's gated columns, once the multiplying warps have written them."""
+    if tile < sizes.handed:
+        await_phase(item_at(turn) + FREE_AT, turn // ITEMS)
+        slabs = gl.minimum(sizes.slabs - first_slab, sizes.span)
+        report_columns(table, tile, slabs * (32 if M.is_gated else 64), thread_number() & 31)
 
 
 @gluon_jit
@@ -60,17 +69,17 @@ def schedule_items(
     """
     lane, spans = thread_number() & 31, (sizes.slabs + sizes.span - 1) // sizes.span
     place, pitch = ((lane & 16) + (lane & 3) * 4 + (lane >> 2 & 3), a_pitch(sizes, M)) if M.gathers else (lane, 1)
-    number, turn, rows = gl.program_id(0), 0, 1
+    number, turn, rows, before = gl.program_id(0), 0, 1, 0
     while rows > 0:
         tile_number, split, start, end = number // spans, 0, 0, sizes.k
         if M.gate is None:
             tile_number, split = tile_number // sizes.splits, tile_number % sizes.splits
             start, end = _start_of(split, sizes), gl.minimum(_start_of(split + 1, sizes), sizes.k)
-            await_tile(table, tile_number, sizes.handed, sizes.k)
+            await_tile(table, tile_number, sizes.handed, sizes.k << M.is_rounded)
         tile = row_tile(None, table, gl.minimum(tile_number, sizes.most_tiles - 1), 0)
         rows, at = first_lanes(gl.where(tile_number < sizes.most_tiles, tile.rows, 0)), item_at(turn)
         await_phase(at + FREE_AT, turn // ITEMS + 1)
-        fields = rows, tile.expert, tile.first_slot, number % spans * sizes.span, end - start, start >> 7, tile_number
+        fields = rows, tile.expert, tile.first_slot, number % spans * sizes.span, end - start, start >> 7
         ptx(_WRITE_FIELDS, (at, lane) + fields)
         if rows > 0:
             indices, scales, factors = (), (), ()  # type: tuple, tuple, tuple
@@ -79,7 +88,8 @@ def schedule_items(
                 indices += (choice if M.gate is None else choice // sizes.top_k,)
             for i in gl.static_range(len(indices)):
                 if M.e4m3:
-                    scales += (gl.load(a_scales + (slot_of(tile, 32 * i + lane) if M.gate is None else indices[i])),)
+                    row = slot_of(tile, 32 * i + lane) if M.gate is None else indices[i]
+                    scales += (gl.load(a_scales + row, volatile=M.gate is None),)  # L1 may hold an earlier tile's line.
                 if M.gate is None:
                     factors += (gl.to_tensor(1.0) if weights is None else widen(gl.load(weights + indices[i])),)
             for i in gl.static_range(len(indices)):
@@ -90,6 +100,10 @@ def schedule_items(
                 if M.gate is None:
                     write_word(at + 4 * lane + (WEIGHTS_AT + 128 * i), factors[i])
         arrive(at + READY_AT)
+        if M.gate is not None:
+            if turn > 0:
+                _hand_over(table, before // spans, before % spans * sizes.span, turn - 1, sizes, M)
+            before = number
         if rows > 0:
             await_signals(WANTED, WANTED_THREADS)
             counter = table + (DOWN_COUNTER if M.gate is None else UP_COUNTER)

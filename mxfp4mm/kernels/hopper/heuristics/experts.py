@@ -1,5 +1,7 @@
 """Which kernels and tiles serve a layer of experts. The limits are from `tuning/experts-*.csv`."""
 
+import sys
+
 from ...common.base import cdiv, power_of_two
 from ...moe.plan import Config
 from ...moe.problem import Mixture, Projection
@@ -23,13 +25,12 @@ _SHORT_SHARE, _SHORT_8_BIT_SHARE = 40, 32  # likewise, for the grouped kernel's 
 # power limit they win.
 _8_BIT_BYTES = 5.5e8
 _SKINNY_BANDWIDTH = 26e9  # of an SM. Up to that, as on an H100, they never do: memory bounds the skinny kernel too.
-# Rows of B that the card's CTAs hold at once. The down multiply can start on as many weights before those are done.
-_SKINNY_ROWS, _GROUPED_ROWS = 32768, 50688
+# Rows of B that the skinny CTAs hold at once. The down multiply can start on as many weights before those are done.
+_SKINNY_ROWS = 32768
 _FEW_CTAS = 1.5  # of the skinny kernel, on an SM. With more, halving them does not relieve the busiest SM.
 _FEW_WAVES = 2  # With more, the last is a small part of the whole.
-# By the activations' bits. Up to that, a second row of results costs what shorter items gain; a handover gains more.
-_UNSPLIT_K = {16: 2048, 8: 7168, 4: 7168}
-_HANDOVER_TOKENS = 2048  # Longer batches gain under 1%, and would keep their copy of the tokens for it.
+_UNSPLIT_K = 2048  # Up to that, a second row of results costs what shorter items gain.
+_HANDOVER_TOKENS = 2048  # Longer batches gain about 1%, and would keep all their buffers at once for it.
 
 
 def _skinny(mixture: Mixture, projection: Projection) -> HopperSkinnyExperts:
@@ -56,7 +57,7 @@ def _grouped(mixture: Mixture, projection: Projection, ctas: int, splits: int = 
     parts = splits * mixture.experts * (1 + int(mixture.rows_per_expert / BUDGETS[ctas].tallest))
     if (waves := cdiv(parts * cdiv(slabs, span), at_once)) > _FEW_WAVES:
         return HopperGrouped(span, ctas, splits)
-    if splits < mixture.most_splits(projection) and projection.k > _UNSPLIT_K[projection.bits]:
+    if splits < mixture.most_splits(projection) and projection.k > _UNSPLIT_K:
         return _grouped(mixture, projection, ctas, splits + 1)
     return HopperGrouped(cdiv(slabs, waves * at_once // parts), ctas, splits)
 
@@ -65,10 +66,11 @@ def experts_config(mixture: Mixture, kind: str) -> Config:
     projections = mixture.up, mixture.down
     if kind in ("skinny", "skinny_sorted"):
         up, down = (_skinny(mixture, p) for p in projections)
-        return Config(KINDS[kind], up, down, pdl=True, handed=cdiv(_SKINNY_ROWS, mixture.inner))
+        handed = cdiv(_SKINNY_ROWS, mixture.inner) if mixture.activation_bits == 16 else 0
+        return Config(KINDS[kind], up, down, pdl=True, handed=handed)
     ctas = 2 if kind == "grouped_short" else 1
     grouped_up, grouped_down = (_grouped(mixture, p, ctas) for p in projections)
-    handed = cdiv(_GROUPED_ROWS, mixture.inner) if mixture.tokens <= _HANDOVER_TOKENS else 0
+    handed = sys.maxsize if mixture.tokens <= _HANDOVER_TOKENS else 0
     return Config(KINDS[kind], grouped_up, grouped_down, pdl=True, handed=handed)
 
 

@@ -198,6 +198,7 @@ class HopperSkinnyExperts:
             self,
             block_m=(block_m in (1, RUN.value), f"1 or {RUN.value}"),
             block_n=(self.block_n in widths_for(projection), f"one of {widths_for(projection)}"),
+            handed=(projection.bits == 16 or not handed, "0, with rounded activations"),
         )
         p = dataclasses.replace(projection, bits=16, fp16=projection.fp16 and projection.bits == 16)
         strips, column_tiles = self.block_n // 16, p.columns // self.block_n
