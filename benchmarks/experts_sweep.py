@@ -46,7 +46,7 @@ def _weights(shape: Layer) -> list[Weights]:
 def _plans(mixture: Mixture) -> dict[str, functools.partial]:
     """Those that could be the fastest, and the chosen one without its handover, split, narrow items or rounding."""
     rows = mixture.rows_per_expert
-    kinds = (kind for kind, tallest in KINDS.items() if tallest / 192 <= rows <= tallest * 2)
+    kinds = (kind for kind, tallest in KINDS.items() if tallest / 384 <= rows <= tallest * 2)
     configs = {kind: experts_config(mixture, kind) for kind in kinds}
     chosen = choose_experts(mixture)
     if chosen.block_m > 1 and chosen.handed:

@@ -148,11 +148,18 @@ def test_a_rank_that_holds_96_of_384_experts(tokens):
 
 
 @pytest.mark.parametrize(("total", "tokens"), [(384, 64), (3072, 64), (3072, 1024)])
-def test_far_more_experts_are_chosen_than_is_likely(total, tokens):
+@pytest.mark.parametrize("bits", [16, 8])
+def test_far_more_experts_are_chosen_than_is_likely(total, tokens, bits):
     """Every choice falls on this rank, and on the next expert in turn."""
     x, ids, weights = _routing(tokens, 384, 6, 4096)
     in_turn = torch.arange(ids.numel(), device="cuda").view_as(ids) % 384
-    _checked(*_projections(384, 4096, 128), (x, in_turn, weights), total_experts=total)
+    _checked(*_projections(384, 4096, 128), (x, in_turn, weights), bits=bits, total_experts=total)
+
+
+@pytest.mark.parametrize(("total", "tokens"), [(512, 40), (64, 200), (64, 2000), (64, 3000)])
+def test_far_more_rows_are_rounded_than_is_likely(total, tokens):
+    """Every choice falls on this rank's four experts, so the programs that round take several tiles each."""
+    _checked(*_projections(4, 1024, 2048), _routing(tokens, 4, 4, 1024), bits=8, total_experts=total)
 
 
 @pytest.mark.parametrize("tokens", [1, 24, 1000])

@@ -32,9 +32,11 @@ def rounding_gated(mixture: Mixture, form: Form | None, block_m: int, handed: in
     if form is None:
         return lambda _, gated, *__: (gated, None)
     turns = programs_per_tile(mixture, block_m, max(_ROUNDED_VALUES // form.block, form.rows))
-    programs, constants = mixture.most_tiles(block_m) * turns, (mixture.experts, as_constants(form))
+    most_tiles = mixture.most_tiles(block_m)
+    programs = turns * min(mixture.experts + 2 * mixture.likely_choices // block_m, most_tiles)
+    sizes, constants = (turns, most_tiles, handed), (mixture.experts, as_constants(form))
     types = (mixture.dtype, *mixture.route_types(block_m)[:2], *form.types(mixture.dtype))
-    start = launcher(steps.gated_rows_kernel, programs, types, (turns, handed), constants, pdl, 4)
+    start = launcher(steps.gated_rows_kernel, programs, types, sizes, constants, pdl, 4)
 
     def run(scratch: Scratch, gated: Tensor, ids: Tensor | None, table: Tensor | None) -> Rows:
         rows = scratch.rows(mixture.choices, form, mixture.dtype)

@@ -46,7 +46,7 @@ def token_rows_kernel(
         first += turns * FORM.rows
 
 
-@triton.jit(do_not_specialize=["turns", "handed"])
+@triton.jit(do_not_specialize=["turns", "most_tiles", "handed"])
 def gated_rows_kernel(
     gated: tl.tensor,
     ids: tl.tensor,
@@ -54,33 +54,42 @@ def gated_rows_kernel(
     rows: tl.tensor,
     row_scales: tl.tensor,
     turns: tl.tensor,
+    most_tiles: tl.tensor,
     handed: tl.tensor,
     EXPERTS: tl.constexpr,
     FORM: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """`turns` programs share a row tile, and hold a few rows at a time. See `handover.py` for a `handed` tile."""
+    """`turns` programs share a row tile, and hold a few rows at a time. They then go on to any that has no programs.
+
+    `hopper/common/handover.py` says how a `handed` tile is rounded while the up multiply still runs.
+    """
     HANDS_OVER: tl.constexpr = PDL and table is not None
     number, turn = tl.program_id(0) // turns, tl.program_id(0) % turns
     read_ahead(PDL)
     if PDL:
         tl.extra.cuda.gdc_launch_dependents()
-    tile, first = row_tile(ids, table, number, EXPERTS), turn * FORM.rows
-    # Without rows too, this launch must not end before the up multiply.
-    if (first < tile.rows) | (tl.program_id(0) == tl.num_programs(0) - 1):
-        if HANDS_OVER and number < handed:
-            while tl.atomic_add(progress_of(table, number), 0, sem="acquire") <= FORM.k:
-                pass
-        elif PDL:
-            tl.extra.cuda.gdc_wait()
-        while first < tile.rows:
-            row = first + tl.arange(0, FORM.rows)
-            write_rows(gated, rows, row_scales, tile.first_slot + row, row < tile.rows, FORM)
-            first += turns * FORM.rows
-        if HANDS_OVER and number < handed:
-            tl.debug_barrier()
-            others = tl.minimum((tile.rows - 1) // FORM.rows, turns - 1)  # that have rows
-            tl.atomic_add(progress_of(table, number), tl.where(turn == 0, FORM.k - others, 1), sem="release")
+    while number < most_tiles:
+        tile, first = row_tile(ids, table, number, EXPERTS), turn * FORM.rows
+        if first < tile.rows:
+            if HANDS_OVER and number < handed:
+                while tl.atomic_add(progress_of(table, number), 0, sem="acquire") <= FORM.k:
+                    pass
+            elif PDL:
+                tl.extra.cuda.gdc_wait()
+            while first < tile.rows:
+                row = first + tl.arange(0, FORM.rows)
+                write_rows(gated, rows, row_scales, tile.first_slot + row, row < tile.rows, FORM)
+                first += turns * FORM.rows
+            if HANDS_OVER and number < handed:
+                tl.debug_barrier()
+                others = tl.minimum((tile.rows - 1) // FORM.rows, turns - 1)  # that have rows
+                tl.atomic_add(progress_of(table, number), tl.where(turn == 0, FORM.k - others, 1), sem="release")
+        number += tl.num_programs(0) // turns
+        if table is not None and tile.rows == 0:
+            number = most_tiles
+    if PDL and tl.program_id(0) == tl.num_programs(0) - 1:
+        tl.extra.cuda.gdc_wait()  # This launch must not end before the up multiply.
 
 
 @triton.jit(do_not_specialize=["choices", "all_experts"])

@@ -1,7 +1,7 @@
 """What a multiply works on: a row tile, its rows of A, and an expert's rows of B.
 
-The sort's *table* starts with HEADER words: a counter of work for each multiply.
-ENTRY words follow for each row tile: its `RowTile`, and its progress. The *order* holds the choices by expert, with
+The sort's *table* starts with HEADER words: a counter of work for each multiply. ENTRY words follow for each row
+tile: its `RowTile`, and its progress. Tiles without rows come last. The *order* holds the choices by expert, with
 zeros up to a multiple of RUN after each expert's. So where tiles are that tall, their numbers say where choices lie.
 """
 
