@@ -3,7 +3,7 @@
 import bisect
 import functools
 
-from ..kernels.hopper import is_faster_unrounded
+from ..kernels.hopper import suits_skinny
 from ..kernels.moe.problem import Mixture
 
 _UNROUNDED_ROWS = 16  # of a linear layer
@@ -18,7 +18,8 @@ def bits_for(rows: int, activation_bits: int) -> int:
 
 
 def _is_unrounded(mixture: Mixture) -> bool:
-    return mixture.activation_bits == 8 and not mixture.is_fp8 and is_faster_unrounded(mixture)
+    """The skinny kernel multiplies in 16 bits anyway, so rounding for it would only add launches."""
+    return mixture.activation_bits == 8 and not mixture.is_fp8 and suits_skinny(mixture)
 
 
 def unrounded_tokens(longest: Mixture) -> int:

@@ -57,13 +57,12 @@ def _timed_experts(card):
 
 @pytest.mark.parametrize("card", ["h100", "h200"])
 def test_the_kind_of_plan_for_experts_is_near_the_fastest_that_was_timed(card):
-    with card_with(132, card):
-        losses = [
-            times[choose_kind(mixture)] / min(times[kind] for kind in times.keys() & KINDS)
-            for mixture, times in _timed_experts(card)
-        ]
+    losses = [
+        times[choose_kind(mixture)] / min(times[kind] for kind in times.keys() & KINDS)
+        for mixture, times in _timed_experts(card)
+    ]
     assert statistics.geometric_mean(losses) < 1.01
-    assert max(losses) < 1.17
+    assert max(losses) < 1.16
 
 
 @pytest.mark.parametrize(
@@ -107,11 +106,10 @@ def test_only_a_long_k_of_few_items_is_split_and_only_where_the_last_launch_adds
 @pytest.mark.parametrize(("card", "mean_loss"), [("h100", 1.008), ("h200", 1.004)])
 def test_a_server_rounds_to_8_bits_where_that_was_faster(card, mean_loss):
     losses = []
-    with card_with(132, card):
-        for mixture, times in _timed_experts(card):
-            if unrounded := times.get("chosen_unrounded"):
-                served = times[choose_kind(mixture)] if as_served.__wrapped__(mixture) == mixture else unrounded
-                losses.append(served / min(times.values()))
+    for mixture, times in _timed_experts(card):
+        if unrounded := times.get("chosen_unrounded"):
+            served = times[choose_kind(mixture)] if as_served(mixture) == mixture else unrounded
+            losses.append(served / min(times.values()))
     assert statistics.geometric_mean(losses) < mean_loss
     assert max(losses) < 1.1
 

@@ -17,7 +17,7 @@ from mxfp4mm.serving.rounding import as_served, unrounded_tokens
 from mxfp4mm.serving.settings import Switch
 
 from ..support.modes import ANY_LAYER
-from ..support.paths import card_with, dispatching, needs_hopper
+from ..support.paths import dispatching, needs_hopper
 
 _MIXTURE = Mixture(40, 2, 6, 12, 128, 96, Gate(), False, id_type=torch.int32, down_bias_type=torch.bfloat16)
 LAYERS = {
@@ -62,26 +62,23 @@ def test_8_bits_warm_just_the_plans_that_they_will_serve_with(tokens, bits):
     assert {of_kind[0] for of_kind in warmed} == bits
 
 
-@pytest.mark.parametrize(("card", "inner", "most"), [("h200", 512, 11), ("h200", 1024, 5), ("h100", 1024, 192)])
-def test_with_fast_memory_a_larger_layer_rounds_smaller_batches(card, inner, most):
-    longest = Mixture(8192, 6, 256, 256, 4096, inner, Gate(), False, activation_bits=8)
-    with card_with(132, card):
-        bits = [as_served.__wrapped__(longest._replace(tokens=tokens)).activation_bits for tokens in range(1, 400)]
-        assert bits == [16] * most + [8] * (399 - most)
-        assert unrounded_tokens(longest) == most
-        assert unrounded_tokens(longest._replace(tokens=4)) == 4
-        assert unrounded_tokens(longest._replace(is_fp8=True)) == 0
-
-
-def test_two_experts_are_not_rounded_however_large():
-    with card_with(132, "h200"):
-        assert unrounded_tokens(Mixture(8192, 2, 8, 8, 6144, 16384, Gate(), False, activation_bits=8)) == 1
-
-
-def test_an_amd_card_is_not_asked_for_its_memorys_clock():
-    with card_with(256), mock.patch.object(torch.version, "hip", "7.1"):
-        del torch.cuda.get_device_properties().memory_clock_rate
-        assert unrounded_tokens(Mixture(8192, 6, 256, 256, 4096, 1024, Gate(), False, activation_bits=8)) == 5
+@pytest.mark.parametrize(
+    ("sizes", "most"),
+    [
+        ((6, 256, 256, 4096, 512), 11),
+        ((6, 256, 256, 4096, 1024), 5),
+        ((6, 256, 256, 4096, 64), 192),
+        ((2, 8, 8, 6144, 16384), 1),
+    ],
+    ids=["DeepSeek-V4 over four", "over two", "tiny experts", "two huge experts"],
+)
+def test_a_larger_layer_rounds_smaller_batches(sizes, most):
+    longest = Mixture(8192, *sizes, Gate(), False, activation_bits=8)
+    bits = [as_served(longest._replace(tokens=tokens)).activation_bits for tokens in range(1, 400)]
+    assert bits == [16] * most + [8] * (399 - most)
+    assert unrounded_tokens(longest) == most
+    assert unrounded_tokens(longest._replace(tokens=4)) == min(most, 4)
+    assert unrounded_tokens(longest._replace(is_fp8=True)) == 0
 
 
 def _spoiling(plan_for):

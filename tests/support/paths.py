@@ -45,12 +45,10 @@ def always_discarding():
 
 
 @contextlib.contextmanager
-def card_with(multiprocessors, memory="h100"):
-    """For choices that depend on the card's size, or on its memory."""
-    clock, width = {"h100": (2619000, 5120), "h200": (3201000, 6016)}[memory]
-    card = mock.Mock(multi_processor_count=multiprocessors, memory_clock_rate=clock, memory_bus_width=width)
-    answers = {"is_available": lambda: True, "current_device": lambda: card, "get_device_properties": lambda *_: card}
-    with mock.patch.multiple(torch.cuda, **answers):
+def card_with(multiprocessors):
+    """For choices that depend on the card's size."""
+    card = mock.Mock(multi_processor_count=multiprocessors)
+    with mock.patch.multiple(torch.cuda, is_available=lambda: True, get_device_properties=lambda *_: card):
         yield
 
 

@@ -8,7 +8,7 @@ from .grouped import HopperGrouped
 from .heuristics.candidates import HopperConfig
 from .heuristics.chooser import HOPPER_TABLE, choose, ranked
 from .heuristics.dense import MOST_DENSE_ROWS, choose_dense
-from .heuristics.experts import choose_experts, is_faster_unrounded
+from .heuristics.experts import choose_experts, suits_skinny
 from .norm import WIDEST_NORM, norm_launcher
 from .persistent import HopperPersistent
 from .skinny import HopperSkinny, HopperSkinnyExperts
@@ -30,9 +30,9 @@ __all__ = [
     "choose",
     "choose_dense",
     "choose_experts",
-    "is_faster_unrounded",
     "norm_launcher",
     "ranked",
+    "suits_skinny",
 ]
 
 

@@ -1,7 +1,6 @@
 """The host's side of a launch: the card's size, and memory for one call."""
 
 import functools
-import math
 from collections.abc import Callable
 
 import torch
@@ -15,7 +14,7 @@ except ImportError:
     _empty_strided_cuda = None
 
 SHARED_BYTES = 227 * 1024
-_H100_SMS, _H100_BANDWIDTH = 132, 3.35e12
+_H100_SMS = 132
 
 
 def sm_count() -> int:
@@ -23,19 +22,6 @@ def sm_count() -> int:
     if not torch.cuda.is_available():
         return _H100_SMS
     return torch.cuda.get_device_properties().multi_processor_count
-
-
-@functools.cache  # The driver is slow to tell a clock.
-def _bandwidth(device: int) -> float:
-    if torch.version.hip:  # Its torch may not tell, and an MI355X has more than an H100.
-        return math.inf
-    card = torch.cuda.get_device_properties(device)
-    return 2e3 * card.memory_clock_rate * card.memory_bus_width / 8
-
-
-def sm_bandwidth() -> float:
-    """An SM's share of the memory's bytes a second, likewise."""
-    return (_bandwidth(torch.cuda.current_device()) if torch.cuda.is_available() else _H100_BANDWIDTH) / sm_count()
 
 
 def register_limit(warps: int, ctas: int) -> int:

@@ -6,7 +6,7 @@ from ...common.base import cdiv, power_of_two
 from ...moe.plan import Config
 from ...moe.problem import Mixture, Projection
 from ...moe.tiles import RUN
-from ..common.launch import sm_bandwidth, sm_count
+from ..common.launch import sm_count
 from ..grouped import BUDGETS, WARPGROUPS, HopperGrouped
 from ..skinny.experts import HopperSkinnyExperts, widths_for
 
@@ -21,9 +21,8 @@ _SM_WARPS = 16  # of the skinny kernel, which its shared memory allows
 _SORT_BYTES = 8e6  # of weights, which take as long to read as a few choices take to sort
 _SKINNY_SHARE = 4.5  # rows of an expert, in the mean. With more, the busy ones need several tiles.
 _SHORT_SHARE, _SHORT_8_BIT_SHARE = 40, 32  # likewise, for the grouped kernel's short tiles
-_8_BIT_BYTES = 2.1e8  # of the chosen experts. Beyond that the 8-bit tensor cores win,
+_8_BIT_BYTES = 2.1e8  # of the chosen experts. Beyond that the 8-bit tensor cores win on an H200, and tie on an H100,
 _FEW_EXPERTS = 3  # unless fewer are chosen, whose items cannot fill the card.
-_SKINNY_BANDWIDTH = 26e9  # of an SM. Up to that, as on an H100, they never beat the skinny kernel without its rounding.
 # Rows of B that the skinny CTAs hold at once. The down multiply can start on as many weights before those are done.
 _SKINNY_ROWS = 32768
 _FEW_CTAS = 1.5  # of the skinny kernel, on an SM. With more, halving them does not relieve the busiest SM.
@@ -78,11 +77,6 @@ def suits_skinny(mixture: Mixture) -> bool:
     fraction = mixture.chosen_fraction
     is_brief = fraction * mixture.weight_bytes <= _8_BIT_BYTES or fraction * mixture.experts < _FEW_EXPERTS
     return mixture.rows_per_expert <= _SKINNY_SHARE and (mixture.activation_bits != 8 or is_brief)
-
-
-def is_faster_unrounded(mixture: Mixture) -> bool:
-    """The skinny kernel multiplies in 16 bits anyway, so rounding for it would only add launches."""
-    return suits_skinny(mixture._replace(activation_bits=16) if sm_bandwidth() <= _SKINNY_BANDWIDTH else mixture)
 
 
 def choose_kind(mixture: Mixture) -> str:
