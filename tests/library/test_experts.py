@@ -15,7 +15,7 @@ from mxfp4mm import Experts, Gate, reference
 from mxfp4mm.kernels.moe import dispatch
 
 from ..support.experts import check, dense_weights, random_routing
-from ..support.modes import EXPERTS, MODES
+from ..support.modes import EXPERTS, MODES, interpreted
 
 DATA = Path(__file__).parents[1] / "data"
 SAVED = DATA / "experts_2x40x24_format1.safetensors"
@@ -132,6 +132,13 @@ def test_scales_that_lie_far_apart_in_a_row_of_down(run, bits):
 def test_a_rank_that_holds_a_quarter_of_the_experts(run):
     x, ids, weights = random_routing(24, 20, 4)
     check(run, _dense(run), (x, ids - 5, weights), total_experts=20)
+
+
+@pytest.mark.parametrize(("tokens", "choices"), [(1, 40), (30, 4)], ids=["unsorted", "sorted"])
+def test_rounding_reaches_far_more_choices_than_are_likely(tokens, choices):
+    """Half of them name this rank's experts, and the others lie among those."""
+    x, ids, weights = random_routing(tokens, 40, choices)
+    check(interpreted, dense_weights(5, 96, 72), (x.sign(), ids % 10, weights), bits=8, total_experts=200)
 
 
 def _in_pieces(layer, *routing):
