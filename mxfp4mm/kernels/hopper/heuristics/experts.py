@@ -68,7 +68,7 @@ def experts_config(mixture: Mixture, kind: str) -> Config:
         return Config(KINDS[kind], up, down, pdl=True, handed=handed)
     ctas = 2 if kind == "grouped_short" else 1
     grouped_up, grouped_down = (_grouped(mixture, p, ctas) for p in projections)
-    handed = sys.maxsize if mixture.tokens <= _HANDOVER_TOKENS else 0
+    handed = sys.maxsize if mixture.tokens <= _HANDOVER_TOKENS else 0  # every tile, or none
     return Config(KINDS[kind], grouped_up, grouped_down, pdl=True, handed=handed)
 
 
