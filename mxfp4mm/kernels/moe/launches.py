@@ -31,7 +31,7 @@ def rounding_gated(mixture: Mixture, form: Form | None, block_m: int, handed: in
     """It takes the gated rows, with their ids and table."""
     if form is None:
         return lambda _, gated, *__: (gated, None)
-    turns = programs_per_tile(mixture, block_m, max(_ROUNDED_VALUES // form.block, form.rows))
+    turns = programs_per_tile(mixture, block_m, _ROUNDED_VALUES // form.block)
     most_tiles = mixture.most_tiles(block_m)
     programs = turns * min(mixture.experts + 2 * mixture.likely_choices // block_m, most_tiles)
     sizes, constants = (turns, most_tiles, handed), (mixture.experts, as_constants(form))

@@ -36,11 +36,10 @@ class HopperGrouped:
         wide = p.bits == 16
         gating: dict = {"gate": p.gate, "is_gated": p.is_gated, "interleaved": not p.in_halves}
         arithmetic: dict = {"e4m3": e4m3, "fp16": p.fp16 and wide, "format": p.format, "layout": p.layout}
-        rows: dict = {"gathers": p.gate is not None and not p.is_batched, "reorders": wide and not p.repacked}
+        rows: dict = {"gathers": p.gate is not None and not p.is_batched, "is_rounded": not wide}
         stage_bytes = ROWS_AT.value + budget.tallest * (128 if e4m3 else 256)
         ring: dict = {"stage_bytes": stage_bytes, "stages": budget.ring_bytes // stage_bytes}
-        by_height = self.ctas > 1 and not e4m3
-        mode = Mode(**vars(budget), **gating, **arithmetic, **rows, **ring, is_rounded=not wide, by_height=by_height)
+        mode = Mode(**vars(budget), **gating, **arithmetic, **rows, **ring, by_height=self.ctas > 1 and not e4m3)
         tiles, slabs = mixture.most_tiles(block_m), p.columns // 64
         return precompiled(
             grouped_kernel,

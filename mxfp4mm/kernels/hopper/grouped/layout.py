@@ -74,7 +74,6 @@ class Mode(Budget):
     is_gated: bool
     interleaved: bool  # A low row follows its top row, or else lies in the second half of B.
     gathers: bool  # its rows of A, or else a tile's lie together
-    reorders: bool  # its results, for the down multiply's decoder
     is_rounded: bool  # The gated rows are, by a launch between the multiplies.
     stage_bytes: int
     stages: int

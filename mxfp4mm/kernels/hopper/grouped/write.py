@@ -46,7 +46,7 @@ def _pitch(is_gated: bool) -> int:
 def _store(
     target: _Target, ROW: tl.constexpr, column: tl.tensor, pair: tl.tensor, PART: tl.constexpr, M: tl.constexpr
 ) -> None:
-    if M.reorders and M.gate is not None:
+    if M.gate is not None and M.layout == "nibbles" and not M.is_rounded:  # for the down multiply's decoder
         column = (column & 32) + (column & 3) * 8 + (column >> 2 & 7)
     at = target.rows[ROW] + (2 * column if M.buffers > 0 else column)  # A shared address counts bytes.
     store_pair(at, pair, target.wanted[ROW], PART)
