@@ -70,6 +70,8 @@ def _work():
             few = 2 * (kind == "nvfp4")  # Tiles and items are then narrow, and K is split.
             with mock.patch.multiple(CHOICE, _FEW_CTAS=few, _FEW_WAVES=few):
                 experts(*(tensor.cuda() for tensor in routing))
+    tied = torch.randn(3, 300).index_fill(0, torch.tensor(1), 0)  # That row has too many candidates.
+    mxfp4mm.route(tied.cuda(), 6)
     for m, n in ((3, 33), (5, 2128), (19, 1040)):
         dense_linear(*(torch.randn(shape, dtype=BF16).cuda() for shape in ((m, 1088), (n, 1088), (n,))))
     add_norm(*(torch.randn(shape, dtype=BF16).cuda() for shape in (*[(3, 1088)] * 3, (1088,))), 1e-5, True)

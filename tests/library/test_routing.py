@@ -55,9 +55,29 @@ def test_the_best_experts_in_order_and_of_equals_the_first(run, model, dtype):
     torch.testing.assert_close(weights, torch.tensor([each[1] for each in wanted]).double(), rtol=1e-5, atol=0)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("experts", "top_k"), [(129, 1), (256, 6), (512, 10), (896, 16), (2048, 8), (4096, 8)])
+def test_many_experts_whose_best_tie_crowd_or_lie_anywhere(experts, top_k):
+    """On Hopper these rows have from `top_k` candidates to far more than a list holds."""
+    generator, routing, rows = torch.Generator().manual_seed(0), Routing(top_k, scoring="sigmoid"), []
+    for levels in (2, 16, 256, 2048):
+        rows.append(torch.randint(levels, (16, experts), generator=generator) / levels - 2)
+    for columns in range(1, 9):
+        rows.append(rows[3] + 2 * (torch.arange(experts) % 32 < columns))
+    for ties in range(28, 37):
+        rows.append(rows[3].where(torch.rand((16, experts), generator=generator).argsort(1) >= ties, 1))
+    logits, bias = torch.cat(rows), torch.full((experts,), -0.25)  # Merits of both signs.
+    ids, weights = route(routing, logits.cuda(), bias.cuda())
+    wanted = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
+    assert torch.equal(ids.cpu().long(), wanted)
+    scores = logits.sigmoid().gather(1, wanted)
+    torch.testing.assert_close(weights.cpu(), scores / scores.sum(1, keepdim=True), rtol=1e-5, atol=0)
+
+
 @everywhere
-def test_padding_chooses_nothing_and_nan_chooses_distinct_experts(run):
-    logits, is_padding = torch.full((2, 32), torch.nan), torch.tensor([True, False])
+@pytest.mark.parametrize("experts", [32, 256])
+def test_padding_chooses_nothing_and_nan_chooses_distinct_experts(run, experts):
+    logits, is_padding = torch.full((2, experts), torch.nan), torch.tensor([True, False])
     ids, weights = run(functools.partial(_both, Routing(4)), logits, None, is_padding)
     assert (ids.tolist(), weights.count_nonzero()) == ([[-1] * 4, [0, 1, 2, 3]], 0)
 

@@ -15,6 +15,7 @@ from ..common.base import aligned, architecture_of, narrow, power_of_two
 from ..common.problem import as_constants
 from ..common.rounding import widen
 from ..dispatch import has_hopper_kernels
+from ..hopper.top_k import ENTRIES, SIZES, WARPS, best_candidates, empty_lists, list_candidates
 from .launch import Start, launcher, take_turn
 
 SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus")
@@ -60,6 +61,7 @@ class _Sizes(Routing):
     members: int = 0  # of a group
     shape: tuple[int, int] = (0, 0)  # groups and members, as powers of two
     places: int = 0  # top_k, as a power of two
+    lists_candidates: bool = False
 
 
 @triton.jit
@@ -88,6 +90,21 @@ def _in_best_groups(merits: tl.tensor, IS_BIASED: tl.constexpr, R: tl.constexpr)
 
 
 @triton.jit
+def _write_choices(
+    ids: tl.tensor, weights: tl.tensor, best: tl.tensor, scores: tl.tensor, is_skipped: tl.tensor, R: tl.constexpr
+) -> None:
+    place = tl.arange(0, R.places)
+    chosen, at = tl.where(place < R.top_k, scores, 0.0), tl.program_id(0) * R.top_k + place
+    if R.renormalize:
+        chosen = tl.div_rn(chosen, tl.where(tl.sum(chosen) > 0, tl.sum(chosen), 1.0))
+    best = best // R.shape[1] * R.members + best % R.shape[1]
+    if is_skipped:
+        best, chosen = tl.full(best.shape, -1, tl.int32), tl.zeros_like(chosen)
+    tl.store(ids + at, best, place < R.top_k)
+    tl.store(weights + at, narrow(chosen * R.scale, weights.dtype.element_ty), place < R.top_k)
+
+
+@triton.jit
 def route_kernel(
     logits: tl.tensor,
     bias: tl.tensor,
@@ -97,40 +114,42 @@ def route_kernel(
     R: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program holds a token's logits, as [group, member]. One sort of keys that end in the id finds the best."""
+    """A program holds a token's logits, as [group, member].
+
+    It ranks a list of candidates, or else finds the best by one sort of keys that end in the id.
+    """
     GROUPS: tl.constexpr = 1 if R.groups is None else R.groups
+    SIZE: tl.constexpr = R.shape[0] * R.shape[1]
     group, member = tl.arange(0, R.shape[0])[:, None], tl.arange(0, R.shape[1])[None, :]
     expert, exists, token = group * R.members + member, (group < GROUPS) & (member < R.members), tl.program_id(0)
+    lists = empty_lists(SIZE) if R.lists_candidates else None
     take_turn(PDL)
     is_skipped = is_padding is not None and tl.load(is_padding + token) != 0
     logits += token.to(tl.int64) * (GROUPS * R.members)
+    biases = None if bias is None else tl.load(bias + expert, exists, 0)  # ptxas moves no load above a division.
     scores = _scores(tl.where(exists, widen(tl.load(logits + expert, exists, 0)), -float("inf")), R, PDL)
-    merits = scores if bias is None else scores + widen(tl.load(bias + expert, exists, 0))
+    merits = scores if bias is None else scores + widen(biases)
     if GROUPS > 1:
         exists &= _in_best_groups(tl.where(exists, merits, -float("inf")), bias is not None, R)
-    bits = merits.to(tl.int32, bitcast=True)
+    bits, numbers = merits.to(tl.int32, bitcast=True), group * R.shape[1] + member
     ordered = tl.where(exists, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), -(2**31))
-    SIZE: tl.constexpr = R.shape[0] * R.shape[1]
-    place = tl.arange(0, R.places)
-    keys = (ordered.to(tl.int64) << 32) + (SIZE - 1 - (group * R.shape[1] + member))
-    best = SIZE - 1 - tl.topk(tl.reshape(keys, (SIZE,)), R.places).to(tl.int32)
-    chosen = tl.where(place < R.top_k, tl.gather(tl.reshape(scores, (SIZE,)), best, 0), 0.0)
-    if R.renormalize:
-        chosen = tl.div_rn(chosen, tl.where(tl.sum(chosen) > 0, tl.sum(chosen), 1.0))
-    best = best // R.shape[1] * R.members + best % R.shape[1]
-    if is_skipped:
-        best, chosen = tl.full(best.shape, -1, tl.int32), tl.zeros_like(chosen)
-    tl.store(ids + token * R.top_k + place, best, place < R.top_k)
-    tl.store(weights + token * R.top_k + place, narrow(chosen * R.scale, weights.dtype.element_ty), place < R.top_k)
+    if R.lists_candidates and list_candidates(ordered ^ -(2**31), scores, numbers, lists, R.top_k) <= ENTRIES:
+        best, chosen = best_candidates(tl.arange(0, R.places), lists, R.top_k, SIZE)
+        _write_choices(ids, weights, best, chosen, is_skipped, R)
+    else:
+        keys = (ordered.to(tl.int64) << 32) + (SIZE - 1 - numbers)
+        best = SIZE - 1 - tl.topk(tl.reshape(keys, (SIZE,)), R.places).to(tl.int32)
+        _write_choices(ids, weights, best, tl.gather(tl.reshape(scores, (SIZE,)), best, 0), is_skipped, R)
 
 
 def routing_launcher(routing: Routing, tokens: int, experts: int, types: tuple, pdl: bool) -> Start:
     """`types` are those of the logits, the bias, the padding, the ids and the weights."""
     groups = routing.groups or 1
     shape = power_of_two(groups, 1, MOST_ROUTED), power_of_two(experts // groups, 32 if groups == 1 else 2, MOST_ROUTED)
-    places = power_of_two(routing.top_k, 2, MOST_ROUTED)
-    sizes = _Sizes(**vars(routing), members=experts // groups, shape=shape, places=places)
-    warps = min(max(shape[0] * shape[1] // 128, 1), 8)
+    places, size = power_of_two(routing.top_k, 2, MOST_ROUTED), shape[0] * shape[1]
+    lists = pdl and size in SIZES and 2 * places <= ENTRIES.value
+    sizes = _Sizes(**vars(routing), members=experts // groups, shape=shape, places=places, lists_candidates=lists)
+    warps = WARPS.value if lists else min(max(size // 128, 1), 8)
     return launcher(route_kernel, tokens, types, (), (as_constants(sizes),), pdl, warps)
 
 

@@ -93,6 +93,12 @@ def read_word(address: tl.tensor) -> tl.tensor:
 
 
 @gluon_jit
+def read_two_words(address: tl.tensor) -> tl.tuple:
+    text: tl.constexpr = "ld.shared.v2.b32 {$0, $1}, [$2];"
+    return gl.inline_asm_elementwise(text, "=r,=r,r", [address], (gl.int32,) * 2, False, 1)
+
+
+@gluon_jit
 def read_four_words(address: tl.tensor) -> tl.tuple:
     return gl.inline_asm_elementwise(READ_FOUR_WORDS, "=r,=r,=r,=r,r", [address], (gl.int32,) * 4, False, 1)
 
