@@ -116,7 +116,7 @@ def sorting(mixture: Mixture, form: Form | None, block_m: int, pdl: bool) -> Cal
 
 
 def combining(mixture: Mixture, pdl: bool, splits: int = 1) -> Start:
-    tokens, columns = (64, 512) if INTERPRETED else (1, 1024)
+    tokens, columns = 64 if INTERPRETED else 1, 512  # With more, ptxas loads even six choices in two goes.
     programs = cdiv(mixture.tokens, tokens) * cdiv(mixture.hidden, columns)
     types = (mixture.dtype, mixture.id_type, mixture.dtype)
     constants = (as_constants(mixture.down), mixture.scale, splits, tokens, columns)

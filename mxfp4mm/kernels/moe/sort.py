@@ -28,7 +28,7 @@ def bins_for(experts: int) -> int:
 def sort_words(mixture: Mixture, block_m: int) -> tuple[int, int, int]:
     """Those of the counts and ranks, the table and the order."""
     counters = programs_for(mixture.choices) * bins_for(mixture.experts) + mixture.choices
-    order = mixture.choices + (RUN.value - 1) * mixture.experts
+    order = mixture.choices + (RUN.value - 1) * min(mixture.experts, mixture.choices)
     return counters, HEADER.value + mixture.most_tiles(block_m) * ENTRY.value, order
 
 
@@ -98,7 +98,7 @@ def count_kernel(
         choice = first + tl.arange(0, BLOCK)
         expert = expert_of(ids, choice, choice < choices, EXPERTS)
         tl.store(ours + bins, 0)
-        _clear(order, first, choices + (RUN - 1) * EXPERTS, programs * BLOCK)
+        _clear(order, first, choices + (RUN - 1) * tl.minimum(choices, EXPERTS), programs * BLOCK)
         tl.debug_barrier()
         if programs == 1:
             rank = tl.atomic_add(ours + expert, 1, expert >= 0, "relaxed")
