@@ -23,8 +23,13 @@ from mxfp4mm.kernels.moe.problem import Batch, Mixture, Weights
 from mxfp4mm.kernels.moe.scratch import Scratch
 
 ROWS = (0, 0.125, 0.25, 0.5, 1, 2, 3, 4, 6, 8, 16, 24, 32, 40, 48, 64, 128)  # of an expert, in the mean; 0 is one token
-_WITHOUT = "chosen_without_handover", "chosen_unsplit", "chosen_unsplit_and_unnarrowed", "chosen_unrounded"
-_NO_HANDOVER, _UNSPLIT, _UNNARROWED, _UNROUNDED = _WITHOUT
+_WITHOUT = _NO_HANDOVER, _UNSPLIT, _UNNARROWED, _UNROUNDED, _UNCOMBINED = (
+    "chosen_without_handover",
+    "chosen_unsplit",
+    "chosen_unsplit_and_unnarrowed",
+    "chosen_unrounded",
+    "chosen_with_a_launch_to_add",
+)
 
 
 def _mixture(shape: Layer, rows: float, bits: int) -> Mixture:
@@ -44,7 +49,7 @@ def _weights(shape: Layer) -> list[Weights]:
 
 
 def _plans(mixture: Mixture) -> dict[str, functools.partial]:
-    """Those that could be the fastest, and the chosen one without its handover, split, narrow items or rounding."""
+    """Those that could be the fastest, and the chosen one without each of its refinements."""
     rows = mixture.rows_per_expert
     kinds = (kind for kind, tallest in KINDS.items() if tallest / 384 <= rows <= tallest * 2)
     configs = {kind: experts_config(mixture, kind) for kind in kinds}
@@ -55,6 +60,9 @@ def _plans(mixture: Mixture) -> dict[str, functools.partial]:
         unsplit = choose_experts(mixture)
     with mock.patch.multiple(choose_experts.__module__, _FEW_CTAS=0, _FEW_WAVES=0):
         wide = choose_experts(mixture)
+    if chosen.down.combines:
+        with mock.patch(f"{choose_experts.__module__}._combining", return_value=None):
+            configs[_UNCOMBINED] = choose_experts(mixture)
     if unsplit != chosen:
         configs[_UNSPLIT] = unsplit
     if wide != unsplit:

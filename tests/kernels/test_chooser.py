@@ -103,6 +103,28 @@ def test_only_a_long_k_of_few_items_is_split_and_only_where_the_last_launch_adds
     assert (config.up.splits, config.down.splits) == (1, splits)
 
 
+@pytest.mark.parametrize(
+    ("changes", "tiles"),
+    [
+        ({}, (16, 32, 1)),
+        ({"tokens": 2}, (8, 32, 2)),
+        ({"tokens": 3}, (8, 64, 2)),
+        ({"tokens": 2, "inner": 2048}, (16, 64, 1)),
+        ({"tokens": 2, "top_k": 9}, (16, 64, 1)),
+        ({"tokens": 5, "experts": 64}, None),
+        ({"top_k": 17}, None),
+        ({"hidden": 2880, "inner": 2880}, None),
+        ({"is_adapted": True}, None),
+        ({"capacity": 1}, None),
+    ],
+    ids=str,
+)
+def test_the_down_multiply_adds_the_results_only_in_one_even_wave(changes, tiles):
+    with card_with(132):
+        down = hopper.choose_experts(Mixture(1, 6, 256, 256, 4096, 512, Gate(), False)._replace(**changes)).down
+    assert ((down.warps, down.block_n, down.ctas) if down.combines else None) == tiles
+
+
 @pytest.mark.parametrize(("card", "mean_loss"), [("h100", 1.008), ("h200", 1.004)])
 def test_a_server_rounds_to_8_bits_where_that_was_faster(card, mean_loss):
     losses = []

@@ -1,5 +1,8 @@
 """What a layer of experts compiles to, for GPUs that need not be here."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from triton.backends.compiler import GPUTarget
@@ -8,9 +11,11 @@ from mxfp4mm import Gate
 from mxfp4mm.bench import offline, resources
 from mxfp4mm.kernels import hopper
 from mxfp4mm.kernels.moe.problem import Mixture
+from mxfp4mm.kernels.moe.router import Routing, routing_launcher
 
 BF16, FP16 = torch.bfloat16, torch.float16
 CLAMPED, CAPPED = Gate(alpha=1.702, gate_limit=7, up_limit=7, up_offset=1), Gate(gate_cap=4, up_cap=25)
+MULTIPLIES = "grouped_kernel", "skinny_experts_kernel", "skinny_combine_kernel"
 
 
 def _gpt_oss(tokens, bits=16, dtype=BF16):
@@ -28,7 +33,7 @@ def _name(mixture):
 
 def _assert_lean(mixture):
     launches = offline.compile_experts(offline.HOPPER, mixture)
-    assert sum(launch.name in ("grouped_kernel", "skinny_experts_kernel") for launch in launches) == 2
+    assert sum(launch.name in MULTIPLIES for launch in launches) == 2
     assert not any(map(resources.serialises_mmas, launches))
     assert not any(map(resources.misencodes_copies, launches))
     assert not any(map(resources.loaders_multiply_wide, launches))
@@ -42,6 +47,8 @@ def _assert_lean(mixture):
         _gpt_oss(256)._replace(layout="repacked"),
         _gpt_oss(8, 16, FP16),
         _kimi(8, 4),
+        _kimi(2)._replace(layout="spread", down_bias_type=BF16),
+        _kimi(4, 16, FP16)._replace(top_k=6, format="nvfp4", down_bias_type=FP16),
         _kimi(1024, 8),
         _kimi(8)._replace(layout="spread"),
         _kimi(1024, 8)._replace(layout="spread"),
@@ -83,6 +90,16 @@ def test_gfx950_uses_the_scaled_mfma_for_rounded_activations_and_does_not_spill(
 @pytest.mark.shared_out
 def test_older_gpus_need_no_more_than_64_kib(target):
     assert max(launch.metadata.shared for launch in offline.compile_experts(target, _gpt_oss(8192, 8))) <= 64 * 1024
+
+
+@pytest.mark.parametrize(("experts", "groups"), [(256, 8), (2048, None)])
+def test_hoppers_top_k_compiles_and_fits_the_shared_memory_that_a_launch_gets_unasked(experts, groups):
+    types, launches = (torch.float32, torch.float32, None, torch.int32, torch.float32), []
+    with offline.standing_in(offline.HOPPER, launches.append):
+        start = routing_launcher(Routing(8, groups=groups), 1, experts, types, True)
+        start(*(kind and torch.empty(experts, dtype=kind, device="meta") for kind in types))
+    declared = re.search(r"lists\[(\d+)\]", Path(launches[0].files["ptx"]).read_text())
+    assert int(declared[1]) + launches[0].metadata.shared <= 48 * 1024
 
 
 def test_tiles_follow_the_share_of_ids_that_a_rank_holds():

@@ -147,6 +147,16 @@ def test_a_rank_that_holds_96_of_384_experts(tokens):
     _checked(*_projections(96, 1024, 512), (x, ids - 24, weights), total_experts=384)
 
 
+@needs_hopper
+@pytest.mark.parametrize(("tokens", "choices", "inner"), [(1, 16, 1088), (2, 9, 448), (4, 7, 832)])
+def test_a_down_multiply_that_adds_shares_its_warps_among_any_number_of_local_choices(tokens, choices, inner):
+    assert hopper.choose_experts(Mixture(tokens, choices, 16, 256, 4096, inner, Gate(), False)).down.combines
+    projections, (x, ids, weights) = _projections(16, 4096, inner), _routing(tokens, 16, choices, 4096)
+    for count in range(choices + 1):
+        is_here = torch.rand(ids.shape, device="cuda").argsort(1) < count
+        _checked(*projections, (x, ids.where(is_here, ids + 16), weights), total_experts=256)
+
+
 @pytest.mark.parametrize(("total", "tokens"), [(384, 64), (3072, 64), (3072, 1024)])
 @pytest.mark.parametrize("bits", [16, 8])
 def test_far_more_experts_are_chosen_than_is_likely(total, tokens, bits):

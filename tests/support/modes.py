@@ -16,6 +16,7 @@ from mxfp4mm.kernels.hopper import (
     HopperGrouped,
     HopperPersistent,
     HopperSkinny,
+    HopperSkinnyCombine,
     HopperSkinnyExperts,
     HopperStaged,
 )
@@ -93,6 +94,8 @@ def _hopper_experts(name, block_m, multiply, down=None, sms=132, inner=72):
     def fitted(config, mixture, projection):
         if isinstance(config, HopperGrouped):
             return dataclasses.replace(config, splits=min(config.splits, mixture.most_splits(projection)))
+        if config.combines and (mixture.capacity or mixture.is_adapted):
+            pytest.skip("this layer must keep each choice's results")
         return dataclasses.replace(config, block_n=max(config.block_n, min(widths_for(projection))))
 
     def choose(mixture):
@@ -146,18 +149,21 @@ ANY_LAYER = [
     pytest.param(on_gpu, id="gpu", marks=pytest.mark.gpu),
     pytest.param(on_other_gpu, id="gpu-portable", marks=pytest.mark.gpu),
 ]
+_SKINNY = HopperSkinnyExperts(warps=2, ctas=8)
 _HOPPER_EXPERTS = [
-    _hopper_experts("hopper-unsorted", 1, HopperSkinnyExperts(warps=2, ctas=8)),
+    _hopper_experts("hopper-combining", 1, _SKINNY, HopperSkinnyCombine(warps=16, ctas=1, block_n=32), inner=328),
+    _hopper_experts("hopper-unsorted", 1, _SKINNY),
     _hopper_experts("hopper-sorted", 16, HopperSkinnyExperts(warps=1, ctas=16)),
     _hopper_experts("hopper-looping", 16, HopperSkinnyExperts(warps=4, ctas=4), sms=1),
     _hopper_experts("hopper-short", 48, HopperGrouped(6, 2), HopperGrouped(4, 2)),
     _hopper_experts("hopper-tall", 192, HopperGrouped(3, 1), HopperGrouped(2, 1)),
     _hopper_experts("hopper-narrow", 48, HopperGrouped(2, 2), HopperGrouped(1, 2)),
     _hopper_experts("hopper-narrow-skinny", 16, HopperSkinnyExperts(warps=2, ctas=8, block_n=32), inner=96),
+    _hopper_experts("hopper-combining-wide", 1, _SKINNY, HopperSkinnyCombine(warps=8, ctas=2)),
     _hopper_experts("hopper-short-split", 48, HopperGrouped(3, 2, 2), inner=328),
     _hopper_experts("hopper-tall-split", 192, HopperGrouped(2, 1, 2), inner=328),
 ]
-EXPERTS = [*ANY_LAYER, *_HOPPER_EXPERTS, *map(_repacked, _HOPPER_EXPERTS[:2] + _HOPPER_EXPERTS[3:5])]
+EXPERTS = [*ANY_LAYER, *_HOPPER_EXPERTS, *map(_repacked, _HOPPER_EXPERTS[:3] + _HOPPER_EXPERTS[4:6])]
 _HOPPER_DENSE = [
     _hopper("hopper-skinny", HopperSkinny(16, 48, 2, 2), (16,)),
     _hopper("hopper-staged", HopperStaged(64, 128, 1, 1, 3)),

@@ -11,7 +11,7 @@ from .heuristics.dense import MOST_DENSE_ROWS, choose_dense
 from .heuristics.experts import choose_experts, suits_skinny
 from .norm import WIDEST_NORM, norm_launcher
 from .persistent import HopperPersistent
-from .skinny import HopperSkinny, HopperSkinnyExperts
+from .skinny import HopperSkinny, HopperSkinnyCombine, HopperSkinnyExperts
 from .staged import HopperStaged
 
 HAS_GLUON = _gluon_for_hopper is not None
@@ -25,6 +25,7 @@ __all__ = [
     "HopperGrouped",
     "HopperPersistent",
     "HopperSkinny",
+    "HopperSkinnyCombine",
     "HopperSkinnyExperts",
     "HopperStaged",
     "choose",

@@ -19,6 +19,10 @@ class MultiplyConfig(Protocol):
     def splits(self) -> int:
         """Of K. The down multiply writes a row of results for each choice and split."""
 
+    @property
+    def combines(self) -> bool:
+        """Whether, as the down multiply, it adds a token's results itself and writes the layer's output."""
+
     def form(self, projection: Projection) -> Form | None:
         """How it wants its rows of A."""
 
@@ -44,7 +48,7 @@ def build(mixture: Mixture, config: Config) -> Run:
     start_up = config.up.launcher(mixture, up, block_m, handed)
     round_gated = rounding_gated(mixture, gated_form, block_m, handed, pdl)
     start_down = config.down.launcher(mixture, down, block_m, handed)
-    combine = None if mixture.capacity else combining(mixture, pdl, config.down.splits)
+    combine = None if mixture.capacity or config.down.combines else combining(mixture, pdl, config.down.splits)
     gated_shape = (mixture.choices, up.out_width)
     results_shape = (mixture.choices * config.down.splits, down.out_width)
 

@@ -62,6 +62,7 @@ class GeneralExperts:
     warps: int
     scaled_dot: bool = False  # on gfx950, where 4 and 8 bits then go to the scaled MFMA as they are
     splits: ClassVar[int] = 1
+    combines: ClassVar[bool] = False
 
     def form(self, projection: Projection) -> Form | None:
         return Form.of(projection.k, projection.bits, self.scaled_dot)

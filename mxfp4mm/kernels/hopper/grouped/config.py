@@ -1,6 +1,7 @@
 """The grouped kernel's launch."""
 
 import dataclasses
+from typing import ClassVar
 
 import torch
 
@@ -21,6 +22,7 @@ class HopperGrouped:
     span: int = WARPGROUPS.value  # the slabs of an item
     ctas: int = 1  # that share an SM
     splits: int = 1  # of K
+    combines: ClassVar[bool] = False
 
     def form(self, projection: Projection) -> Form | None:
         return Form.of(projection.k, projection.bits, packed=projection.bits == 8, reordered=not projection.repacked)

@@ -1,5 +1,6 @@
 """Which kernels and tiles serve a layer of experts. The limits are from `tuning/experts-*.csv`."""
 
+import math
 import sys
 
 from ...common.base import cdiv, power_of_two
@@ -8,6 +9,7 @@ from ...moe.problem import Mixture, Projection
 from ...moe.tiles import RUN
 from ..common.launch import sm_count
 from ..grouped import BUDGETS, WARPGROUPS, HopperGrouped
+from ..skinny.combine import HopperSkinnyCombine
 from ..skinny.experts import HopperSkinnyExperts, widths_for
 
 # The kinds of plan, with the most rows of a tile.
@@ -26,6 +28,7 @@ _FEW_EXPERTS = 3  # unless fewer are chosen, whose items cannot fill the card.
 # Rows of B that the skinny CTAs hold at once. The down multiply can start on as many weights before those are done.
 _SKINNY_ROWS = 32768
 _FEW_CTAS = 1.5  # of the skinny kernel, on an SM. With more, halving them does not relieve the busiest SM.
+_IDLE_WEIGHTS = 80000  # by which the mean SM may trail the busiest, for each CTA there. That costs what a launch does.
 _FEW_WAVES = 2  # With more, the last is a small part of the whole.
 _UNSPLIT_K = 2048  # Up to that, a second row of results costs what shorter items gain.
 _HANDOVER_TOKENS = 2048  # Longer batches gain about 1%, and would keep all their buffers at once for it.
@@ -42,6 +45,18 @@ def _skinny(mixture: Mixture, projection: Projection) -> HopperSkinnyExperts:
     needed = cdiv(min(2 * mixture.likely_choices, mixture.choices) * column_tiles, sm_count())
     ctas = _SM_WARPS // warps if warps < 4 else min(_SM_WARPS // warps, needed)
     return HopperSkinnyExperts(warps=warps, ctas=ctas, block_n=block_n)
+
+
+def _combining(mixture: Mixture) -> HopperSkinnyCombine | None:
+    """Its CTAs are few, since each takes all of a token's choices. They must fill the card evenly, in one wave."""
+    m = mixture
+    most_ctas = 2 if m.top_k <= _SM_WARPS // 2 and m.inner <= 1024 else 1  # A long K needs more warps.
+    block_n = 32 if m.tokens * cdiv(m.hidden, 32) <= most_ctas * sm_count() else 64
+    share = m.tokens * cdiv(m.hidden, block_n) / sm_count()
+    ctas, weights = math.ceil(share), block_n * m.inner * m.likely_choices / m.tokens
+    if m.is_adapted or m.top_k > _SM_WARPS or ctas > most_ctas or (ctas - share) * weights > ctas * _IDLE_WEIGHTS:
+        return None
+    return HopperSkinnyCombine(warps=_SM_WARPS // ctas, ctas=ctas, block_n=block_n)
 
 
 def _full_span(projection: Projection) -> int:
@@ -65,7 +80,7 @@ def experts_config(mixture: Mixture, kind: str) -> Config:
     if kind in ("skinny", "skinny_sorted"):
         up, down = (_skinny(mixture, p) for p in projections)
         handed = cdiv(_SKINNY_ROWS, mixture.inner) if mixture.activation_bits == 16 else 0
-        return Config(KINDS[kind], up, down, pdl=True, handed=handed)
+        return Config(KINDS[kind], up, (kind == "skinny" and _combining(mixture)) or down, pdl=True, handed=handed)
     ctas = 2 if kind == "grouped_short" else 1
     grouped_up, grouped_down = (_grouped(mixture, p, ctas) for p in projections)
     handed = sys.maxsize if mixture.tokens <= _HANDOVER_TOKENS else 0  # every tile, or none

@@ -1,7 +1,7 @@
 """The skinny kernel for experts."""
 
 import dataclasses
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import triton.language as tl
@@ -31,7 +31,7 @@ class _Sizes(Projection, Ring):
         return 16 * self.strips
 
 
-class _Tensors(NamedTuple):
+class Tensors(NamedTuple):
     a: tl.tensor
     codes: tl.tensor
     scales: tl.tensor
@@ -53,10 +53,18 @@ def _copied_row(turn: tl.tensor) -> tl.tensor:
 
 
 @gluon_jit
-def _source(tensors: _Tensors, tile: RowTile, choices: tl.tuple, first_column: tl.tensor, D: tl.constexpr) -> Source:
+def tile_source(
+    tensors: Tensors,
+    tile: RowTile,
+    choices: tl.tuple,
+    first_column: tl.tensor,
+    chunk: tl.tensor,
+    warps: tl.tensor,
+    D: tl.constexpr,
+) -> Source:
     """A tile that holds only padding reads the one before."""
     a, codes, scales = tensors[:3]
-    chunk, column = warp_number(), gl.minimum(first_column, D.n - D.block_n)
+    column = gl.minimum(first_column, D.n - D.block_n)
     if D.in_halves:
         HALF: tl.constexpr = D.width // 2
         EACH: tl.constexpr = D.strips // 2  # from each half
@@ -76,7 +84,7 @@ def _source(tensors: _Tensors, tile: RowTile, choices: tl.tuple, first_column: t
         row = _copied_row(turn)
         rows += (row_at(a, row_of_a(None if D.gate is None else choices[turn], tile, row, D), chunk, D.k, turn),)
         has_rows += (row < tile.rows,)
-    return Source(strips, blocks, rows, has_rows, places, chunk, D.k - 128 * chunk)
+    return Source(strips, blocks, rows, has_rows, places, chunk, D.k - 128 * chunk, gl.to_tensor(warps))
 
 
 @gluon_jit
@@ -94,9 +102,20 @@ def _copied_choices(order: tl.tensor, number: tl.tensor, D: tl.constexpr) -> tl.
 
 
 @gluon_jit
-def _multiply(source: Source, number: tl.tensor, routes: _Routes, ring: tl.tensor, D: tl.constexpr) -> None:
+def _multiply(
+    tensors: Tensors,
+    routes: _Routes,
+    tile: RowTile,
+    number: tl.tensor,
+    choices: tl.tuple,
+    first_column: tl.tensor,
+    D: tl.constexpr,
+) -> None:
     """The down multiply's weights are on their way while it waits for its rows. After a sort, the up's go first too."""
     WEIGHTS_FIRST: tl.constexpr = D.gate is None or routes.table is not None
+    warp = warp_number()
+    ring = shared_start() + warp * D.ring_bytes
+    source = tile_source(tensors, tile, choices, first_column, warp, gl.num_warps(), D)
     if WEIGHTS_FIRST:
         fill_ring(source, ring, True, False, D)
     if D.gate is None:
@@ -110,11 +129,11 @@ def _multiply(source: Source, number: tl.tensor, routes: _Routes, ring: tl.tenso
 
 
 @gluon_jit
-def _work_on(item: tl.tensor, tensors: _Tensors, routes: _Routes, D: tl.constexpr) -> tl.tensor:
+def _work_on(item: tl.tensor, tensors: Tensors, routes: _Routes, D: tl.constexpr) -> tl.tensor:
     """Whether the `item` had rows. What is worked out here holds no registers between items."""
     COLUMN_TILES: tl.constexpr = D.columns // D.block_n
     number = (item.to(gl.uint32) // COLUMN_TILES).to(gl.int32)
-    first_column, ring = (item - number * COLUMN_TILES) * D.block_n, shared_start() + warp_number() * D.ring_bytes
+    first_column = (item - number * COLUMN_TILES) * D.block_n
     ids, table, order, handed = routes
     # These go beside the tile, since a CTA is too brief for two trips to memory.
     choices = _copied_choices(order, number, D)
@@ -123,10 +142,9 @@ def _work_on(item: tl.tensor, tensors: _Tensors, routes: _Routes, D: tl.constexp
     if in_any_lane(tile.rows > 0):
         ending = load_ending(tensors, tile, own_choice, first_column, D)
         if table is not None and in_any_lane(tile.rows > D.rows):
-            source = _source(tensors, tile, _copied_choices(order, number, D.tall), first_column, D.tall)
-            _multiply(source, number, routes, ring, D.tall)
+            _multiply(tensors, routes, tile, number, _copied_choices(order, number, D.tall), first_column, D.tall)
         else:
-            _multiply(_source(tensors, tile, choices, first_column, D), number, routes, ring, D)
+            _multiply(tensors, routes, tile, number, choices, first_column, D)
         write_results(tensors.out, tile, ending, first_column, D)
         if table is not None:
             block_barrier()  # All results are written, and the next item may overwrite the sums.
@@ -158,7 +176,7 @@ def skinny_experts_kernel(
     After a sort, one wave of CTAs takes turns at all items past the `likely_items`, since most of those have no rows.
     """
     item = gl.program_id(0)
-    tensors, routes = _Tensors(a, codes, scales, bias, weights, out), _Routes(ids, table, order, handed)
+    tensors, routes = Tensors(a, codes, scales, bias, weights, out), _Routes(ids, table, order, handed)
     claim_shared_memory(D.shared_bytes)
     if D.gate is None:
         read_ahead(True)
@@ -189,34 +207,38 @@ class HopperSkinnyExperts:
     ctas: int  # the most that share an SM
     block_n: int = 64
     splits: ClassVar[int] = 1
+    combines: ClassVar[bool] = False
 
     def form(self, projection: Projection) -> Form | None:
         return Form.of(projection.k, projection.bits)
+
+    def sizes(self, projection: Projection, block_m: int) -> _Sizes:
+        require_config(self, block_n=(self.block_n in widths_for(projection), f"one of {widths_for(projection)}"))
+        p = dataclasses.replace(projection, bits=16, fp16=projection.fp16 and projection.bits == 16)
+        strips, blocks = self.block_n // 16, 2 + (p.width % 64 > 0) if p.in_halves else self.block_n // 32
+        ring = Ring.of(strips, blocks, 4 if block_m == 1 else 8, p.k)
+        lean = Ring.of(strips, blocks, RUN.value, p.k, is_lean=True)
+        shared_bytes = ring.bytes_for(self.warps, self.ctas)
+        tall = as_constants(_Sizes(**vars(p), **vars(lean), shared_bytes=shared_bytes))
+        return _Sizes(**vars(p), **vars(ring), shared_bytes=shared_bytes, tall=tall)
+
+    def compiled(
+        self, kernel: Any, programs: int, mixture: Mixture, sizes: _Sizes, block_m: int, *arguments: tuple
+    ) -> Start:
+        """The `arguments` are the kernel's integers, and its constants."""
+        types = (torch.uint8, None, torch.uint8, torch.uint8, *mixture.pointer_types(sizes, block_m))
+        options: dict = {"num_warps": self.warps, "maxnreg": register_limit(self.warps, self.ctas)}
+        return precompiled(kernel, programs, types, *arguments, shared_bytes=sizes.shared_bytes, **options)
 
     def launcher(self, mixture: Mixture, projection: Projection, block_m: int, handed: int) -> Start:
         require_config(
             self,
             block_m=(block_m in (1, RUN.value), f"1 or {RUN.value}"),
-            block_n=(self.block_n in widths_for(projection), f"one of {widths_for(projection)}"),
             handed=(projection.bits == 16 or not handed, "0, with rounded activations"),
         )
-        p = dataclasses.replace(projection, bits=16, fp16=projection.fp16 and projection.bits == 16)
-        strips, column_tiles = self.block_n // 16, p.columns // self.block_n
-        blocks = 2 + (p.width % 64 > 0) if p.in_halves else self.block_n // 32
-        ring = Ring.of(strips, blocks, 4 if block_m == 1 else 8, p.k)
-        lean = Ring.of(strips, blocks, RUN.value, p.k, is_lean=True)
+        sizes, column_tiles = self.sizes(projection, block_m), projection.columns // self.block_n
         most_items = mixture.most_tiles(block_m) * column_tiles
         likely_items = most_items if block_m == 1 else int(mixture.experts * mixture.chosen_fraction) * column_tiles
-        shared_bytes = ring.bytes_for(self.warps, self.ctas)
-        tall = as_constants(_Sizes(**vars(p), **vars(lean), shared_bytes=shared_bytes))
-        sizes = _Sizes(**vars(p), **vars(ring), shared_bytes=shared_bytes, tall=tall)
-        return precompiled(
-            skinny_experts_kernel,
-            min(likely_items + self.ctas * sm_count(), most_items),
-            (torch.uint8, None, torch.uint8, torch.uint8, *mixture.pointer_types(p, block_m)),
-            (likely_items, most_items, handed),
-            (as_constants(sizes),),
-            shared_bytes=shared_bytes,
-            num_warps=self.warps,
-            maxnreg=register_limit(self.warps, self.ctas),
-        )
+        programs = min(likely_items + self.ctas * sm_count(), most_items)
+        arguments = (likely_items, most_items, handed), (as_constants(sizes),)
+        return self.compiled(skinny_experts_kernel, programs, mixture, sizes, block_m, *arguments)

@@ -134,7 +134,8 @@ def skinny_kernel(
         has_rows += (own_row.to(gl.int32) + row < tile.rows,)
     places = scale_places(tile.first_column & 16 * (T.strips % 2), T.strips)
     left = gl.minimum(128 * first_chunk + split_k, k) - 128 * chunk
-    source = Source(strips_from(codes, first, chunk, k, T.strips), blocks, rows, has_rows, places, chunk, left)
+    strips = strips_from(codes, first, chunk, k, T.strips)
+    source = Source(strips, blocks, rows, has_rows, places, chunk, left, gl.num_warps())
     await_earlier_launches()
     let_next_launch_start()
     ring = shared + warp * T.ring_bytes

@@ -1,4 +1,4 @@
-"""The skinny kernels' loop over K. A CTA's warps take turns, a chunk each."""
+"""The skinny kernels' loop over K. Warps take turns, a chunk each."""
 
 import triton.language as tl
 
@@ -41,11 +41,11 @@ def _add_half(
 def _add_step(
     acc: tl.tuple, stage: tl.tensor, own: tl.tuple, source: Source, step: tl.tensor, T: tl.constexpr
 ) -> tl.tuple:
-    chunk, scales, every = source.chunk + step * gl.num_warps(), (), ()  # type: tl.tensor, tuple, tuple
+    chunk, scales, every = source.chunk + step * source.warps, (), ()  # type: tl.tensor, tuple, tuple
     for strip in gl.static_range(T.strips):
         scales += (read_scales(stage + own[3], chunk, source.scale_places[strip], T),)
         every += scales[strip]
-    is_large, is_whole = has_large(every, T), T.whole or source.left - step * (128 * gl.num_warps()) > 64
+    is_large, is_whole = has_large(every, T), T.whole or source.left - step * (128 * source.warps) > 64
     at = (stage + own[0], own[1], own[2]) if T.is_lean else (stage + own[0], stage + own[1], stage + own[2])
     if not T.is_lean and is_whole and not is_large:  # One block lets ptxas hide the MMAs' latency, for more registers.
         acc = _add_half(_add_half(acc, at, scales, False, 0, T), at, scales, False, 1, T)
@@ -75,7 +75,7 @@ def skinny_mainloop(source: Source, ring: tl.tensor, T: tl.constexpr) -> tl.tupl
     rows = (ring + even, ring + (even ^ 64)) if T.is_lean else (even, even ^ 64)
     own = 16 * lane, rows[0], rows[1], 1024 * T.strips + own_scale(T) + (lane >> 2) * 4
     acc, stage = ((zero_accumulators(8),) * ((T.rows + 7) // 8),) * T.strips, ring
-    for step in range((source.left + 128 * gl.num_warps() - 1) // (128 * gl.num_warps())):
+    for step in range((source.left + 128 * source.warps - 1) // (128 * source.warps)):
         await_copies(STAGES - 1)
         acc = _add_step(acc, stage, own, source, step, T)
         ptx("bar.warp.sync -1;", ())  # Other lanes have read what this one overwrites.

@@ -53,6 +53,7 @@ class Source(NamedTuple):
     scale_places: tl.tuple  # those of each strip's top and low row, from that of row r of the first block
     chunk: tl.tensor
     left: tl.tensor  # values of K, from that chunk on
+    warps: tl.tensor  # that take turns along K: a power of two
 
 
 @gluon_jit
@@ -127,8 +128,8 @@ def fill(
     T: tl.constexpr,
 ) -> None:
     """Start copying the WEIGHTS of a `step`'s chunk, its ROWS of A, or both, if K reaches it."""
-    chunks = gl.cast(step * gl.num_warps(), gl.uint32).to(gl.int64)
-    left = source.left - step * (128 * gl.num_warps())
+    chunks = gl.cast(step * source.warps, gl.uint32).to(gl.int64)
+    left = source.left - step * (128 * source.warps)
     if left > 0:
         to = place_for_policy(stage, 16 * lane)
         for i in gl.static_range(len(source.blocks) if WEIGHTS else 0):
