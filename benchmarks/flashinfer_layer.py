@@ -64,10 +64,8 @@ def build(shape: Layer, rounds: bool, counts: Sequence[int]) -> tuple[Callable, 
     import flashinfer
     from vllm.model_executor.layers.fused_moe.router.router_factory import create_fused_moe_router
 
-    bias = None if shape.scoring == "softmax" else torch.zeros(shape.experts, device="cuda")
-    router = create_fused_moe_router(
-        top_k=shape.chosen, global_num_experts=shape.experts, scoring_func=shape.scoring, e_score_correction_bias=bias
-    )
+    with torch.device("cuda"):
+        router = create_fused_moe_router(top_k=shape.chosen, global_num_experts=shape.experts, **shape.router_options())
     arguments = _weights(shape, rounds) | _gate(shape) | {"use_w4_group_scaling": True, "use_wfp4afp8_humming": rounds}
 
     def layer(x: Tensor, logits: Tensor) -> Tensor:

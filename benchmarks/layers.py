@@ -1,7 +1,7 @@
 """One rank's share of real models' experts, and random routing for them."""
 
 import argparse
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,12 @@ class Layer(NamedTuple):
     def parts(self) -> int:
         """Of the first multiply."""
         return 1 if self.activation.endswith("_no_mul") else 2
+
+    def router_options(self) -> dict[str, Any]:
+        """vLLM's, on the current device. Its sigmoid models name one group, and so get a kernel that is much faster."""
+        bias = None if self.scoring == "softmax" else torch.zeros(self.experts)
+        groups = {"use_grouped_topk": True, "num_expert_group": 1, "topk_group": 1} if self.scoring == "sigmoid" else {}
+        return {"scoring_func": self.scoring, "e_score_correction_bias": bias} | groups
 
     @property
     def expert_bytes(self) -> int:

@@ -84,8 +84,7 @@ def build(shape: Layer, backend: str, most_tokens: int) -> tuple[Any, Callable]:
                 activation=shape.activation,
                 has_bias=is_gpt_oss,
                 swiglu_limit=shape.limit,
-                scoring_func=shape.scoring,
-                e_score_correction_bias=None if shape.scoring == "softmax" else torch.zeros(shape.experts),
+                **shape.router_options(),
                 **{"activation_situ_beta": 4.0, "activation_situ_linear_beta": 25.0}
                 if shape.activation == "situ"
                 else {},

@@ -14,7 +14,10 @@ from ...kernels.dispatch import has_hopper_kernels
 from ...kernels.moe.router import Routing, route
 from ..ledger import Ledger
 
-MOST_TOKENS = 256  # Our kernel spends more threads on a token, which only pays while the card has room.
+
+def _pays(routing: Routing, tokens: int, experts: int) -> bool:
+    """Our kernel spends more threads on a token, so it needs room on the card. vLLM's for many sigmoids are slower."""
+    return tokens <= 256 or (routing.scoring == "sigmoid" and experts >= 256)
 
 
 class _Routing:
@@ -41,7 +44,7 @@ class _Routing:
         bias: Any = getattr(self, "e_score_correction_bias", None)
         if (
             routing is None
-            or len(router_logits) > MOST_TOKENS
+            or not _pays(routing, *router_logits.shape)
             or routing.fault(router_logits.shape[1])
             or (routing.groups and {router_logits.dtype, bias.dtype} != {torch.float32})  # vLLM rounds those scores.
             or not has_hopper_kernels(architecture_of(router_logits.device))
