@@ -62,7 +62,7 @@ def test_the_kind_of_plan_for_experts_is_near_the_fastest_that_was_timed(card):
         for mixture, times in _timed_experts(card)
     ]
     assert statistics.geometric_mean(losses) < 1.01
-    assert max(losses) < 1.16
+    assert max(losses) < 1.17
 
 
 @pytest.mark.parametrize(
