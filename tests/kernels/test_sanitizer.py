@@ -67,8 +67,8 @@ def _work():
         for tokens in (1, 9, 60, 1100):  # unsorted, skinny, short, and tall with the long sort
             ids = torch.randint(-1, 6, (tokens, 2)).index_fill(0, torch.arange(min(tokens, 5)), 2)  # One is busy.
             routing = torch.randn(tokens, 320, dtype=BF16), ids, torch.rand(tokens, 2)
-            few = 2 * (kind == "nvfp4")  # Tiles and items are then narrow, and K is split.
-            with mock.patch.multiple(CHOICE, _FEW_CTAS=few, _FEW_WAVES=few):
+            few = 2 * (kind == "nvfp4")  # Tiles and items are then narrow, K is split, and one token's multiply adds.
+            with mock.patch.multiple(CHOICE, _FEW_CTAS=few, _FEW_WAVES=few, _IDLE_WEIGHTS=few * 10**5):
                 experts(*(tensor.cuda() for tensor in routing))
     tied = torch.randn(3, 300).index_fill(0, torch.tensor(1), 0)  # That row has too many candidates.
     mxfp4mm.route(tied.cuda(), 6)
