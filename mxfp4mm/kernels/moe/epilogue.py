@@ -17,6 +17,11 @@ def load_expert_bias(
 
 
 @triton.jit
+def load_routing_weight(weights: tl.tensor, choice: tl.tensor) -> tl.tensor:
+    return 1.0 if weights is None else widen(tl.load(weights + choice))
+
+
+@triton.jit
 def _pairs(x: tl.tensor) -> tl.tuple:
     return tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
 

@@ -105,8 +105,8 @@ def read_four_words(address: tl.tensor) -> tl.tuple:
 
 @gluon_jit
 def read_two_floats(address: tl.tensor) -> tl.tuple:
-    text: tl.constexpr = "ld.shared.v2.f32 {$0, $1}, [$2];"
-    return gl.inline_asm_elementwise(text, "=f,=f,r", [address], (gl.float32,) * 2, False, 1)
+    first, second = read_two_words(address)
+    return first.to(gl.float32, bitcast=True), second.to(gl.float32, bitcast=True)
 
 
 @gluon_jit

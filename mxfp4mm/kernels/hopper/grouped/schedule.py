@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from ...common.base import gl, gluon_jit
-from ...common.rounding import widen
+from ...moe.epilogue import load_routing_weight
 from ...moe.tiles import DOWN_COUNTER, UP_COUNTER, choice_of, row_tile, slot_of
 from ..common.barriers import arrive, await_phase, await_signals
 from ..common.handover import await_tile, report_columns
@@ -91,7 +91,7 @@ def schedule_items(
                     row = slot_of(tile, 32 * i + lane) if M.gate is None else indices[i]
                     scales += (gl.load(a_scales + row, volatile=M.gate is None),)  # L1 may hold an earlier tile's line.
                 if M.gate is None:
-                    factors += (gl.to_tensor(1.0) if weights is None else widen(gl.load(weights + indices[i])),)
+                    factors += (load_routing_weight(weights, indices[i]),)
             for i in gl.static_range(len(indices)):
                 index = indices[i] * sizes.splits + split if M.gate is None else indices[i] * pitch
                 write_word(at + 4 * place + (INDICES_AT + 128 * i), index)

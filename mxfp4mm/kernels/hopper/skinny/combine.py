@@ -7,13 +7,10 @@ import triton.language as tl
 
 from ...common.base import cdiv, gl, gluon_jit, require_config
 from ...common.problem import as_constants
-from ...common.rounding import widen
-from ...common.scales import row_scale_at
-from ...moe.epilogue import load_expert_bias
+from ...moe.epilogue import load_expert_bias, load_routing_weight
 from ...moe.launch import Start, read_ahead
 from ...moe.problem import Mixture, Projection
 from ...moe.tiles import RowTile, expert_of
-from ..common.decoder import NVFP4_GAIN
 from ..common.pdl import await_earlier_launches, let_next_launch_start
 from ..common.ptx import (
     block_barrier,
@@ -30,6 +27,7 @@ from ..common.ptx import (
 )
 from .experts import HopperSkinnyExperts, Tensors, tile_source
 from .mainloop import fill_ring, skinny_mainloop
+from .write import load_unit, true_sum
 
 _BALLOT = tl.constexpr("""{
     .reg .pred set;
@@ -60,21 +58,18 @@ def _weighted_sums(
     chunk = warp_number() & warps - 1
     source = tile_source(tensors, tile, (), first_column, chunk, warps, D)
     fill_ring(source, ring, True, False, D)
-    weight = 1.0 if tensors.weights is None else widen(gl.load(tensors.weights + tile.first_place))
+    weight = load_routing_weight(tensors.weights, tile.first_place)
     biases, units, totals = (), (), ()  # type: tuple, tuple, tuple
     for first in gl.static_range(0, D.block_n, 8):
         column = first_column + first + (thread_number() >> 2 & 7)
         biases += (load_expert_bias(tensors.bias, tile.expert, column, (column < D.width) & (chunk == 0), D.width),)
-        if D.format == "nvfp4":
-            units += (gl.load(row_scale_at(tensors.scales, tile.expert.to(gl.int64) * D.n + column, D.k)),)
+        units += (load_unit(tensors.scales, tile.expert, column, True, D),)
     await_earlier_launches()
     let_next_launch_start()
     fill_ring(source, ring, False, True, D)
     acc = skinny_mainloop(source, ring, D)
     for i in gl.static_range(len(biases)):
-        total = acc[i // 2][0][i % 2 * 2]
-        total = total * (units[i] * 2.0**NVFP4_GAIN) if D.format == "nvfp4" else total
-        totals += ((total + biases[i]) * weight,)
+        totals += ((true_sum(acc[i // 2][0][i % 2 * 2], units[i], D) + biases[i]) * weight,)
     return totals
 
 

@@ -223,12 +223,11 @@ class HopperSkinnyExperts:
         return _Sizes(**vars(p), **vars(ring), shared_bytes=shared_bytes, tall=tall)
 
     def compiled(
-        self, kernel: Any, programs: int, mixture: Mixture, sizes: _Sizes, block_m: int, *arguments: tuple
+        self, kernel: Any, programs: int, mixture: Mixture, sizes: _Sizes, block_m: int, counts: tuple, constants: tuple
     ) -> Start:
-        """The `arguments` are the kernel's integers, and its constants."""
         types = (torch.uint8, None, torch.uint8, torch.uint8, *mixture.pointer_types(sizes, block_m))
         options: dict = {"num_warps": self.warps, "maxnreg": register_limit(self.warps, self.ctas)}
-        return precompiled(kernel, programs, types, *arguments, shared_bytes=sizes.shared_bytes, **options)
+        return precompiled(kernel, programs, types, counts, constants, shared_bytes=sizes.shared_bytes, **options)
 
     def launcher(self, mixture: Mixture, projection: Projection, block_m: int, handed: int) -> Start:
         require_config(
@@ -240,5 +239,5 @@ class HopperSkinnyExperts:
         most_items = mixture.most_tiles(block_m) * column_tiles
         likely_items = most_items if block_m == 1 else int(mixture.experts * mixture.chosen_fraction) * column_tiles
         programs = min(likely_items + self.ctas * sm_count(), most_items)
-        arguments = (likely_items, most_items, handed), (as_constants(sizes),)
-        return self.compiled(skinny_experts_kernel, programs, mixture, sizes, block_m, *arguments)
+        counts, constants = (likely_items, most_items, handed), (as_constants(sizes),)
+        return self.compiled(skinny_experts_kernel, programs, mixture, sizes, block_m, counts, constants)

@@ -8,9 +8,8 @@ from typing import NamedTuple
 import triton.language as tl
 
 from ...common.base import gl, gluon_jit
-from ...common.rounding import widen
 from ...common.scales import row_scale_at
-from ...moe.epilogue import load_expert_bias
+from ...moe.epilogue import load_expert_bias, load_routing_weight
 from ...moe.gate import activate, apply_gate
 from ...moe.tiles import RowTile, row_of_b
 from ..common.decoder import NVFP4_GAIN
@@ -34,7 +33,7 @@ class Ending(NamedTuple):
     """All that a lane's sums need, so that it can be loaded before them."""
 
     biases: tl.tuple
-    units: tl.tuple  # with NVFP4
+    units: tl.tuple
     choice: tl.tensor  # In the down multiply, lane i has that of row i,
     weight: tl.tensor  # and its weight.
 
@@ -42,6 +41,18 @@ class Ending(NamedTuple):
 @gluon_jit
 def _own_column(D: tl.constexpr) -> tl.tensor:
     return 2 * thread_number() & D.block_n - 1
+
+
+@gluon_jit
+def load_unit(scales: tl.tensor, expert: tl.tensor, b_row: tl.tensor, wanted: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    """The row scale, which only NVFP4 has."""
+    row = expert.to(gl.int64) * D.n + b_row
+    return gl.load(row_scale_at(scales, row, D.k), wanted, 0) if D.format == "nvfp4" else 1.0
+
+
+@gluon_jit
+def true_sum(total: tl.tensor, unit: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    return total * (unit * 2.0**NVFP4_GAIN) if D.format == "nvfp4" else total
 
 
 @gluon_jit
@@ -53,10 +64,8 @@ def load_ending(
         column = first_column + _own_column(D) + i
         b_row, is_real = row_of_b(column, D), column < D.width
         biases += (load_expert_bias(tensors.bias, tile.expert, b_row, is_real, D.width),)
-        if D.format == "nvfp4":
-            units += (gl.load(row_scale_at(tensors.scales, tile.expert.to(gl.int64) * D.n + b_row, D.k), is_real, 0),)
-    weight = gl.to_tensor(1.0) if tensors.weights is None else widen(gl.load(tensors.weights + choice))
-    return Ending(biases, units, choice, weight)
+        units += (load_unit(tensors.scales, tile.expert, b_row, is_real, D),)
+    return Ending(biases, units, choice, load_routing_weight(tensors.weights, choice))
 
 
 @gluon_jit
@@ -81,7 +90,7 @@ def _totals(row: tl.tensor, ending: Ending, first_column: tl.tensor, D: tl.const
         more = read_two_floats(at + warp * D.ring_bytes)
         sums = sums[0] + more[0], sums[1] + more[1]
     for i in gl.static_range(2):
-        total = sums[i] * (ending.units[i] * 2.0**NVFP4_GAIN) if D.format == "nvfp4" else sums[i]
+        total = true_sum(sums[i], ending.units[i], D)
         is_real = D.width == D.columns or first_column + _own_column(D) + i < D.width
         totals += (gl.where(is_real, total + ending.biases[i], 0.0),)
     return totals
