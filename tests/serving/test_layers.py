@@ -17,7 +17,8 @@ EXPERT_COUNT, HIDDEN, INNER = 5, 256, 96
 GPT_OSS = Gate(alpha=1.702, gate_limit=7, up_limit=7, up_offset=1)
 WAYS = [way for way in EXPERTS if "repacked" not in way.id]  # These layers repack their own codes.
 everywhere = pytest.mark.parametrize("run", WAYS)
-sorted_ways = pytest.mark.parametrize("run", [way for way in WAYS if way.id != "hopper-unsorted"])
+_UNSORTED = "hopper-unsorted", "hopper-combining"
+sorted_ways = pytest.mark.parametrize("run", [way for way in WAYS if not way.id.startswith(_UNSORTED)])
 # Servers of fp16, and those on AMD, hold nibbles.
 every_mode = pytest.mark.parametrize(
     ("mode", "layout"), [("16", "repacked"), ("8", "spread"), ("fp8", "spread"), ("8", "nibbles"), ("fp8", "nibbles")]

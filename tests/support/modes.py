@@ -94,8 +94,8 @@ def _hopper_experts(name, block_m, multiply, down=None, sms=132, inner=72):
     def fitted(config, mixture, projection):
         if isinstance(config, HopperGrouped):
             return dataclasses.replace(config, splits=min(config.splits, mixture.most_splits(projection)))
-        if config.combines and (mixture.capacity or mixture.is_adapted):
-            pytest.skip("this layer must keep each choice's results")
+        if config.combines and mixture.is_adapted:
+            pytest.skip("an adapter needs each choice's results")
         return dataclasses.replace(config, block_n=max(config.block_n, min(widths_for(projection))))
 
     def choose(mixture):
