@@ -22,6 +22,7 @@ from ..kernels.common.rows import FP8_BLOCK
 from ..kernels.moe import dispatch as moe
 from ..kernels.moe.in_torch import run_in_torch
 from ..kernels.moe.problem import Batch, Mixture, Weights
+from ..kernels.moe.router import Routing, route, route_in_torch, routing_launcher
 from .rounding import unrounded_rows, unrounded_tokens
 
 _ROWS, _EXPERTS = 61, 4
@@ -137,6 +138,24 @@ def norm_trials(device: torch.device, like: tuple[int, torch.dtype]) -> Iterator
     for form in itertools.product((False, True), repeat=2):
         build = functools.partial(hopper.norm_launcher, _ROWS, width, dtype, 1.0, *form)
         yield Trial("the norm", build, functools.partial(is_right, build, *form))
+
+
+def router_trials(device: torch.device, like: tuple[Routing, int, torch.dtype, torch.dtype | None]) -> Iterator[Trial]:
+    """`like` are the routing, its experts, and the types of its logits and any bias."""
+    routing, experts, dtype, bias_type = like
+    # Scores tie exactly or lie well apart, so that no rounding can reorder them.
+    logits = _Draws(device).integers(-experts, 0, _ROWS, experts, dtype=dtype) / 16
+    bias = torch.zeros(experts, dtype=bias_type, device=device) if bias_type else None
+    wanted_ids, wanted_weights = route_in_torch(routing, logits, bias)
+
+    def is_right(is_padding: Tensor | None) -> Tensor:
+        ids, weights = route(routing, logits, bias, is_padding)
+        return (ids == wanted_ids).all() & _agree(weights, wanted_weights, 16)
+
+    for is_padding in (None, torch.zeros(_ROWS, dtype=torch.bool, device=device)):
+        types = dtype, bias_type, None if is_padding is None else torch.uint8, torch.int32, torch.float32
+        build = functools.partial(routing_launcher, routing, _ROWS, experts, types, True)
+        yield Trial("the top-k", build, functools.partial(is_right, is_padding))
 
 
 def experts_trials(device: torch.device, longest: Mixture) -> Iterator[Trial]:

@@ -11,11 +11,13 @@ from mxfp4mm.kernels import dispatch
 from mxfp4mm.kernels.common.problem import Problem
 from mxfp4mm.kernels.moe import dispatch as moe
 from mxfp4mm.kernels.moe.problem import Mixture
+from mxfp4mm.kernels.moe.router import Routing
 from mxfp4mm.serving import trials, warmup
 from mxfp4mm.serving.report import Report
 from mxfp4mm.serving.rounding import as_served, unrounded_tokens
 from mxfp4mm.serving.settings import Switch
 
+from ..library.test_routing import MODELS
 from ..support.modes import ANY_LAYER
 from ..support.paths import dispatching, needs_hopper
 
@@ -98,6 +100,27 @@ def _spoiling(plan_for):
 def test_a_plan_with_one_wrong_row_fails(name):
     with mock.patch.object(moe, "plan_for", _spoiling(moe.plan_for)):
         assert not _verdicts(torch.zeros(1), name).any()
+
+
+def _routers_verdicts(device, dtype, routing, experts, is_biased):
+    found = trials.router_trials(torch.device(device), (routing, experts, dtype, torch.float32 if is_biased else None))
+    return torch.stack([trial.is_right() for trial in found])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("model", MODELS)
+def test_a_sound_top_k_passes(device, model, dtype):
+    assert _routers_verdicts(device, dtype, *MODELS[model]).all()
+
+
+@pytest.mark.parametrize("spoilt", [0, 1], ids=["id", "weight"])
+def test_a_top_k_with_one_wrong_choice_fails(spoilt):
+    def route(*arguments, route=trials.route):
+        (choices := route(*arguments))[spoilt][-1, -1] += 1
+        return choices
+
+    with mock.patch.object(trials, "route", route):
+        assert not _routers_verdicts("cpu", torch.float32, Routing(4), 32, False).any()
 
 
 def test_after_a_wrong_result_no_plan_uses_hoppers_kernels_and_the_log_says_so(caplog):

@@ -27,7 +27,7 @@ from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from mxfp4mm.serving import dense, norm
-from mxfp4mm.serving.vllm import plugin
+from mxfp4mm.serving.vllm import plugin, routers
 from mxfp4mm.serving.vllm.dense import offer_dense
 
 from ..engines.in_vllm import serving
@@ -157,7 +157,7 @@ def _norms(root):
 
 
 def _both_routers(experts, dtype, is_biased, options):
-    """vLLM's ids and weights, and ours. Most tokens have ties."""
+    """The batches that we took, vLLM's ids and weights, and ours. Most tokens have ties."""
     torch.manual_seed(0)
     bias = torch.randn(experts, device=DEVICE).round() / 8 if is_biased else None
     router = create_fused_moe_router(global_num_experts=experts, e_score_correction_bias=bias, **options)
@@ -165,8 +165,11 @@ def _both_routers(experts, dtype, is_biased, options):
     logits = torch.cat([logits, logits.round(), 40 * logits]).to(dtype)
     theirs = router.select_experts(logits, logits)
     router.routing = router.described()
-    ours = [router.select_experts(some, some) for some in logits.split(256)]
-    return router.routing is not None, theirs, [torch.cat(parts) for parts in zip(*ours, strict=True)]
+    with mock.patch.object(routers, "route", wraps=routers.route) as route:
+        ours = [router.select_experts(some, some) for some in logits.split(256)]
+        router.select_experts(logits[:257], logits[:257])
+    taken = {len(call.args[1]) for call in route.call_args_list}
+    return taken, theirs, [torch.cat(parts) for parts in zip(*ours, strict=True)]
 
 
 def report(root):

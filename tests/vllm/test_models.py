@@ -103,6 +103,13 @@ def test_a_models_own_block_with_the_bits_that_vllm_would_use(served, name):
     assert not expected.experts_fault(block["output"], *routing, up, down, lambda y: gate(*y.chunk(2, 1)), served_bits)
 
 
+@on_hopper
+def test_a_top_k_is_checked_before_it_serves(served):
+    *_, check, summary = served[0]["kimi_k3"]["log"]
+    assert "2 plans for routers" in check
+    assert "routers (1) for their top-k" in summary
+
+
 def test_vllms_compiler_hands_us_the_models_norms_unless_the_user_chose(served):
     (forms, results, line), (users_forms, users_results, users_line) = served[0]["norms"]
     assert (forms, users_forms) == ([(False, False), (True, True), (False, True)], [])
@@ -136,8 +143,8 @@ def test_lora_on_experts(served):
 @on_hopper
 @pytest.mark.parametrize("name", ROUTERS)
 def test_our_top_k_chooses_the_experts_that_vllms_does(served, name):
-    is_taken, (their_weights, their_ids), (weights, ids) = served[0]["router", name]
-    assert is_taken
+    batches, (their_weights, their_ids), (weights, ids) = served[0]["router", name]
+    assert batches == ({256, 257} if name in ("kimi-k3", "deepseek-v3") else {256})
     differing = (ids.sort().values != their_ids.sort().values).any(1)
     assert differing.view(3, -1).sum(1).tolist() == [0, 0, 0]
     torch.testing.assert_close(weights.sort().values, their_weights.sort().values, rtol=1e-4, atol=1e-6)

@@ -13,6 +13,7 @@ from ...kernels.common.base import architecture_of
 from ...kernels.dispatch import has_hopper_kernels
 from ...kernels.moe.router import Routing, route
 from ..ledger import Ledger
+from ..trials import router_trials
 
 
 def _pays(routing: Routing, tokens: int, experts: int) -> bool:
@@ -72,7 +73,13 @@ ROUTERS = FusedTopKRouter, FusedTopKBiasRouter, GroupedTopKRouter
 
 def _take(ledger: Ledger, runners: dict[str, Any], name: str) -> None:
     router = getattr(runners.get(name), "router", None)
-    if isinstance(router, _Routing) and (routing := router.described()):
+    if not isinstance(router, _Routing) or not (routing := router.described()):
+        return
+    moe, device = runners[name].moe_config, runners[name].routed_experts.w2_weight.device
+    if has_hopper_kernels(architecture_of(device)) and not routing.fault(moe.num_logical_experts):
+        bias_type = getattr(getattr(router, "e_score_correction_bias", None), "dtype", None)
+        like = routing, moe.num_logical_experts, moe.router_logits_dtype, bias_type
+        ledger.report.warm_up("routers", device, router_trials, like)
         router.routing = routing
         ledger.report.taken["for their top-k"]["routers"] += 1
 
