@@ -72,6 +72,19 @@ def test_random_candidates_for_repacked_codes(kind, powers, seed):
 
 
 @needs_hopper
+@pytest.mark.parametrize(("m", "n", "k", "splits"), [(17, 17088, 1216, 1), (25, 17088, 1216, 2), (32, 18432, 1024, 4)])
+@pytest.mark.parametrize("weight_format", ["mxfp4", "nvfp4"])
+def test_a_wide_layers_short_tiles(m, n, k, splits, weight_format):
+    a, b = varied(m, n, k, device="cuda")[:2]
+    quantized = mxfp4mm.quantize(b, weight_format=weight_format)
+    problem, weight = Problem(m, n, k, n, a.dtype, 16, None, weight_format, "repacked"), mxfp4mm.pack(*quantized)
+    run = HopperStaged(32, 128, 1, splits, 4, last_wave=splits > 1).plan(problem).run
+    wanted = a.double() @ mxfp4mm.dequantize(*quantized).double().T
+    error = run(a, repack(weight.codes, problem.layout), weight.scales) - wanted
+    assert (error.norm(dim=0) <= 2**-8 * wanted.norm(dim=0)).all()
+
+
+@needs_hopper
 @pytest.mark.parametrize(("m", "block_m"), [(250, 88), (256, 88), (270, 96), (500, 176)])
 @pytest.mark.parametrize("layout", ["nibbles", "repacked"])
 def test_three_row_tiles_that_are_no_power_of_two_tall(m, block_m, layout):

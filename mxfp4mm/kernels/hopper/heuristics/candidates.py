@@ -20,7 +20,7 @@ _ONLY_SKINNY_ROWS, _MOST_SKINNY_ROWS, _WIDEST_SKINNY = 16, 128, 96
 _STAGED = {
     8: [(64, 1, 4), (64, 2, 4)],
     16: [(64, 1, 3), (64, 1, 4), (64, 2, 4)],
-    32: [(64, 1, 3), (64, 2, 3), (64, 2, 4)],
+    32: [(64, 1, 3), (64, 2, 3), (64, 2, 4), (128, 1, 4)],
     64: [(64, 1, 3), (64, 1, 4), (64, 2, 3), (64, 2, 4), (128, 1, 3), (128, 1, 4)],
     96: [(128, 1, 4)],
     128: [(64, 1, 3), (64, 1, 4), (64, 2, 3), (64, 2, 4), (128, 1, 4)],
@@ -77,12 +77,15 @@ def _staged(problem: Problem) -> Iterator[HopperStaged]:
     if problem.activation_bits == 16 and problem.m <= _ONLY_SKINNY_ROWS:
         return
     tallest = power_of_two(problem.m, 8, 512)
+    is_large = problem.repacked and problem.n > 128 * sm_count() and problem.k > 3072
     for block_m, variants in _STAGED.items():
         if not tallest // 4 <= block_m <= tallest or (problem.activation_bits == 16 and not 32 <= block_m <= 128):
             continue  # With such tiles the skinny or the persistent kernel is faster.
         if block_m == 96 and not problem.repacked:
             continue
         for (block_n, slices, stages), splits, last_wave in itertools.product(variants, _SPLITS, (False, True)):
+            if (block_m, block_n) == (32, 128) and not (is_large and tallest == 32):
+                continue  # Only such layers gain by reading so few rows of A half as often.
             config = HopperStaged(block_m, block_n, slices, splits, stages, last_wave=last_wave)
             work = config.work(problem)
             # An SM has room for two of these, so whole tiles could crowd on some while short splits end on others.

@@ -94,6 +94,7 @@ def _staged(config: HopperStaged, problem: Problem) -> Counts:
     last_ctas = work.whole_tiles if waves == whole_waves else work.work_tiles
     partials = config.has_partials(work) * (work.work_tiles - work.whole_tiles) * config.slices
     rows, stages = (config.block_m, config.stages) if is_power_of_two(config.block_m, 8) else (128, 4)  # as timed
+    rows = 64 if (rows, config.block_n) == (32, 128) else rows  # The fitted timings lack that tile.
     variant, share = f"{rows} x {config.block_n}, {config.slices} slices, {stages} stages", config.block_m / rows
     return Counts(
         serial={
