@@ -47,6 +47,27 @@ def test_the_choice_is_good_on_timings_that_it_was_not_fitted_to(file):
     assert statistics.geometric_mean(fit.losses(saved_timings.read(TIMINGS / file)).values()) < 1.03
 
 
+@pytest.mark.parametrize(
+    ("changes", "is_chosen"),
+    [
+        ({}, True),
+        ({"m": 17}, True),
+        ({"m": 16}, False),
+        ({"m": 33}, False),
+        ({"n": 16384, "width": 16384}, False),
+        ({"k": 3072}, False),
+        ({"layout": "nibbles"}, False),
+    ],
+    ids=str,
+)
+def test_only_large_repacked_layers_get_short_wide_tiles(changes, is_chosen):
+    with card_with(132):
+        config = hopper.choose(
+            Problem(32, 34816, 5120, 34816, activation_bits=16, layout="repacked")._replace(**changes)
+        )
+    assert ((config.block_m, config.block_n) == (32, 128)) == is_chosen
+
+
 def _timed_experts(card):
     with (TIMINGS / f"experts-{card}.csv").open() as file:
         for row in csv.DictReader(line for line in file if not line.startswith("#")):
@@ -182,7 +203,7 @@ def test_bad_timings_are_refused(tmp_path, text, cause):
 
 
 @pytest.mark.parametrize(("bits", "layout"), [(4, "nibbles"), (8, "nibbles"), (16, "nibbles"), (16, "repacked")])
-@pytest.mark.parametrize(("n", "k"), [(5120, 17408), (2880, 2880), (6144, 4096), (64, 64)])
+@pytest.mark.parametrize(("n", "k"), [(5120, 17408), (34816, 5120), (2880, 2880), (6144, 4096), (64, 64)])
 def test_warming_compiles_every_kernel_that_serving_needs(n, k, bits, layout):
     def kernels(sizes):
         problems = (Problem(m, n, k, n, activation_bits=bits, layout=layout) for m in sizes)

@@ -51,3 +51,10 @@ def test_8_bits_spare_few_rows(rows, bits, served_bits):
 def test_fp16_is_refused():
     with pytest.raises(TypeError, match=r"a must be .*bfloat16"):
         _multiplied(torch.zeros(1, 64).half(), *mxfp4mm.quantize(torch.zeros(64, 64)))
+
+
+@pytest.mark.parametrize(("bits", "layout"), [(8, "repacked"), (4, "repacked"), (8, "spread"), (16, "packed")])
+def test_a_layout_that_no_linear_kernel_reads_is_refused(bits, layout):
+    a, packed = torch.zeros(32, 64).bfloat16(), pack_weights("nibbles", *mxfp4mm.quantize(torch.zeros(64, 64)))
+    with pytest.raises(ValueError, match=f"cannot be '{layout}' with activation_bits={bits}"):
+        packed_linear(a, *packed, None, bits, 64, layout)

@@ -29,7 +29,7 @@ class Problem(NamedTuple):
     activation_bits: int = 4
     bias_type: torch.dtype | None = None
     format: str = "mxfp4"
-    layout: Layout = "nibbles"  # Repacked codes need 16 bits of bf16. Only experts' are spread.
+    layout: Layout = "nibbles"
 
     @property
     def repacked(self) -> bool:
@@ -86,6 +86,8 @@ def describe(
     """The problem that these arguments pose, or an error that names the one at fault."""
     require_tensor("a", a, ACTIVATION_TYPES if layout == "nibbles" else (torch.bfloat16,))
     require_activation_bits(bits)
+    if layout != "nibbles" and (layout, bits) != ("repacked", 16):  # Any other would be decoded as wrong values.
+        raise ValueError(f"a linear layer's codes cannot be {layout!r} with activation_bits={bits}")
     weight_format = format_of(codes, scales) if codes.dim() == scales.dim() == 2 else "mxfp4"
     require_format(weight_format, bits)
     if weight_format != "mxfp4":
