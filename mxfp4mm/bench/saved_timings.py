@@ -9,16 +9,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..kernels.common.problem import ACTIVATION_BITS, Problem
-from ..kernels.hopper import HopperConfig, HopperDirect, HopperPersistent, HopperSkinny, HopperStaged
+from ..kernels.hopper import HopperConfig, HopperDirect, HopperFused, HopperPersistent, HopperSkinny, HopperStaged
 from .cases import InputError, parse_shape
 
 _KERNELS: dict[str, type] = {
     "direct": HopperDirect,
+    "fused": HopperFused,
     "skinny": HopperSkinny,
     "staged": HopperStaged,
     "persistent": HopperPersistent,
 }
-_BITS = {"direct": (4,), "skinny": (16,), "staged": ACTIVATION_BITS, "persistent": (16,)}
+_BITS = {"direct": (4,), "fused": (4,), "skinny": (16,), "staged": ACTIVATION_BITS, "persistent": (16,)}
 _FIELDS = {name: [field.name for field in dataclasses.fields(kind)] for name, kind in _KERNELS.items()}
 _MAY_BE_ZERO = ("pdl", "last_wave")
 _GONE = {"direct": 3, "staged": 5}  # the place of a field that only version 0.2 had

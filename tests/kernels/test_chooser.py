@@ -34,7 +34,7 @@ def _on_an_h100(monkeypatch):
 
 @pytest.mark.usefixtures("_on_an_h100")
 def test_the_costs_are_what_the_saved_timings_give(capsys):
-    assert cli.main(["fit", str(TIMINGS / "h100.csv"), str(TIMINGS / "h200-repacked.csv")]) == 0
+    assert cli.main(["fit", *(str(TIMINGS / f"{name}.csv") for name in ("h100", "h200-repacked", "h200-fused"))]) == 0
     costs, timings = json.loads(capsys.readouterr().out), saved_timings.read(TIMINGS / "h100.csv")
     assert {name: set(of_kernel) for name, of_kernel in costs.items()} == {name: set(COSTS[name]) for name in COSTS}
     for problem, config, _ in timings[::50]:

@@ -105,6 +105,7 @@ def test_the_tuners_processes_agree_on_cache_keys():
     )
     kernels = [
         "direct.kernel:direct_kernel",
+        "fused.kernel:fused_kernel",
         "skinny.kernel:skinny_kernel",
         "staged.kernel:staged_kernel",
         "staged.atoms:atom_kernel",
@@ -115,7 +116,7 @@ def test_the_tuners_processes_agree_on_cache_keys():
     assert keys[0] == keys[1]
 
 
-@pytest.mark.parametrize("folder", ["direct", "skinny", "staged", "persistent", "grouped"])
+@pytest.mark.parametrize("folder", ["direct", "fused", "skinny", "staged", "persistent", "grouped"])
 def test_a_kernels_constants_have_names_of_their_own(folder):
     """Triton's cache key orders those of one name by address, so a restarted server could compile again."""
     folders = tuple(f"mxfp4mm.kernels.{name}." for name in ("common", "moe", "hopper.common", f"hopper.{folder}"))

@@ -16,7 +16,7 @@ from mxfp4mm.bench.offline import plan_of
 from mxfp4mm.kernels import hopper
 from mxfp4mm.kernels.common.problem import Problem
 from mxfp4mm.kernels.common.repacking import repack
-from mxfp4mm.kernels.hopper import HopperDirect, HopperPersistent, HopperSkinny, HopperStaged
+from mxfp4mm.kernels.hopper import HopperDirect, HopperFused, HopperPersistent, HopperSkinny, HopperStaged
 from mxfp4mm.kernels.hopper.common import launch
 
 from ..support.inputs import PAST_TWO_TO_THE_31, assert_right, ending_in, replace_a, varied
@@ -112,6 +112,25 @@ def test_a_large_scale_where_the_direct_kernel_loops(config):
     assert not fault(output, a, codes, scales, None, 4, a.dtype)
 
 
+@needs_hopper
+@pytest.mark.parametrize("seed", range(36))
+def test_random_fused_tiles(seed):
+    """Every third has a large scale, and every third a large value, which each start one tile again."""
+    draw = random.Random(seed)
+    config = HopperFused(16 << seed // 3 % 3, draw.choice((64, 128, 192)), 1 + seed % 2)
+    m, n, k = draw.randint(1, 200), 64 * draw.randint(1, 12), 64 * draw.randint(1, 16 * config.splits)
+    width, dtype = n - draw.randrange(64), torch.bfloat16
+    a, b = varied(m, n, k, seed, "cuda")[:2]
+    codes, scales = reference.quantize(b / 64)
+    if seed % 3 == 1:
+        scales[draw.randrange(width), -1] = 134
+    if seed % 3 == 2:
+        a[-1, draw.randrange(k)] = 2.0**123
+    weight, bias = (reference.shuffle_codes(codes), reference.shuffle_scales(scales)), b[:width, 0].contiguous()
+    output = config.plan(Problem(m, n, k, width, dtype, 4, dtype)).run(a, *weight, bias)
+    assert not fault(output, a, codes[:width], scales[:width], bias, 4, dtype), config
+
+
 def _check_on_two_streams(multiply, shape):
     """Each stream changes its input from call to call, so that stale scratch memory would show."""
     inputs = [reference.generate_input(*shape, seed) for seed in range(3)]
@@ -158,6 +177,7 @@ def test_splits_add_to_the_same_bits_whichever_ends_first(shape, tiles):
         HopperStaged(16, 64, 1, 2, 3),
         HopperStaged(16, 64, 1, 4, 3),
         HopperDirect(16, 32, 8, 2, True),
+        HopperFused(64, 128, 2, True),
         HopperSkinny(16, 48, 4, 2),
         HopperSkinny(32, 32, 2, 2, 2),
         HopperPersistent(64),

@@ -13,7 +13,7 @@ import mxfp4mm
 from mxfp4mm import reference, submission
 from mxfp4mm.bench import cases
 from mxfp4mm.kernels.common.problem import Problem
-from mxfp4mm.kernels.hopper import HopperDirect, HopperPersistent, HopperSkinny, HopperStaged
+from mxfp4mm.kernels.hopper import HopperDirect, HopperFused, HopperPersistent, HopperSkinny, HopperStaged
 from mxfp4mm.kernels.portable.linear import General
 from mxfp4mm.serving.dense import dense_linear
 from mxfp4mm.serving.norm import add_norm
@@ -42,7 +42,7 @@ RAGGED = [
 @always_discarding()
 def _work():
     """Inputs are made on the CPU, so that the sanitizer sees little but our kernels."""
-    for case in (cases.RANKED[0], cases.RANKED[4]):
+    for case in (cases.RANKED[0], *cases.RANKED[4:]):
         data = reference.generate_input(*case, device="cpu")
         submission.multiply(data[0].cuda(), data[3].cuda(), data[4].cuda())
     weights = torch.randn(320, 1600)
@@ -54,6 +54,9 @@ def _work():
     for config in (HopperSkinny(4, 48, 2, 2), HopperStaged(24, 64, 2, 2, 3), HopperPersistent(16, 5)):
         plan = config.plan(Problem(19, 320, 1600, 320, BF16, 16, layout="repacked"))  # Any bytes are such codes.
         plan.run(torch.randn(19, 1600, dtype=BF16).cuda(), *weight)
+    for config in (HopperFused(16, 128, 1), HopperFused(32, 192, 2, True)):
+        a, bias = torch.randn(19, 1600, dtype=FP16).cuda(), torch.randn(301, dtype=FP16).cuda()
+        config.plan(Problem(19, 320, 1600, 301, FP16, 4, FP16)).run(a, *weight, bias)
     many_tiles = Problem(800, 320, 1600, 320, BF16, 16)  # more than a wave
     for config in (HopperPersistent(16, 2), HopperStaged(16, 128, 1, 3, 3, last_wave=True)):
         config.plan(many_tiles).run(torch.randn(800, 1600, dtype=BF16).cuda(), *weight)

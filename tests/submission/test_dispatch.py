@@ -13,7 +13,7 @@ from mxfp4mm import submission
 from mxfp4mm.bench import cases, offline
 from mxfp4mm.kernels import hopper
 from mxfp4mm.kernels.common.problem import Problem
-from mxfp4mm.kernels.hopper import HopperDirect, HopperStaged
+from mxfp4mm.kernels.hopper import HopperDirect, HopperFused, HopperStaged
 from mxfp4mm.submission import Gfx950, Portable
 
 from ..support.inputs import assert_right, varied
@@ -90,6 +90,9 @@ def test_threads_at_once(device, shape):
         (Portable(16, 64, 16, 4, 1), "block_k"),
         (Portable(16, 64, 128, 4, 0), "splits"),
         (HopperDirect(8, 128, 8), "block_n"),
+        (HopperFused(24, 64, 1), "block_m"),
+        (HopperFused(16, 256, 1), "block_n"),
+        (HopperFused(16, 64, 0), "splits"),
         (HopperStaged(16, 32, 2, 1, 3), "block_n"),
         (HopperStaged(16, 64, 3, 1, 3), "slices"),
         (HopperStaged(16, 64, 1, 1, 1), "stages"),
@@ -99,6 +102,11 @@ def test_threads_at_once(device, shape):
 def test_a_config_refuses_what_it_cannot_serve(config, field):
     with pytest.raises(ValueError, match=f"cannot serve this shape: {field} must be"):
         offline.plan_of(config, (4, 64, 512))
+
+
+def test_the_fused_kernel_refuses_a_k_that_it_cannot_hold():
+    with pytest.raises(ValueError, match="shared memory holds K=4096"):
+        offline.plan_of(HopperFused(64, 64, 2), (64, 64, 4096))
 
 
 def test_the_hopper_choice_follows_the_cards_size():

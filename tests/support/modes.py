@@ -13,6 +13,7 @@ from mxfp4mm.kernels import dispatch, hopper
 from mxfp4mm.kernels.common.repacking import repack, served_layout
 from mxfp4mm.kernels.hopper import (
     HopperDirect,
+    HopperFused,
     HopperGrouped,
     HopperPersistent,
     HopperSkinny,
@@ -174,6 +175,8 @@ _HOPPER_DENSE = [
     _hopper("hopper-split", HopperStaged(8, 64, 2, 2, 2)),
     _hopper("hopper-slices", HopperStaged(16, 64, 4, 3, 3)),
     _hopper("hopper-persistent-split", HopperPersistent(32, 3), (16,)),
+    _hopper("hopper-fused", HopperFused(16, 64, 1), (4,)),
+    _hopper("hopper-fused-split", HopperFused(32, 192, 2, True), (4,)),
 ]
 DENSE = [
     *ANY_LAYER,

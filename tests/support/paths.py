@@ -16,7 +16,7 @@ from filelock import FileLock
 
 from mxfp4mm import submission
 from mxfp4mm.kernels import dispatch, hopper
-from mxfp4mm.kernels.hopper import HopperDirect, HopperStaged
+from mxfp4mm.kernels.hopper import HopperDirect, HopperFused, HopperStaged
 from mxfp4mm.kernels.moe import dispatch as moe
 
 from .simulator.device import SimulatedGpu
@@ -133,6 +133,8 @@ PATHS = [
     ),
     _hopper("hopper-direct", HopperDirect(16, 16, 8)),
     _hopper("hopper-two-runs", HopperDirect(8, 48, 8)),
+    _hopper("hopper-fused", HopperFused(16, 128, 1)),
+    _hopper("hopper-fused-split", HopperFused(32, 192, 2)),
     _hopper("hopper-staged", HopperStaged(64, 128, 1, 1, 3)),
     _hopper("hopper-split", HopperStaged(8, 64, 2, 2, 3)),
     _hopper("hopper-slices", HopperStaged(16, 64, 4, 3, 3)),

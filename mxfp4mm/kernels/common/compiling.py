@@ -20,9 +20,9 @@ def _not_compiled(*_: object) -> None:
     raise RuntimeError("this plan was built only to have its kernels compiled")
 
 
-def _in_clusters(compiled: Any, ctas: int) -> Callable[..., None]:
+def _in_clusters(compiled: Any, ctas: tuple[int, int, int]) -> Callable[..., None]:
     """Triton's `num_ctas` would make one program of a cluster. So only its launcher is told of the two CTAs."""
-    driver, runtime, grid = triton.runtime.driver.active, triton.knobs.runtime, (ctas // 2, 1, 1)
+    driver, runtime, grid = triton.runtime.driver.active, triton.knobs.runtime, (ctas[0] // 2, *ctas[1:])
     device, sizes = driver.get_current_device(), (compiled.metadata.num_warps, 2, compiled.metadata.shared)
 
     def start(*arguments: object) -> None:
@@ -49,7 +49,7 @@ def compile_launcher(
         warm_up()
         return _not_compiled
     start = launcher_of(kernel, grid, example, constants, shared_bytes, **options)
-    return _in_clusters(warm_up(), grid[0]) if clustered else start
+    return _in_clusters(warm_up(), grid) if clustered else start
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ from ..common.base import Plan
 from ..common.problem import Problem
 from .common.ptx import hopper as _gluon_for_hopper
 from .direct import HopperDirect
+from .fused import HopperFused
 from .grouped import HopperGrouped
 from .heuristics.candidates import HopperConfig
 from .heuristics.chooser import HOPPER_TABLE, choose, ranked
@@ -22,6 +23,7 @@ __all__ = [
     "WIDEST_NORM",
     "HopperConfig",
     "HopperDirect",
+    "HopperFused",
     "HopperGrouped",
     "HopperPersistent",
     "HopperSkinny",

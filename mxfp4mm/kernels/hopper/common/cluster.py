@@ -28,14 +28,14 @@ def meet_cluster() -> None:
 
 
 @gluon_jit
-def _in_memory_of(split: tl.tensor, at: tl.tensor) -> tl.tensor:
+def in_memory_of(split: tl.tensor, at: tl.tensor) -> tl.tensor:
     return ptx("mapa.shared::cluster.u32 $0, $1, $2;", (at, gl.to_tensor(split)))
 
 
 @gluon_jit
 def read_from(split: tl.tensor, at: tl.tensor, further: tl.tensor) -> tl.tuple:
     """Four words of the shared memory of that CTA."""
-    theirs = _in_memory_of(split, at) + further
+    theirs = in_memory_of(split, at) + further
     return gl.inline_asm_elementwise(_READ_FOUR, "=r,=r,=r,=r,r", [theirs], (gl.int32,) * 4, False, 1)
 
 
@@ -86,7 +86,7 @@ def store_cluster(
         for band in gl.static_range(AT_ONCE):
             total, existing = own.to(gl.float32), gl.minimum(first + 2 * BAND * band + row, ROWS - 1)
             for split in gl.static_range(2):
-                theirs = _in_memory_of(split, at)
+                theirs = in_memory_of(split, at)
                 for each in gl.static_range(SLICES):
                     total += _read_four(own + (theirs + 4 * BLOCK_N * (each * ROWS + existing)))
             totals += (total,)

@@ -9,7 +9,7 @@ from ...common.epilogue import load_bias
 from ...common.tiles import Tile
 from ..common.decoder import decode_words, in_decoder_order, largest_small_scale, small_gain, wide_type
 from ..common.ptx import SYNC_ANY, WARP_ANY, hopper, pair_larger_magnitude, ptx, thread_number, unpair
-from ..common.rounding import activations, before_rounding
+from ..common.rounding import SMALL_BINADE, activations, before_rounding, least_binade, round_small
 
 _ADDRESS_REGISTERS = tl.constexpr(30)  # and the decoder's, beside the steps in flight and the accumulators
 # Weights are read once, so they should be the first to leave L2.
@@ -19,30 +19,6 @@ _LOAD_ONCE = tl.constexpr("""{
     ld.relaxed.cta.global.L2::cache_hint.v2.b32 {$0, $1}, [$2], policy;
 }""")
 _LOAD_FOUR_ONCE = tl.constexpr(_LOAD_ONCE.value.replace("v2.b32 {$0, $1}, [$2]", "v4.b32 {$0, $1, $2, $3}, [$4]"))
-# 1.5 times a group's scale, twice over. $1 is the largest pair of this lane's half of the group.
-_LEAST_BINADE = tl.constexpr("""{
-    .reg .b32 top, other;
-    shfl.sync.bfly.b32 other, $1, 1, 31, -1;
-    max.xorsign.abs.bf16x2 top, $1, other;
-    prmt.b32 other, top, 0, 0x1032;
-    max.xorsign.abs.bf16x2 top, top, other;
-    add.s32 top, top, 0x00200020;
-    lop3.b32 top, top, 0x7F807F80, 0x00400040, 0xEA;
-    mov.b32 other, 0x3E803E80;
-    mul.rn.bf16x2 top, top, other;
-    mov.b32 other, 0x00600060;
-    max.bf16x2 $0, top, other;
-}""")
-# As _ROUND_PAIR, but without the detour through units of the scale: the magic number is -64 times the value itself,
-# or times $2 if that is larger. At a tie it is an even number of steps. It overflows for values from 2^122.
-_ROUND_SMALL_PAIR = tl.constexpr("""{
-    .reg .b32 larger, times;
-    max.xorsign.abs.bf16x2 larger, $1, $2;
-    mov.b32 times, 0xC280C280;
-    fma.rn.bf16x2 $0, larger, times, $1;
-    mov.b32 times, 0x42804280;
-    fma.rn.bf16x2 $0, larger, times, $0;
-}""")
 
 
 class Operands(NamedTuple):
@@ -157,11 +133,10 @@ def _multiply_codes(
         large = gl.maximum(large, gl.max(scale_bytes[panel]))
     if SMALL:
         largest = gl.expand_dims(gl.reduce(pairs, 4, pair_larger_magnitude), 4)
-        least = gl.inline_asm_elementwise(_LEAST_BINADE, "=r,r", [largest], gl.int32, True, 1)
-        pairs = gl.inline_asm_elementwise(_ROUND_SMALL_PAIR, "=r,r,r", [pairs, least], gl.int32, True, 1)
+        least = least_binade(largest, True)
+        pairs = round_small(pairs, least)
         values = in_decoder_order(_of_all_threads(pairs).reshape(WARPS, D.block_m, 32), gl.bfloat16)
-        # The top byte of `least` is 123 or more for a group with a value from 2^122.
-        large = gl.maximum(large, (gl.max(least) >> 24) + (largest_small_scale(gl.bfloat16) - 122))
+        large = gl.maximum(large, (gl.max(least) >> 24) + (largest_small_scale(gl.bfloat16) - SMALL_BINADE))
     else:
         values = activations(_of_all_threads(pairs).reshape(WARPS, D.block_m, 32), D)
     halves, added = gl.split(values.permute(0, 3, 2, 1)), ()  # type: tl.tuple, tuple

@@ -1,20 +1,23 @@
 """The configs that the chooser considers. Each was the fastest on some shape, and none spills."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 from ...common.base import cdiv, is_power_of_two, power_of_two
 from ...common.problem import Problem
 from ..common.launch import SHARED_BYTES, sm_count
 from ..direct import HopperDirect
+from ..fused import HopperFused
 from ..persistent import TALLEST, HopperPersistent
 from ..skinny import HopperSkinny
 from ..staged import HopperStaged
 
-HopperConfig = HopperDirect | HopperSkinny | HopperStaged | HopperPersistent
+HopperConfig = HopperDirect | HopperFused | HopperSkinny | HopperStaged | HopperPersistent
 
 # Rows, columns and warps.
 _DIRECT = [(8, 16, 16), (8, 32, 8), (8, 32, 16), (16, 16, 16), (16, 32, 8), (16, 48, 8), (32, 32, 8)]
+_MOST_FUSED_CHUNKS = 16  # Its loop is unrolled.
 _ONLY_SKINNY_ROWS, _MOST_SKINNY_ROWS, _WIDEST_SKINNY = 16, 128, 96
 # By rows: columns, slices and stages.
 _STAGED = {
@@ -40,6 +43,19 @@ def _direct(problem: Problem) -> Iterator[HopperDirect]:
             and (is_power_of_two(block_n, 16) or tiles <= sm_count())  # The others fill one wave.
         ):
             yield HopperDirect(block_m, block_n, warps)
+
+
+def _fused(problem: Problem) -> Iterator[HopperFused]:
+    """Those that take one wave."""
+    for tile in itertools.product((16, 32, 64), (64, 128, 192), (1, 2)) if problem.activation_bits == 4 else ():
+        config = HopperFused(*tile)
+        if (
+            config.block_m <= power_of_two(problem.m, 16, 64)
+            and math.prod(config.grid(problem)) <= sm_count()
+            and config.chunks(problem) <= _MOST_FUSED_CHUNKS
+            and config.holds(problem)
+        ):
+            yield config
 
 
 def _skinny_tiles(problem: Problem, block_m: int) -> Iterator[HopperSkinny]:
@@ -126,5 +142,5 @@ def _persistent(problem: Problem) -> Iterator[HopperPersistent]:
 
 
 def candidates(problem: Problem) -> list[HopperConfig]:
-    kinds = _direct, _skinny, _staged, _staged_thirds, _staged_triples, _persistent
+    kinds = _direct, _fused, _skinny, _staged, _staged_thirds, _staged_triples, _persistent
     return [config for kind in kinds for config in kind(problem)]

@@ -12,7 +12,7 @@ from ...common.base import Shape, power_of_two
 from ...common.problem import Problem
 from ..common.launch import sm_count
 from ..direct import HopperDirect
-from ..staged import HopperStaged
+from ..fused import HopperFused
 from .candidates import HopperConfig, candidates
 from .estimate import price
 
@@ -22,12 +22,12 @@ HOPPER_TABLE: dict[Shape, HopperConfig] = {
     (16, 2112, 7168): HopperDirect(block_m=16, block_n=16, warps=16),
     (32, 4096, 512): HopperDirect(block_m=16, block_n=32, warps=8),
     (32, 2880, 512): HopperDirect(block_m=16, block_n=48, warps=8),
-    (64, 7168, 2048): HopperStaged(block_m=64, block_n=64, slices=2, splits=1, stages=3),
-    (256, 3072, 1536): HopperStaged(block_m=128, block_n=64, slices=1, splits=1, stages=4),
+    (64, 7168, 2048): HopperFused(block_m=64, block_n=128, splits=2),
+    (256, 3072, 1536): HopperFused(block_m=64, block_n=192, splits=2),
     (8, 2112, 7168): HopperDirect(block_m=8, block_n=16, warps=16),
     (16, 3072, 1536): HopperDirect(block_m=16, block_n=32, warps=8),
-    (64, 3072, 1536): HopperStaged(block_m=32, block_n=64, slices=2, splits=1, stages=3),
-    (256, 2880, 512): HopperStaged(block_m=128, block_n=64, slices=1, splits=1, stages=4),
+    (64, 3072, 1536): HopperFused(block_m=64, block_n=64, splits=2),
+    (256, 2880, 512): HopperFused(block_m=32, block_n=192, splits=1),
 }
 
 
@@ -60,4 +60,6 @@ def choose(problem: Problem, alone: bool = False) -> HopperConfig:
         config = HOPPER_TABLE.get(problem.shape) or _choose(Problem(*problem.shape, problem.n))
     else:
         config = _choose(problem)
-    return dataclasses.replace(config, pdl=True) if isinstance(config, HopperDirect) and not alone else config
+    if isinstance(config, HopperDirect | HopperFused) and not alone:
+        return dataclasses.replace(config, pdl=True)
+    return config

@@ -4,6 +4,7 @@ Some work goes in series. The rest keeps several resources busy at once, of whic
 """
 
 import json
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from ...common.problem import Problem
 from ..common.launch import sm_count
 from ..common.scheduler import can_cluster
 from ..direct import HopperDirect
+from ..fused import HopperFused
 from ..persistent import HopperPersistent
 from ..skinny import HopperSkinny
 from ..staged import HopperStaged
@@ -60,6 +62,23 @@ def _direct(config: HopperDirect, problem: Problem) -> Counts:
         cache={"activation": ctas * config.block_m * k},
         arithmetic={f"{variant}: warp's step": warp_steps, "decoded column": warp_steps * config.block_n},
         latency={},
+    )
+
+
+def _fused(config: HopperFused, problem: Problem) -> Counts:
+    ctas, chunks, tile = math.prod(config.grid(problem)), config.chunks(problem), config.block_m * config.block_n
+    return Counts(
+        serial={
+            "launch": 1,
+            "launch of clusters": config.splits > 1,
+            "value added in a cluster": (config.splits > 1) * tile,
+            "rounded row": chunks * config.block_m,
+            "stored value": ctas * tile / config.splits,
+        },
+        memory={"weight": problem.n * problem.k},
+        cache={},
+        arithmetic={"decoded column": chunks * config.block_n, "multiplied value": chunks * tile},
+        latency={"chunk": chunks},
     )
 
 
@@ -148,6 +167,8 @@ def counts(config: HopperConfig, problem: Problem) -> tuple[str, Counts]:
     bits = problem.activation_bits
     if isinstance(config, HopperDirect):
         return f"direct, {bits} bits", _direct(config, problem)
+    if isinstance(config, HopperFused):
+        return f"fused, {bits} bits", _fused(config, problem)
     if isinstance(config, HopperSkinny):
         return f"skinny, {bits} bits", _skinny(config, problem)
     if isinstance(config, HopperStaged):
