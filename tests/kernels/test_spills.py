@@ -9,7 +9,7 @@ import torch
 from mxfp4mm.bench import offline, resources
 from mxfp4mm.kernels.common.problem import Problem
 from mxfp4mm.kernels.common.repacking import served_layout
-from mxfp4mm.kernels.hopper import HopperDirect, HopperPersistent, HopperSkinny, HopperStaged
+from mxfp4mm.kernels.hopper import HopperDirect, HopperFused, HopperPersistent, HopperSkinny, HopperStaged
 from mxfp4mm.kernels.hopper.heuristics.candidates import candidates
 
 TYPES = (torch.float16, torch.bfloat16)
@@ -17,10 +17,16 @@ WIDTHS = (1024, 2048, 4096, 5120, 8192, 10240, 12288, 16384, 24576, 65536)
 STEPS = (8, 4.5, 34, 3, 6.5, 20.5, 7)  # of a direct kernel, which unrolls up to eight
 
 
+def _depths(config):
+    if isinstance(config, HopperFused):  # the longest that it is given, whole and ragged
+        longest = max(k for k in range(128, 4097, 128) if config in candidates(Problem(64, 64, k, 64)))
+        return longest, longest - 192
+    return [int(64 * config.warps * steps) for steps in STEPS] if isinstance(config, HopperDirect) else [4096, 4160]
+
+
 def _forms(config, bits, only_repacked):
     """Problems that compile to different code. The wide N lets blocks share a multiprocessor, on fewer registers."""
-    depths = [int(64 * config.warps * steps) for steps in STEPS] if isinstance(config, HopperDirect) else [4096, 4160]
-    for is_plain, dtype, k in itertools.product((False, True), TYPES, depths):
+    for is_plain, dtype, k in itertools.product((False, True), TYPES, _depths(config)):
         n = 32768 + 64 * (not is_plain and isinstance(config, HopperDirect))
         sizes = config.block_m, n, k, n - 9 * (not is_plain)
         for weight_format in ("mxfp4", "nvfp4") if bits == 16 else ("mxfp4",):
@@ -50,6 +56,8 @@ def _sample():
             tile = config.block_m, config.block_n, config.slices, only_repacked
         elif isinstance(config, HopperSkinny):  # Only those that are short of registers could spill.
             tile = (config.block_m, config.block_n) if config.warps * config.ctas >= 16 else "roomy"
+        elif isinstance(config, HopperFused):
+            tile = "fused", config.block_m, config.splits
         else:
             tile = config
         by_tile.setdefault(tile, []).append((config, bits, only_repacked))

@@ -17,7 +17,7 @@ HopperConfig = HopperDirect | HopperFused | HopperSkinny | HopperStaged | Hopper
 
 # Rows, columns and warps.
 _DIRECT = [(8, 16, 16), (8, 32, 8), (8, 32, 16), (16, 16, 16), (16, 32, 8), (16, 48, 8), (32, 32, 8)]
-_MOST_FUSED_CHUNKS = 16  # Its loop is unrolled.
+_MOST_FUSED_CHUNKS = 12  # With more, it gains little alone, and can lose where launches overlap.
 _ONLY_SKINNY_ROWS, _MOST_SKINNY_ROWS, _WIDEST_SKINNY = 16, 128, 96
 # By rows: columns, slices and stages.
 _STAGED = {
