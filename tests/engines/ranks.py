@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import importlib.metadata
 import importlib.util
 import os
 import subprocess
@@ -48,6 +49,7 @@ def logged(plugin):
 
 def reports(module, folder, ranks=2, device="cpu", engine="vllm"):
     """What `report(folder)` of a `module` of the tests returns on each rank, with the switch on."""
+    assert importlib.metadata.entry_points(name="mxfp4mm"), "An engine finds our plug-in only after `pip install`."
     switches = {switch_of(engine): "force", "VLLM_CACHE_ROOT": str(folder / "cache")}
     if device == "cuda":
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")

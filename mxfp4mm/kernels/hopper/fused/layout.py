@@ -14,7 +14,7 @@ class Sizes:
 
     k: int
     reads_fp16: bool
-    is_even: bool  # C's width
+    is_even: bool  # C's width, so that a row's pairs are aligned
     pdl: bool
     block_m: int
     strips: int  # of B, and warps that multiply

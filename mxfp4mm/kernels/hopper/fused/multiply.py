@@ -18,7 +18,7 @@ from .layout import STRIP_BYTES, Place
 
 
 class Strip(NamedTuple):
-    """Where a lane copies from, at the start of its CTA's split, and the pair's scales in shared memory."""
+    """Where a lane copies from, at the start of its CTA's split, and where the scales land and it reads them."""
 
     codes: tl.tensor
     scales: tl.tensor
