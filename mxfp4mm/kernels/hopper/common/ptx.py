@@ -27,7 +27,7 @@ def ptx(text: tl.constexpr, operands: tl.tuple) -> tl.tensor:
 
 
 # A barrier that returns whether $1 is set in any thread. The vote shows ptxas that it is uniform.
-SYNC_ANY = tl.constexpr("""{
+_SYNC_ANY = tl.constexpr("""{
     .reg .pred set;
     setp.ne.b32 set, $1, 0;
     bar.red.or.pred set, 0, set;
@@ -75,6 +75,12 @@ def in_any_lane(flag: tl.tensor) -> tl.tensor:
 
 
 @gluon_jit
+def in_any_thread(flag: tl.tensor) -> tl.tensor:
+    """Of the CTA, whose threads all meet here."""
+    return ptx(_SYNC_ANY, (flag.to(gl.int32),)) != 0
+
+
+@gluon_jit
 def warp_number() -> tl.tensor:
     return first_lanes(thread_number() >> 5)
 
@@ -119,6 +125,14 @@ def read_matrices(address: tl.tensor) -> tl.tuple:
 @gluon_jit
 def write_word(at: tl.tensor, word: tl.tensor) -> None:
     ptx("st.shared.b32 [$1], $2;", (at, word.to(gl.int32, bitcast=True)))
+
+
+@gluon_jit
+def write_four_words(at: tl.tensor, words: tl.tuple) -> None:
+    operands = (at,)  # type: tuple
+    for i in gl.static_range(4):
+        operands += (words[i].to(gl.int32, bitcast=True),)
+    ptx("st.shared.v4.b32 [$1], {$2, $3, $4, $5};", operands)
 
 
 @compile_time

@@ -48,6 +48,18 @@ def one_in_flight(descriptors: str, mmas: Iterable[str]) -> str:
 
 
 @compile_time
+def batch_text(kind: str, rows: int, first: int, count: int, is_boxed: bool) -> str:
+    """MMAs of a chunk, from its `first`. Its rows of A lie in boxes of 128 bytes a row, or else in atoms of 64.
+
+    After the accumulators come four words of weights for each MMA, and the address over 16 of those rows.
+    """
+    swizzle, across = (128, 4) if is_boxed else (64, 2)  # bytes of a row, and the MMAs that share them
+    places = [i // across * rows * swizzle // 16 + i % across * 2 for i in range(first, first + count)]
+    mmas = (mma_text(kind, rows, 0, rows + 4 * i, place) for i, place in enumerate(places))
+    return one_in_flight(describe_rows(f"${rows + 4 * count}", places, 8 * swizzle, swizzle), mmas)
+
+
+@compile_time
 def by_height(case: str, bodies: Mapping[int, str], opening: str) -> str:
     """Run number `case` of the `bodies`."""
     cases = (f"height{height}: wgmma.fence.sync.aligned; {body} bra.uni done;" for height, body in bodies.items())

@@ -8,7 +8,7 @@ from ...common.base import axis_index, gl, gluon_jit, scale_offset
 from ...common.epilogue import load_bias
 from ...common.tiles import Tile
 from ..common.decoder import decode_words, in_decoder_order, largest_small_scale, small_gain, wide_type
-from ..common.ptx import SYNC_ANY, WARP_ANY, hopper, pair_larger_magnitude, ptx, thread_number, unpair
+from ..common.ptx import WARP_ANY, hopper, in_any_thread, pair_larger_magnitude, ptx, thread_number, unpair
 from ..common.rounding import SMALL_BINADE, activations, before_rounding, least_binade, round_small
 
 _ADDRESS_REGISTERS = tl.constexpr(30)  # and the decoder's, beside the steps in flight and the accumulators
@@ -230,4 +230,4 @@ def own_steps(K: tl.constexpr) -> tl.tensor:
 @gluon_jit
 def needs_general_decoder(large: tl.tensor) -> tl.tensor:
     """Whether any thread of the CTA met a value beyond the SMALL arithmetic."""
-    return ptx(SYNC_ANY, ((large > largest_small_scale(gl.bfloat16)).to(gl.int32),)) != 0
+    return in_any_thread(large > largest_small_scale(gl.bfloat16))

@@ -7,14 +7,21 @@ from ...common.epilogue import load_bias
 from ...common.tiles import Tile
 from ..common.copies import await_copies
 from ..common.pdl import await_earlier_launches, let_next_launch_start
-from ..common.ptx import SYNC_ANY, block_barrier, claim_shared_memory, ptx, shared_start, thread_number, warp_number
+from ..common.ptx import (
+    block_barrier,
+    claim_shared_memory,
+    hopper,
+    in_any_thread,
+    ptx,
+    shared_start,
+    thread_number,
+    warp_number,
+)
 from ..common.wgmma import biased
 from .layout import Place
 from .multiply import Strip, copy_codes, copy_scales, has_large_scale, multiply_strip, own_strip
 from .rounding import copy_pieces, round_piece
 from .write import open_inbox, write_strip
-
-_SHOW_TO_MMAS = tl.constexpr("fence.proxy.async.shared::cta;")
 
 
 @gluon_jit
@@ -27,8 +34,8 @@ def _round_small(strip: Strip, place: Place, F: tl.constexpr) -> tl.tensor:
         is_large |= round_piece(turn, place, F, True)
     await_copies(F.stages - 1)
     is_large |= has_large_scale(strip, place, F)
-    ptx(_SHOW_TO_MMAS, ())
-    return ptx(SYNC_ANY, (is_large.to(gl.int32),)) != 0
+    hopper.fence_async_shared()
+    return in_any_thread(is_large)
 
 
 @gluon_jit
@@ -37,7 +44,7 @@ def _round_again(a: tl.tensor, tile: Tile, place: Place, F: tl.constexpr) -> Non
     await_copies(0)
     for turn in range(F.pieces):
         round_piece(turn, place, F, False)
-    ptx(_SHOW_TO_MMAS, ())
+    hopper.fence_async_shared()
     block_barrier()
 
 

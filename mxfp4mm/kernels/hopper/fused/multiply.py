@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from ...common.base import compile_time, gl, gluon_jit
+from ...common.base import gl, gluon_jit
 from ...common.scales import row_bytes
 from ...common.tiles import Tile
 from ..common.chunks import decode_half, own_scale, read_scales, row_place
 from ..common.copies import await_copies, copy, end_copies
 from ..common.ptx import further, ptx, read_four_words, read_matrices
-from ..common.wgmma import describe_rows, finish_mmas, mma_text, one_in_flight, update, zero_accumulators
+from ..common.wgmma import batch_text, finish_mmas, update, zero_accumulators
 from .layout import STRIP_BYTES, Place
 
 
@@ -24,14 +24,6 @@ class Strip(NamedTuple):
     scales: tl.tensor
     scales_at: tl.tensor
     own_scales_at: tl.tensor
-
-
-@compile_time
-def _batch_text(rows: int, half: int) -> str:
-    """After the accumulators come sixteen words of weights, and the address over 16 of the chunk's rows."""
-    places = [8 * rows * half + 2 * i for i in range(4)]
-    mmas = (mma_text("bf16", rows, 0, rows + 4 * i, place) for i, place in enumerate(places))
-    return one_in_flight(describe_rows(f"${rows + 16}", places), mmas)
 
 
 @gluon_jit
@@ -113,7 +105,7 @@ def _add_chunk(
     rows = (place.shared >> 4) + chunk * (16 * F.block_m)
     for half in gl.static_range(2):
         weights = decode_half(words[half], scales, not SMALL, 2 * half, F)
-        acc = update(_batch_text(F.block_m, half), acc, weights + (rows,))
+        acc = update(batch_text("bf16", F.block_m, 4 * half, 4, True), acc, weights + (rows,))
         if half == 0 and chunk + 1 < F.chunks:
             ptx("bar.warp.sync -1;", ())  # Other lanes have read what this one overwrites.
             copy_codes(strip, chunk + F.stages, place, F)

@@ -8,7 +8,7 @@ from ...common.base import gl, gluon_jit
 from ...common.tiles import Tile
 from ..common.copies import end_copies
 from ..common.decoder import pairs_in_decoder_order
-from ..common.ptx import further, ptx, read_four_words
+from ..common.ptx import further, ptx, read_four_words, write_four_words
 from ..common.rounding import round_group
 from .layout import Place
 
@@ -68,5 +68,5 @@ def round_piece(turn: tl.tensor, place: Place, F: tl.constexpr, SMALL: tl.conste
         for c in gl.static_range(4):
             words += pairs_in_decoder_order(rounded[4 * c : 4 * c + 4])
         for i in gl.static_range(4):
-            ptx("st.shared.v4.b32 [$1], {$2, $3, $4, $5};", (at + (own ^ 16 * i),) + words[i::4])
+            write_four_words(at + (own ^ 16 * i), words[i::4])
     return is_large

@@ -11,7 +11,15 @@ from ...common.tiles import Tile
 from ..common.cluster import meet_cluster, read_from
 from ..common.decoder import NVFP4_GAIN
 from ..common.pdl import await_earlier_launches, let_next_launch_start, prefetch
-from ..common.ptx import block_barrier, claim_shared_memory, ptx, read_four_words, thread_number, warp_number
+from ..common.ptx import (
+    block_barrier,
+    claim_shared_memory,
+    ptx,
+    read_four_words,
+    thread_number,
+    warp_number,
+    write_four_words,
+)
 from .mainloop import fill_ring, skinny_mainloop
 from .ring import Ring, Source, blocks_at, own_lane, row_at, scale_places, strips_from
 
@@ -72,10 +80,8 @@ def _write(
     EIGHTS: tl.constexpr = len(acc[0])
     lane, warp = thread_number() & 31, warp_number()
     for piece in gl.static_range(T.strips * EIGHTS):
-        operands = (shared + warp * T.ring_bytes + 512 * piece + 16 * lane,)  # type: tuple
-        for i in gl.static_range(4):
-            operands += (acc[piece // EIGHTS][piece % EIGHTS][i].to(gl.int32, bitcast=True),)
-        ptx("st.shared.v4.b32 [$1], {$2, $3, $4, $5};", operands)
+        at = shared + warp * T.ring_bytes + 512 * piece + 16 * lane
+        write_four_words(at, acc[piece // EIGHTS][piece % EIGHTS])
     meet_cluster() if T.splits > 1 else block_barrier()
     own = gl.zeros([32 * gl.num_warps()], gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     for piece in range(T.splits * warp + gl.program_id(0) % T.splits, T.strips * EIGHTS, T.splits * gl.num_warps()):

@@ -9,7 +9,7 @@ from ...common.tiles import Tile, first_weight_row
 from ..common.cluster import in_cluster, store_cluster
 from ..common.partials import write_partials
 from ..common.pdl import await_earlier_launches, let_next_launch_start, prefetch
-from ..common.ptx import SYNC_ANY, block_barrier, ptx, shared_start, thread_number, warp_number
+from ..common.ptx import block_barrier, in_any_thread, ptx, shared_start, thread_number, warp_number
 from ..common.scheduler import UNSPECIALISED, Work, work_tile_at
 from ..common.store import store_slices
 from ..common.tma import fetch_map
@@ -151,7 +151,7 @@ def staged_kernel(
             acc += (unscaled[row // 2 + i] * units[i // 2] * tokens[i % 2],)
     if T.format == "nvfp4":
         block_barrier()  # The accumulators will overwrite the rings.
-    elif ptx(SYNC_ANY, (misfit.to(gl.int32),)) != 0:
+    elif in_any_thread(misfit):
         acc = general_mainloop(token_scales, source, place, T)
     top = _top_column(T)
     if bias is not None:

@@ -2,12 +2,12 @@
 
 import triton.language as tl
 
-from ...common.base import compile_time, gl, gluon_jit
+from ...common.base import gl, gluon_jit
 from ..common.chunks import decode_half
 from ..common.decoder import LARGEST_PLAIN_SCALE, largest_small_scale, small_gain, wide_pairs, wide_type
 from ..common.lookup import E4M3_SHIFTS, E4M3_UNIT_SHIFT, FIRST_SHIFT, e4m3_table, look_up, row_maximum
-from ..common.ptx import block_barrier, hopper, ptx, read_four_words, thread_number
-from ..common.wgmma import describe_rows, finish_mmas, mma_text, one_in_flight, update, zero_accumulators
+from ..common.ptx import block_barrier, hopper, ptx, read_four_words, thread_number, write_four_words
+from ..common.wgmma import batch_text, finish_mmas, update, zero_accumulators
 from .rings import Place, Source, Weights, await_atoms, copy_atoms, copy_weights, fill_rings, read_weights
 
 # Bytes $3 of the e4m3 words $1 and $2, times $4, as a pair of bf16.
@@ -24,15 +24,6 @@ _WIDEN_PAIR = tl.constexpr("""{
     mul.f32 high, high, $4;
     cvt.rn.bf16x2.f32 $0, high, low;
 }""")
-
-
-@compile_time
-def _batch_text(kind: str, rows: int, first: int, count: int, is_boxed: bool) -> str:
-    """After the accumulators come four words of weights for each MMA, and the address over 16 of the chunk's atoms."""
-    swizzle, across = (128, 4) if is_boxed else (64, 2)  # bytes of a row, and the MMAs that share them
-    places = [i // across * rows * swizzle // 16 + i % across * 2 for i in range(first, first + count)]
-    mmas = (mma_text(kind, rows, 0, rows + 4 * i, place) for i, place in enumerate(places))
-    return one_in_flight(describe_rows(f"${rows + 4 * count}", places, 8 * swizzle, swizzle), mmas)
 
 
 @gluon_jit
@@ -58,12 +49,12 @@ def _widen_atoms(stage: tl.tensor, U: tl.constexpr, token_scales: tl.tensor, pla
         scale = gl.load(token_scales + (half >> 1 & T.block_m - 1)).to(gl.int32, bitcast=True)
         pieces = read_four_words(at + stage * T.a_stage_bytes), read_four_words((at ^ 16) + stage * T.a_stage_bytes)
         for p in gl.static_range(2):
-            operands = ((at ^ 16 * p) + T.spare_stage,)  # type: tuple
+            to, words = (at ^ 16 * p) + T.spare_stage, ()  # type: tl.tensor, tuple
             for c in gl.static_range(4):
-                operands += (
+                words += (
                     ptx(_WIDEN_PAIR, (pieces[0][c], pieces[1][c], gl.to_tensor(0x40 + 0x11 * (2 * U + p)), scale)),
                 )
-            ptx("st.shared.v4.b32 [$1], {$2, $3, $4, $5};", operands)
+            write_four_words(to, words)
     hopper.fence_async_shared()
     block_barrier()
 
@@ -105,7 +96,7 @@ def _step(
             acc = finish_mmas(acc)
             _widen_atoms(stage, first // BATCH, token_scales, place, T)
         acc = update(
-            _batch_text(KIND, T.block_m, 0 if WIDENED else first, BATCH, T.repacked),
+            batch_text(KIND, T.block_m, 0 if WIDENED else first, BATCH, T.repacked),
             acc,
             operands + (atoms,),
         )
