@@ -91,6 +91,6 @@ def fused_kernel(
         open_inbox(place, F)
     if not _round_small(strip, place, F):
         _finish(bias, out, strip, tile, place, F, True)
-        ptx("exit;", ())  # With an `else`, the usual way would jump to code that is not yet in any cache.
-    _round_again(a, tile, place, F)
-    _finish(bias, out, strip, tile, place, F, False)
+    else:
+        _round_again(a, tile, place, F)
+        _finish(bias, out, strip, tile, place, F, False)
