@@ -88,9 +88,9 @@ def plan_for(device: torch.device, problem: Problem) -> Plan:
 
 
 def warming_rows(most: int) -> list[int]:
-    """Sizes of M that compile all that those up to `most` need. An octave's kernels are those of its two ends."""
+    """Sizes of M that compile all that those up to `most` need."""
     tops = [1 << power for power in range((most - 1).bit_length() + 1)]
-    return sorted({rows for top in tops for rows in (top // 2 + 1, top)})
+    return sorted({rows for top in tops for rows in hopper.samples_of_octave(top)})
 
 
 def multiply(

@@ -68,6 +68,12 @@ def test_only_large_repacked_layers_get_short_wide_tiles(changes, is_chosen):
     assert ((config.block_m, config.block_n) == (32, 128)) == is_chosen
 
 
+@pytest.mark.parametrize(("m", "block_m"), [(256, 88), (320, 112), (384, 128), (448, 160), (512, 176)])
+def test_a_size_inside_its_octave_gets_the_height_that_fills_the_card(m, block_m):
+    with card_with(132):
+        assert hopper.choose(Problem(m, 5120, 5120, 5120, activation_bits=16, layout="repacked")).block_m == block_m
+
+
 def _timed_experts(card):
     with (TIMINGS / f"experts-{card}.csv").open() as file:
         for row in csv.DictReader(line for line in file if not line.startswith("#")):
@@ -211,7 +217,7 @@ def test_warming_compiles_every_kernel_that_serving_needs(n, k, bits, layout):
 
     warmed = kernels(dispatch.warming_rows(3000))
     assert kernels([*range(1, 300), *range(300, 3001, 27)]) <= warmed
-    assert len(warmed) <= 12
+    assert len(warmed) <= 13
 
 
 @pytest.mark.gpu

@@ -85,15 +85,33 @@ def test_a_wide_layers_short_tiles(m, n, k, splits, weight_format):
 
 
 @needs_hopper
-@pytest.mark.parametrize(("m", "block_m"), [(250, 88), (256, 88), (270, 96), (500, 176)])
+@pytest.mark.parametrize(
+    ("m", "tile"),
+    [
+        (250, (88, 128, 1, 1, 4)),
+        (256, (88, 128, 1, 1, 4)),
+        (270, (96, 128, 1, 1, 3)),
+        (131, (112, 128, 1, 2, 4)),
+        (336, (112, 128, 1, 1, 4)),
+        (153, (160, 128, 1, 2, 4)),
+        (465, (160, 128, 1, 1, 4)),
+        (345, (176, 128, 1, 2, 3)),
+        (500, (176, 128, 1, 1, 3)),
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("layout", ["nibbles", "repacked"])
-def test_three_row_tiles_that_are_no_power_of_two_tall(m, block_m, layout):
-    a, b = varied(m, 5120, 1216, device="cuda")[:2]
-    quantized = reference.quantize(b)
-    plan = HopperStaged(block_m, 128, 1, 1, 3).plan(Problem(m, 5120, 1216, 5120, activation_bits=16, layout=layout))
-    codes, scales = mxfp4mm.pack(*quantized)
-    output = plan.run(a, repack(codes, layout), scales)
-    assert not fault(output, a, *quantized, None, 16, a.dtype)
+def test_tiles_that_are_no_power_of_two_tall(m, tile, layout):
+    """One tile has a large scale, and a row of NaN leaves its neighbours alone."""
+    a, b = varied(m, 5056, 1216, device="cuda")[:2]
+    codes, scales = reference.quantize(b)
+    scales[300, 7], a[m - 2, 900] = 134, torch.nan
+    problem, bias = Problem(m, 5056, 1216, 5047, a.dtype, 16, a.dtype, layout=layout), b[:5047, 0].contiguous()
+    weight = mxfp4mm.pack(codes, scales)
+    output = HopperStaged(*tile).plan(problem).run(a, repack(weight.codes, layout), weight.scales, bias)
+    finite = torch.arange(m, device="cuda") != m - 2
+    assert output[m - 2].isnan().all()
+    assert not fault(output[finite], a[finite], codes[:5047], scales[:5047], bias, 16, a.dtype)
 
 
 @needs_hopper

@@ -7,7 +7,7 @@ from .direct import HopperDirect
 from .fused import HopperFused
 from .grouped import HopperGrouped
 from .heuristics.candidates import HopperConfig
-from .heuristics.chooser import HOPPER_TABLE, choose, ranked
+from .heuristics.chooser import HOPPER_TABLE, choose, ranked, samples_of_octave
 from .heuristics.dense import MOST_DENSE_ROWS, choose_dense
 from .heuristics.experts import choose_experts, suits_skinny
 from .norm import WIDEST_NORM, norm_launcher
@@ -35,6 +35,7 @@ __all__ = [
     "choose_experts",
     "norm_launcher",
     "ranked",
+    "samples_of_octave",
     "suits_skinny",
 ]
 

@@ -29,6 +29,8 @@ _STAGED = {
     128: [(64, 1, 3), (64, 1, 4), (64, 2, 3), (64, 2, 4), (128, 1, 4)],
     256: [(128, 1, 3), (128, 1, 4)],
 }
+# Rows, splits and stages.
+_ONE_WAVE = [(88, 1, 4), (112, 1, 4), (112, 2, 4), (160, 1, 4), (160, 2, 4), (176, 1, 3), (176, 2, 3)]
 _SPLITS = (1, 2, 3, 4, 6, 8)
 _MOST_STAGED_OUTPUTS = 3e6  # With more, the persistent kernel has enough tall tiles to be faster.
 
@@ -116,10 +118,13 @@ def _staged(problem: Problem) -> Iterator[HopperStaged]:
                 yield config
 
 
-def _staged_thirds(problem: Problem) -> Iterator[HopperStaged]:
-    """Where N is a third of what the card holds, as 5,120 is, three row tiles fill it in one wave."""
-    if problem.activation_bits == 16 and sm_count() // cdiv(problem.n, 128) == 3 and 192 < problem.m <= 512:
-        yield HopperStaged(88, 128, 1, 1, 4) if problem.m <= 256 else HopperStaged(176, 128, 1, 1, 3)
+def _staged_one_wave(problem: Problem) -> Iterator[HopperStaged]:
+    """Heights that are no power of two fill the card where those would leave it idle, or need a second wave."""
+    if problem.activation_bits == 16 and problem.m > 128:
+        for block_m, splits, stages in _ONE_WAVE:
+            config = HopperStaged(block_m, 128, 1, splits, stages)
+            if config.work(problem).work_tiles <= sm_count():
+                yield config
 
 
 def _staged_triples(problem: Problem) -> Iterator[HopperStaged]:
@@ -142,5 +147,5 @@ def _persistent(problem: Problem) -> Iterator[HopperPersistent]:
 
 
 def candidates(problem: Problem) -> list[HopperConfig]:
-    kinds = _direct, _fused, _skinny, _staged, _staged_thirds, _staged_triples, _persistent
+    kinds = _direct, _fused, _skinny, _staged, _staged_one_wave, _staged_triples, _persistent
     return [config for kind in kinds for config in kind(problem)]
