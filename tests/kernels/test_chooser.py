@@ -42,9 +42,9 @@ def test_the_costs_are_what_the_saved_timings_give(capsys):
 
 
 @pytest.mark.usefixtures("_on_an_h100")
-@pytest.mark.parametrize("file", ["h100-unseen.csv", "h100-repacked.csv", "h200.csv"])
-def test_the_choice_is_good_on_timings_that_it_was_not_fitted_to(file):
-    assert statistics.geometric_mean(fit.losses(saved_timings.read(TIMINGS / file)).values()) < 1.03
+@pytest.mark.parametrize("name", ["h100-unseen", "h100-repacked", "h100-heights", "h200", "h200-heights"])
+def test_the_choice_is_good_on_timings_that_it_was_not_fitted_to(name):
+    assert statistics.geometric_mean(fit.losses(saved_timings.read(TIMINGS / f"{name}.csv")).values()) < 1.03
 
 
 @pytest.mark.parametrize(
@@ -218,6 +218,20 @@ def test_warming_compiles_every_kernel_that_serving_needs(n, k, bits, layout):
     warmed = kernels(dispatch.warming_rows(3000))
     assert kernels([*range(1, 300), *range(300, 3001, 27)]) <= warmed
     assert len(warmed) <= 13
+
+
+@pytest.mark.parametrize("sms", [16, 78, 114, 132])
+def test_any_layer_on_any_card_gets_a_kernel_that_was_warmed(sms):
+    draw = random.Random(sms)
+    with card_with(sms):
+        for _ in range(12):
+            n, k = (64 * draw.randint(1, 2 ** draw.randint(0, 8)) for _ in "nk")
+            layer = Problem(1, n, k, n, activation_bits=16, layout=draw.choice(["nibbles", "repacked"]))
+            warmed, served = (
+                {hopper.choose(problem).kernel(problem) for problem in (layer._replace(m=m) for m in sizes)}
+                for sizes in (dispatch.warming_rows(1100), range(129, 1100, 16))
+            )
+            assert served <= warmed, layer
 
 
 @pytest.mark.gpu
