@@ -208,15 +208,16 @@ def test_bad_timings_are_refused(tmp_path, text, cause):
         saved_timings.read(tmp_path / "bad.csv")
 
 
+def _kernels(layer, sizes):
+    return {hopper.choose(problem).kernel(problem) for problem in (layer._replace(m=m) for m in sizes)}
+
+
 @pytest.mark.parametrize(("bits", "layout"), [(4, "nibbles"), (8, "nibbles"), (16, "nibbles"), (16, "repacked")])
 @pytest.mark.parametrize(("n", "k"), [(5120, 17408), (34816, 5120), (2880, 2880), (6144, 4096), (64, 64)])
 def test_warming_compiles_every_kernel_that_serving_needs(n, k, bits, layout):
-    def kernels(sizes):
-        problems = (Problem(m, n, k, n, activation_bits=bits, layout=layout) for m in sizes)
-        return {hopper.choose(problem).kernel(problem) for problem in problems}
-
-    warmed = kernels(dispatch.warming_rows(3000))
-    assert kernels([*range(1, 300), *range(300, 3001, 27)]) <= warmed
+    layer = Problem(1, n, k, n, activation_bits=bits, layout=layout)
+    warmed = _kernels(layer, dispatch.warming_rows(3000))
+    assert _kernels(layer, [*range(1, 300), *range(300, 3001, 27)]) <= warmed
     assert len(warmed) <= 13
 
 
@@ -227,11 +228,7 @@ def test_any_layer_on_any_card_gets_a_kernel_that_was_warmed(sms):
         for _ in range(12):
             n, k = (64 * draw.randint(1, 2 ** draw.randint(0, 8)) for _ in "nk")
             layer = Problem(1, n, k, n, activation_bits=16, layout=draw.choice(["nibbles", "repacked"]))
-            warmed, served = (
-                {hopper.choose(problem).kernel(problem) for problem in (layer._replace(m=m) for m in sizes)}
-                for sizes in (dispatch.warming_rows(1100), range(129, 1100, 16))
-            )
-            assert served <= warmed, layer
+            assert _kernels(layer, range(129, 1100, 16)) <= _kernels(layer, dispatch.warming_rows(1100)), layer
 
 
 @pytest.mark.gpu

@@ -32,6 +32,8 @@ RAGGED = [
     (HopperStaged(16, 64, 2, 2, 3), FP16, 16),
     (HopperStaged(32, 128, 1, 1, 4), BF16, 8),
     (HopperStaged(16, 64, 4, 3, 3), BF16, 4),
+    (HopperFused(16, 128, 1), FP16, 4),
+    (HopperFused(32, 192, 2, True), FP16, 4),
     (HopperPersistent(16, 5), BF16, 16),
     (General(16, 64, 128, 4, 2), BF16, 8),
 ]
@@ -54,14 +56,11 @@ def _work():
     for config in (HopperSkinny(4, 48, 2, 2), HopperStaged(24, 64, 2, 2, 3), HopperPersistent(16, 5)):
         plan = config.plan(Problem(19, 320, 1600, 320, BF16, 16, layout="repacked"))  # Any bytes are such codes.
         plan.run(torch.randn(19, 1600, dtype=BF16).cuda(), *weight)
-    for config in (HopperFused(16, 128, 1), HopperFused(32, 192, 2, True)):
-        a, bias = torch.randn(19, 1600, dtype=FP16).cuda(), torch.randn(301, dtype=FP16).cuda()
-        config.plan(Problem(19, 320, 1600, 301, FP16, 4, FP16)).run(a, *weight, bias)
     many_tiles = Problem(800, 320, 1600, 320, BF16, 16)  # more than a wave
     for config in (HopperPersistent(16, 2), HopperStaged(16, 128, 1, 3, 3, last_wave=True)):
         config.plan(many_tiles).run(torch.randn(800, 1600, dtype=BF16).cuda(), *weight)
     nvfp4 = mxfp4mm.pack(*mxfp4mm.quantize(weights, weight_format="nvfp4"))
-    for config, dtype, _ in RAGGED[2:5] + RAGGED[7:]:
+    for config, dtype, _ in RAGGED[2:5] + RAGGED[-2:]:
         plan = config.plan(Problem(19, 320, 1600, 320, dtype, 16, None, "nvfp4"))
         plan.run(torch.randn(19, 1600, dtype=dtype).cuda(), *(tensor.cuda() for tensor in nvfp4))
     for gate, bits, kind, inner in (("silu", 16, "mxfp4", 72), ("gpt_oss", 8, "mxfp4", 72), ("silu", 16, "nvfp4", 288)):

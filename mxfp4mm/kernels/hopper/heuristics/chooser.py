@@ -18,7 +18,7 @@ from .estimate import price
 
 _MOST_FINELY_SAMPLED = 1024
 
-# `mxfp4mm tune` prints rows for this; these are from an H100.
+# `mxfp4mm tune` prints rows for this; the direct ones are from an H100.
 HOPPER_TABLE: dict[Shape, HopperConfig] = {
     (4, 2880, 512): HopperDirect(block_m=8, block_n=16, warps=8),
     (16, 2112, 7168): HopperDirect(block_m=16, block_n=16, warps=16),
