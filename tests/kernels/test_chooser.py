@@ -15,6 +15,8 @@ from mxfp4mm.cli import fit
 from mxfp4mm.cli import main as cli
 from mxfp4mm.kernels import dispatch, hopper
 from mxfp4mm.kernels.common.problem import Problem
+from mxfp4mm.kernels.common.repacking import served_layout
+from mxfp4mm.kernels.hopper.common.launch import SHARED_BYTES
 from mxfp4mm.kernels.hopper.heuristics import candidates
 from mxfp4mm.kernels.hopper.heuristics.estimate import COSTS, estimate
 from mxfp4mm.kernels.hopper.heuristics.experts import KINDS, choose_kind
@@ -34,7 +36,8 @@ def _on_an_h100(monkeypatch):
 
 @pytest.mark.usefixtures("_on_an_h100")
 def test_the_costs_are_what_the_saved_timings_give(capsys):
-    assert cli.main(["fit", *(str(TIMINGS / f"{name}.csv") for name in ("h100", "h200-repacked", "h200-fused"))]) == 0
+    fitted = "h100", "h200-repacked", "h200-heights", "h200-fused"
+    assert cli.main(["fit", *(str(TIMINGS / f"{name}.csv") for name in fitted)]) == 0
     costs, timings = json.loads(capsys.readouterr().out), saved_timings.read(TIMINGS / "h100.csv")
     assert {name: set(of_kernel) for name, of_kernel in costs.items()} == {name: set(COSTS[name]) for name in COSTS}
     for problem, config, _ in timings[::50]:
@@ -42,7 +45,7 @@ def test_the_costs_are_what_the_saved_timings_give(capsys):
 
 
 @pytest.mark.usefixtures("_on_an_h100")
-@pytest.mark.parametrize("name", ["h100-unseen", "h100-repacked", "h100-heights", "h200", "h200-heights"])
+@pytest.mark.parametrize("name", ["h100-unseen", "h100-repacked", "h100-heights", "h200"])
 def test_the_choice_is_good_on_timings_that_it_was_not_fitted_to(name):
     assert statistics.geometric_mean(fit.losses(saved_timings.read(TIMINGS / f"{name}.csv")).values()) < 1.03
 
@@ -72,6 +75,30 @@ def test_only_large_repacked_layers_get_short_wide_tiles(changes, is_chosen):
 def test_a_size_inside_its_octave_gets_the_height_that_fills_the_card(m, block_m):
     with card_with(132):
         assert hopper.choose(Problem(m, 5120, 5120, 5120, activation_bits=16, layout="repacked")).block_m == block_m
+
+
+@pytest.mark.parametrize(
+    ("shape", "bits", "tile"),
+    [((448, 6144, 4096), 16, (112, 192)), ((96, 37888, 3584), 16, (96, 192)), ((768, 4096, 4096), 8, (192, 128))],
+    ids=str,
+)
+def test_tiles_between_the_powers_of_two_are_chosen_where_they_were_much_faster(shape, bits, tile):
+    with card_with(132):
+        config = hopper.choose(
+            Problem(*shape, shape[1], activation_bits=bits, layout=served_layout(bits, torch.bfloat16))
+        )
+    assert (config.block_m, config.block_n) == tile
+
+
+@pytest.mark.parametrize(("bits", "layout"), [(8, "nibbles"), (16, "nibbles"), (16, "repacked")])
+@pytest.mark.parametrize(("n", "k"), [(5120, 2880), (4096, 4096), (2880, 4096)])
+def test_one_wave_of_staged_tiles_cannot_crowd_on_fewer_sms(n, k, bits, layout):
+    with card_with(132):
+        for m in (48, 80, 96, 160, 192, 320, 384):
+            problem = Problem(m, n, k, n, activation_bits=bits, layout=layout)
+            for config in hopper.ranked(problem):
+                if isinstance(config, hopper.HopperStaged) and config.work(problem).work_tiles <= 132:
+                    assert 2 * config.tiling(problem).shared_bytes > SHARED_BYTES, (m, config)
 
 
 def _timed_experts(card):

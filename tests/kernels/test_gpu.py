@@ -18,6 +18,7 @@ from mxfp4mm.kernels.common.problem import Problem
 from mxfp4mm.kernels.common.repacking import repack
 from mxfp4mm.kernels.hopper import HopperDirect, HopperFused, HopperPersistent, HopperSkinny, HopperStaged
 from mxfp4mm.kernels.hopper.common import launch
+from mxfp4mm.kernels.hopper.heuristics.candidates import _BETWEEN
 
 from ..support.inputs import PAST_TWO_TO_THE_31, assert_right, ending_in, replace_a, varied
 from ..support.late import written_late
@@ -55,7 +56,7 @@ def test_random_hopper_candidates(seed):
 @needs_hopper
 @pytest.mark.parametrize("seed", range(32))
 @pytest.mark.parametrize(
-    ("kind", "powers"), [(HopperSkinny, (1, 6)), (HopperStaged, (5, 7)), (HopperPersistent, (8, 10))]
+    ("kind", "powers"), [(HopperSkinny, (1, 6)), (HopperStaged, (5, 8)), (HopperPersistent, (8, 10))]
 )
 def test_random_candidates_for_repacked_codes(kind, powers, seed):
     draw = random.Random(seed)
@@ -84,34 +85,27 @@ def test_a_wide_layers_short_tiles(m, n, k, splits, weight_format):
     assert (error.norm(dim=0) <= 2**-8 * wanted.norm(dim=0)).all()
 
 
+def _tiles_between():
+    for bits, layout in ((16, "repacked"), (16, "nibbles"), (8, "nibbles")):
+        for rows, variants in _BETWEEN[bits].items():
+            yield from ((bits, layout, (rows, *variant)) for variant in variants)
+
+
 @needs_hopper
-@pytest.mark.parametrize(
-    ("m", "tile"),
-    [
-        (250, (88, 128, 1, 1, 4)),
-        (256, (88, 128, 1, 1, 4)),
-        (270, (96, 128, 1, 1, 3)),
-        (131, (112, 128, 1, 2, 4)),
-        (336, (112, 128, 1, 1, 4)),
-        (153, (160, 128, 1, 2, 4)),
-        (465, (160, 128, 1, 1, 4)),
-        (345, (176, 128, 1, 2, 3)),
-        (500, (176, 128, 1, 1, 3)),
-    ],
-    ids=str,
-)
-@pytest.mark.parametrize("layout", ["nibbles", "repacked"])
-def test_tiles_that_are_no_power_of_two_tall(m, tile, layout):
+@pytest.mark.parametrize(("bits", "layout", "tile"), list(_tiles_between()), ids=str)
+@pytest.mark.parametrize(("row_tiles", "splits"), [(3, 1), (1, 2), (2, 3)])
+def test_tiles_that_are_no_power_of_two(bits, layout, tile, row_tiles, splits):
     """One tile has a large scale, and a row of NaN leaves its neighbours alone."""
+    config, m = HopperStaged(*tile[:3], splits, tile[3]), row_tiles * (tile[0] - 7)
     a, b = varied(m, 5056, 1216, device="cuda")[:2]
     codes, scales = reference.quantize(b)
     scales[300, 7], a[m - 2, 900] = 134, torch.nan
-    problem, bias = Problem(m, 5056, 1216, 5047, a.dtype, 16, a.dtype, layout=layout), b[:5047, 0].contiguous()
+    problem, bias = Problem(m, 5056, 1216, 5047, a.dtype, bits, a.dtype, layout=layout), b[:5047, 0].contiguous()
     weight = mxfp4mm.pack(codes, scales)
-    output = HopperStaged(*tile).plan(problem).run(a, repack(weight.codes, layout), weight.scales, bias)
+    output = config.plan(problem).run(a, repack(weight.codes, layout), weight.scales, bias)
     finite = torch.arange(m, device="cuda") != m - 2
     assert output[m - 2].isnan().all()
-    assert not fault(output[finite], a[finite], codes[:5047], scales[:5047], bias, 16, a.dtype)
+    assert not fault(output[finite], a[finite], codes[:5047], scales[:5047], bias, bits, a.dtype)
 
 
 @needs_hopper

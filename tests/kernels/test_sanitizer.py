@@ -32,6 +32,7 @@ RAGGED = [
     (HopperStaged(16, 64, 2, 2, 3), FP16, 16),
     (HopperStaged(32, 128, 1, 1, 4), BF16, 8),
     (HopperStaged(16, 64, 4, 3, 3), BF16, 4),
+    (HopperStaged(24, 192, 1, 2, 4), BF16, 8),
     (HopperFused(16, 128, 1), FP16, 4),
     (HopperFused(32, 192, 2, True), FP16, 4),
     (HopperPersistent(16, 5), BF16, 16),
@@ -53,7 +54,8 @@ def _work():
     for config, dtype, bits in RAGGED:
         a, bias = torch.randn(19, 1600, dtype=dtype).cuda(), torch.randn(301, dtype=dtype).cuda()
         config.plan(Problem(19, 320, 1600, 301, dtype, bits, dtype)).run(a, *weight, bias)
-    for config in (HopperSkinny(4, 48, 2, 2), HopperStaged(24, 64, 2, 2, 3), HopperPersistent(16, 5)):
+    staged = HopperStaged(24, 64, 2, 2, 3), HopperStaged(24, 64, 2, 1, 3), HopperStaged(40, 192, 1, 1, 4)
+    for config in (HopperSkinny(4, 48, 2, 2), *staged, HopperPersistent(16, 5)):
         plan = config.plan(Problem(19, 320, 1600, 320, BF16, 16, layout="repacked"))  # Any bytes are such codes.
         plan.run(torch.randn(19, 1600, dtype=BF16).cuda(), *weight)
     many_tiles = Problem(800, 320, 1600, 320, BF16, 16)  # more than a wave

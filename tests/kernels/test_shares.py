@@ -75,6 +75,7 @@ def _check_repeated_calls(config, problem):
     "config",
     [
         *(HopperStaged(*tile, 1, 2) for tile in [(8, 64, 4), (16, 512, 1), (32, 64, 2), (64, 256, 1), (128, 128, 2)]),
+        HopperStaged(104, 192, 1, 1, 2),
         *map(HopperPersistent, (16, 144, 192, 208, 256)),
     ],
     ids=str,
@@ -93,6 +94,7 @@ def test_every_kind_of_tile_adds_its_splits(config, dtype, width, splits):
         (HopperPersistent(208, 2), 1000, 16),
         (HopperPersistent(256, 7), 1290, 16),
         (HopperStaged(256, 128, 1, 2, 4, last_wave=True), 1290, 8),
+        (HopperStaged(160, 192, 1, 2, 4, last_wave=True), 1000, 16),
         (HopperStaged(64, 64, 1, 6, 3, last_wave=True), 130, 16),
         (HopperStaged(8, 64, 2, 3, 4, last_wave=True), 17, 8),
     ],

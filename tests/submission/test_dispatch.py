@@ -95,6 +95,7 @@ def test_threads_at_once(device, shape):
         (HopperFused(16, 64, 0), "splits"),
         (HopperStaged(16, 32, 2, 1, 3), "block_n"),
         (HopperStaged(16, 64, 3, 1, 3), "slices"),
+        (HopperStaged(16, 192, 2, 1, 3), "slices"),
         (HopperStaged(16, 64, 1, 1, 1), "stages"),
     ],
     ids=str,
@@ -110,12 +111,12 @@ def test_the_fused_kernel_refuses_a_k_that_it_cannot_hold():
 
 
 def test_the_hopper_choice_follows_the_cards_size():
-    def blocks(multiprocessors):
+    def warps(multiprocessors):
         with card_with(multiprocessors):
             config = _choose_hopper(64, 4096, 14336)
-        return 64 // config.block_m * 4096 // config.block_n * config.splits
+        return 64 // config.block_m * 4096 // config.block_n * config.splits * config.warps
 
-    assert blocks(78) <= 78 < blocks(132)
+    assert warps(78) <= 8 * 78 < warps(132)
 
 
 def test_both_tables_hold_the_ten_shapes():

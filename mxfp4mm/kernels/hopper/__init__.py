@@ -2,12 +2,13 @@
 
 from ..common.base import Plan
 from ..common.problem import Problem
+from .common.octaves import samples_of_octave
 from .common.ptx import hopper as _gluon_for_hopper
 from .direct import HopperDirect
 from .fused import HopperFused
 from .grouped import HopperGrouped
 from .heuristics.candidates import HopperConfig
-from .heuristics.chooser import HOPPER_TABLE, choose, ranked, samples_of_octave
+from .heuristics.chooser import HOPPER_TABLE, choose, ranked
 from .heuristics.dense import MOST_DENSE_ROWS, choose_dense
 from .heuristics.experts import choose_experts, suits_skinny
 from .norm import WIDEST_NORM, norm_launcher

@@ -85,6 +85,22 @@ def warp_number() -> tl.tensor:
     return first_lanes(thread_number() >> 5)
 
 
+@compile_time
+def _trade_text(direction: str, registers: int) -> str:
+    return f"setmaxnreg.{direction}.sync.aligned.u32 {registers};"
+
+
+@gluon_jit
+def take_registers(COUNT: tl.constexpr) -> None:
+    """Each thread of the warpgroup then has so many. It waits for another warpgroup to give them up."""
+    ptx(_trade_text("inc", COUNT), ())
+
+
+@gluon_jit
+def give_up_registers(KEPT: tl.constexpr) -> None:
+    ptx(_trade_text("dec", KEPT), ())
+
+
 @gluon_jit
 def further(at: tl.tensor, count: tl.tensor, stride: tl.tensor) -> tl.tensor:
     """An address so many strides of bytes on. Both are unsigned."""

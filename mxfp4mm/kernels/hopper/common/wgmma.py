@@ -102,14 +102,3 @@ def biased(acc: tl.tuple, biases: tl.tuple) -> tl.tuple:
     for i in gl.static_range(len(acc)):
         totals += (acc[i] + biases[i // 2 % 2] if len(biases) > 0 else acc[i],)
     return totals
-
-
-@gluon_jit
-def joined(own: tl.tuple) -> tl.tensor:
-    """Each thread's `own` scalars, as [thread, 2, 2, ...]. Nothing moves."""
-    if len(own) == 1:
-        THREADS: tl.constexpr = 32 * gl.num_warps()
-        whole = gl.full([THREADS], own[0], gl.float32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-    else:
-        whole = gl.join(joined(own[0::2]), joined(own[1::2]))
-    return whole

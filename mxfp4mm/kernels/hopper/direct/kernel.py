@@ -4,12 +4,12 @@ import dataclasses
 
 import triton.language as tl
 
-from ...common.base import code_offset, gl, gluon_jit, scale_offset
+from ...common.base import code_offset, gl, gluon_jit, scale_offset, sum_slices
+from ...common.epilogue import store
 from ...common.problem import Layer
 from ...common.tiles import Tile, this_tile
 from ..common.pdl import await_earlier_launches, let_next_launch_start
 from ..common.ptx import ptx
-from ..common.store import store_slices
 from .mainloop import (
     Operands,
     direct_mainloop,
@@ -33,7 +33,8 @@ class Sizes(Layer):
 @gluon_jit
 def _store_panels(out: tl.tensor, slices: tl.tuple, tiles: tl.tuple) -> None:
     for panel in gl.static_range(len(tiles)):
-        store_slices(out, slices[panel], tiles[panel])
+        total, row, column = sum_slices(slices[panel], out.dtype.element_ty, 32)
+        store(out, total, tiles[panel], row, column)
 
 
 @gluon_jit

@@ -2,14 +2,24 @@
 
 import triton.language as tl
 
-from ...common.base import compile_time, gl, gluon_jit
+from ...common.base import gl, gluon_jit
 from ...common.scales import row_scale_at
 from ...moe.epilogue import load_expert_bias
 from ..common.barriers import init_barrier, signal
 from ..common.chunks import own_scale, row_place
 from ..common.decoder import NVFP4_GAIN
 from ..common.pdl import await_earlier_launches, let_next_launch_start
-from ..common.ptx import block_barrier, first_lanes, hopper, ptx, shared_start, thread_number, warp_number
+from ..common.ptx import (
+    block_barrier,
+    first_lanes,
+    give_up_registers,
+    hopper,
+    ptx,
+    shared_start,
+    take_registers,
+    thread_number,
+    warp_number,
+)
 from ..common.wgmma import zero_accumulators
 from .e4m3 import e4m3_round
 from .layout import (
@@ -46,11 +56,6 @@ from .load import load_items
 from .mainloop import Own, own_codes, own_short_rows, wide_round
 from .schedule import schedule_items
 from .write import Sums, write_results
-
-
-@compile_time
-def _trade_text(direction: str, registers: int) -> str:
-    return f"setmaxnreg.{direction}.sync.aligned.u32 {registers};"
 
 
 @gluon_jit
@@ -185,11 +190,11 @@ def grouped_kernel(
     init_barrier(item_at(thread) + FREE_AT, MULTIPLIERS + LOADERS, thread < ITEMS)
     block_barrier()
     if warp < 4 * WARPGROUPS:
-        ptx(_trade_text("inc", M.registers), ())
+        take_registers(M.registers)
         _join_stream(M)
         _multiply_items(out, scales, bias, shared, sizes, M)
     else:
-        ptx(_trade_text("dec", M.other_registers), ())
+        give_up_registers(M.other_registers)
         _join_stream(M)
         if warp < 5 * WARPGROUPS:
             load_items(a, codes, scales, shared, warp & 3, sizes, M)

@@ -25,14 +25,33 @@ _STAGED = {
     16: [(64, 1, 3), (64, 1, 4), (64, 2, 4)],
     32: [(64, 1, 3), (64, 2, 3), (64, 2, 4), (128, 1, 4)],
     64: [(64, 1, 3), (64, 1, 4), (64, 2, 3), (64, 2, 4), (128, 1, 3), (128, 1, 4)],
-    96: [(128, 1, 4)],
     128: [(64, 1, 3), (64, 1, 4), (64, 2, 3), (64, 2, 4), (128, 1, 4)],
     256: [(128, 1, 3), (128, 1, 4)],
 }
-# Rows, splits and stages.
-_ONE_WAVE = [(88, 1, 4), (112, 1, 4), (112, 2, 4), (160, 1, 4), (160, 2, 4), (176, 1, 3), (176, 2, 3)]
+# Likewise, by bits. These fit an M that is no power of two, or fill the card where the others would leave it idle.
+_BETWEEN = {
+    16: {
+        48: [(64, 1, 4), (64, 2, 4), (128, 1, 4)],
+        80: [(64, 2, 3), (128, 1, 4), (192, 1, 4)],
+        88: [(128, 1, 4)],
+        96: [(64, 1, 4), (128, 1, 4), (192, 1, 4)],
+        112: [(64, 2, 3), (128, 1, 4), (192, 1, 4)],
+        128: [(192, 1, 4)],
+        160: [(128, 1, 4), (192, 1, 4)],
+        176: [(128, 1, 3)],
+    },
+    8: {
+        80: [(64, 2, 4), (128, 1, 4)],
+        96: [(64, 1, 4), (64, 2, 4), (192, 1, 4)],
+        128: [(192, 1, 4)],
+        160: [(64, 1, 3), (64, 2, 3)],
+        192: [(128, 1, 4)],
+        224: [(128, 1, 4)],
+    },
+}
 _SPLITS = (1, 2, 3, 4, 6, 8)
-_MOST_STAGED_OUTPUTS = 3e6  # With more, the persistent kernel has enough tall tiles to be faster.
+# With 16 bits and more outputs, the persistent kernel has enough tall tiles to be faster.
+_MOST_STAGED_OUTPUTS, _MOST_OUTPUTS_BETWEEN = 3e6, 1.3e7
 
 
 def _direct(problem: Problem) -> Iterator[HopperDirect]:
@@ -89,52 +108,40 @@ def _skinny(problem: Problem) -> Iterator[HopperSkinny]:
                     yield config
 
 
+def _staged_tiles(problem: Problem) -> Iterator[tuple[int, int, int, int]]:
+    """Rows, columns, slices and stages."""
+    is_wide, outputs = problem.activation_bits == 16, problem.m * problem.n * (problem.m > 128)
+    tallest = power_of_two(problem.m, 8, 512)
+    # Only large layers gain by reading so few rows of A half as often.
+    is_large = problem.repacked and problem.n > 128 * sm_count() and problem.k > 3072 and tallest == 32
+    left_out = (32, 64, 1, 3) if is_large else (32, 128, 1, 4)
+    for block_m, variants in _STAGED.items():
+        if is_wide and not (32 <= block_m <= 128 and outputs <= _MOST_STAGED_OUTPUTS):
+            continue  # With such tiles the skinny or the persistent kernel is faster.
+        if tallest // 4 <= block_m <= tallest:
+            yield from (tile for variant in variants if (tile := (block_m, *variant)) != left_out)
+    tallest = power_of_two(problem.m, 8, 2048)
+    most_outputs = _MOST_OUTPUTS_BETWEEN if problem.repacked and tallest < 2048 else _MOST_STAGED_OUTPUTS
+    for block_m, variants in _BETWEEN.get(problem.activation_bits, {}).items():
+        if tallest // 16 <= block_m <= tallest and not (is_wide and outputs > most_outputs):
+            yield from ((block_m, *variant) for variant in variants)
+
+
 def _staged(problem: Problem) -> Iterator[HopperStaged]:
-    if problem.activation_bits == 16 and problem.m > 128 and problem.m * problem.n > _MOST_STAGED_OUTPUTS:
-        return
     if problem.activation_bits == 16 and problem.m <= _ONLY_SKINNY_ROWS:
         return
-    tallest = power_of_two(problem.m, 8, 512)
-    is_large = problem.repacked and problem.n > 128 * sm_count() and problem.k > 3072
-    for block_m, variants in _STAGED.items():
-        if not tallest // 4 <= block_m <= tallest or (problem.activation_bits == 16 and not 32 <= block_m <= 128):
-            continue  # With such tiles the skinny or the persistent kernel is faster.
-        if block_m == 96 and not problem.repacked:
-            continue
-        for (block_n, slices, stages), splits, last_wave in itertools.product(variants, _SPLITS, (False, True)):
-            if (block_m, block_n) == (32, 128) and not (is_large and tallest == 32):
-                continue  # Only such layers gain by reading so few rows of A half as often.
-            config = HopperStaged(block_m, block_n, slices, splits, stages, last_wave=last_wave)
-            work = config.work(problem)
-            # An SM has room for two of these, so whole tiles could crowd on some while short splits end on others.
-            crowds = (block_m, block_n, slices, stages) == (128, 64, 1, 3) and work.whole_tiles == sm_count()
-            if (
-                cdiv(work.steps, work.split_steps) == splits
-                and work.work_tiles - work.whole_tiles <= 5 * sm_count()
-                and (not last_wave or (work.whole_tiles and work.split_tiles))
-                and not (crowds and splits > 2)
-                and config.tiling(problem).shared_bytes <= SHARED_BYTES
-            ):
-                yield config
-
-
-def _staged_one_wave(problem: Problem) -> Iterator[HopperStaged]:
-    """Heights that are no power of two fill the card where those would leave it idle, or need a second wave."""
-    if problem.activation_bits == 16 and problem.m > 128:
-        for block_m, splits, stages in _ONE_WAVE:
-            config = HopperStaged(block_m, 128, 1, splits, stages)
-            if config.work(problem).work_tiles <= sm_count():
-                yield config
-
-
-def _staged_triples(problem: Problem) -> Iterator[HopperStaged]:
-    """Where three narrow tiles for each SM fill the card, as at N = 6,144, two stages let them run together."""
-    if not problem.repacked or problem.m <= 64:
-        return
-    top = problem._replace(m=power_of_two(problem.m, 128, 1 << 31))  # so that all M of an octave agree
-    for config in (HopperStaged(128, 64, 1, splits, 2) for splits in (1, 2)):
-        fills = 2.5 < config.work(top).work_tiles / sm_count() <= 3
-        if fills and config.together(config.tiling(top)) == 3:
+    for tile, splits, last_wave in itertools.product(_staged_tiles(problem), _SPLITS, (False, True)):
+        config = HopperStaged(*tile[:3], splits, tile[3], last_wave)
+        work = config.work(problem)
+        # An SM has room for two of these, so whole tiles could crowd on some while short splits end on others.
+        crowds = tile == (128, 64, 1, 3) and work.whole_tiles == sm_count()
+        if (
+            cdiv(work.steps, work.split_steps) == splits
+            and work.work_tiles - work.whole_tiles <= 5 * sm_count()
+            and (not last_wave or (work.whole_tiles and work.split_tiles))
+            and not (crowds and splits > 2)
+            and config.tiling(problem).shared_bytes <= SHARED_BYTES
+        ):
             yield config
 
 
@@ -147,5 +154,5 @@ def _persistent(problem: Problem) -> Iterator[HopperPersistent]:
 
 
 def candidates(problem: Problem) -> list[HopperConfig]:
-    kinds = _direct, _fused, _skinny, _staged, _staged_one_wave, _staged_triples, _persistent
+    kinds = _direct, _fused, _skinny, _staged, _persistent
     return [config for kind in kinds for config in kind(problem)]

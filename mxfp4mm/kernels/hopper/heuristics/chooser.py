@@ -8,15 +8,14 @@ import dataclasses
 import functools
 from collections.abc import Hashable
 
-from ...common.base import Shape, power_of_two
+from ...common.base import Shape
 from ...common.problem import Problem
 from ..common.launch import sm_count
+from ..common.octaves import samples_for
 from ..direct import HopperDirect
 from ..fused import HopperFused
 from .candidates import HopperConfig, candidates
 from .estimate import price
-
-_MOST_FINELY_SAMPLED = 1024
 
 # `mxfp4mm tune` prints rows for this; the direct ones are from an H100.
 HOPPER_TABLE: dict[Shape, HopperConfig] = {
@@ -45,20 +44,13 @@ def _best(problem: Problem, card_size: int, kernels: frozenset[Hashable] | None 
     return min(allowed, key=lambda config: price(config, problem))
 
 
-def samples_of_octave(top: int) -> list[int]:
-    """The sizes of M whose best kernels serve all those above half of `top`. Few tiles make the choice vary most."""
-    quarters = range(top * 5 // 8, top, top // 8) if 128 < top <= _MOST_FINELY_SAMPLED else ()
-    return [top // 2 + 1, *quarters, top]
-
-
 def _choose(problem: Problem) -> HopperConfig:
-    """So that a server compiles few kernels, each M gets one of those that serve the samples of its octave."""
-    top, card_size = power_of_two(problem.m, 4 if problem.activation_bits == 16 else 8, 1 << 31), sm_count()
-    like = problem._replace(m=top, width=problem.n)
-    if top <= 128 or problem.activation_bits == 4:
-        return _best(like, card_size)
-    exact, *samples = (like._replace(m=m + -m % 16) for m in (problem.m, *samples_of_octave(top)))
-    return _best(exact, card_size, frozenset(_best(sample, card_size).kernel(sample) for sample in samples))
+    """Each M gets one of the kernels that serve the samples of its octave."""
+    samples, card_size = samples_for(problem._replace(width=problem.n)), sm_count()
+    if len(samples) == 1:
+        return _best(samples[0], card_size)
+    kernels = frozenset(_best(sample, card_size).kernel(sample) for sample in samples)
+    return _best(samples[0]._replace(m=problem.m + -problem.m % 16), card_size, kernels)
 
 
 def choose(problem: Problem, alone: bool = False) -> HopperConfig:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...common.base import cdiv, is_power_of_two
+from ...common.base import cdiv
 from ...common.problem import Problem
 from ..common.launch import sm_count
 from ..common.scheduler import can_cluster
@@ -105,16 +105,15 @@ def _skinny(config: HopperSkinny, problem: Problem) -> Counts:
 def _staged(config: HopperStaged, problem: Problem) -> Counts:
     (_, n, k), work, tiling = problem.shape, config.work(problem), config.tiling(problem)
     whole, split = (cdiv(count, sm_count()) for count in (work.whole_tiles, work.work_tiles - work.whole_tiles))
-    most, tile = config.together(tiling), config.block_m * config.block_n
+    most, tile = config.together(problem), config.block_m * config.block_n
     together, steps = min(most, whole + split), whole * work.steps + split * work.split_steps
     whole_waves, waves = cdiv(whole, together), cdiv(whole + split, together)
     last_steps = work.steps if waves == whole_waves else work.split_steps
     in_series = whole_waves * work.steps + (waves - whole_waves) * work.split_steps
     last_ctas = work.whole_tiles if waves == whole_waves else work.work_tiles
     partials = config.has_partials(work) * (work.work_tiles - work.whole_tiles) * config.slices
-    rows, stages = (config.block_m, config.stages) if is_power_of_two(config.block_m, 8) else (128, 4)  # as timed
-    rows = 64 if (rows, config.block_n) == (32, 128) else rows  # The fitted timings lack that tile.
-    variant, share = f"{rows} x {config.block_n}, {config.slices} slices, {stages} stages", config.block_m / rows
+    a_bytes = 128 * tiling.box_rows * tiling.copiers if problem.repacked else tiling.a_stage_bytes
+    variant, rows = f"{config.block_n} columns, {config.slices} slices, {config.stages} stages", config.block_m
     return Counts(
         serial={
             "launch": 1,
@@ -124,17 +123,24 @@ def _staged(config: HopperStaged, problem: Problem) -> Counts:
             "value added in a cluster": can_cluster(work) * config.slices * tile,
             "launch to add partials": partials > 0,
             "partial": partials * tile,
-            f"{variant}: CTA": share * (whole + split) / together,
+            f"{variant}: CTA": (whole + split) / together,
+            "stored value": (whole + split) * config.slices * tile,
             "shared SM": together > 1,
             "step of a partial wave": last_steps * _emptiness(last_ctas, most) * (most > 1),
             "step of a partial wave of small CTAs": last_steps * _emptiness(last_ctas, most) * (most > 3),
-            "step of a lone CTA beside an early one": (problem.repacked and most > whole + split == 1) * steps,
+            "step of a lone CTA beside an early one": (most > whole + split == 1) * steps,
             "step beside an early CTA": (most > whole + split > 1) * (work.steps if whole else work.split_steps),
         },
         memory={"weight": n * k},
-        cache={"byte": work.row_tiles * work.column_tiles * work.steps * (tiling.a_stage_bytes + tiling.b_stage_bytes)},
-        arithmetic={"warp's step": steps * config.warps, "multiplied row": steps * config.warps * config.block_m},
-        latency={"step": in_series, f"{variant}: step": share * in_series},
+        cache={"byte": work.row_tiles * work.column_tiles * work.steps * (a_bytes + tiling.b_stage_bytes)},
+        arithmetic={"warp's step": steps * config.warps, "multiplied row": steps * config.warps * rows},
+        latency={
+            "step": in_series,
+            "step of a row": in_series * rows,
+            f"{variant}: step": in_series,
+            f"{variant}: step of a row": in_series * rows,
+            "step of a row beside another CTA": in_series * rows * (together - 1),
+        },
     )
 
 

@@ -2,17 +2,17 @@
 
 import triton.language as tl
 
-from ...common.base import axis_index, gl, gluon_jit, row_major_layout
-from ...common.epilogue import store
+from ...common.base import gl, gluon_jit
 from ..common.barriers import await_signals, signal
 from ..common.pdl import await_earlier_launches, let_next_launch_start
-from ..common.ptx import READ_FOUR_WORDS, block_barrier, hopper, ptx, shared_start, thread_number, warp_number
+from ..common.ptx import block_barrier, give_up_registers, hopper, shared_start, take_registers, warp_number
 from ..common.scheduler import UNSPECIALISED, Work
+from ..common.store import store_narrowed
 from .layout import (
     ALL_BYTES,
-    BLOCK_N,
     C_AT,
     LOADED_AT,
+    SLAB_BYTES,
     STAGE_BYTES,
     STAGES,
     SUMMED,
@@ -26,19 +26,7 @@ from .multiply import multiply_tiles
 
 
 @gluon_jit
-def _read_eight(addresses: tl.tensor, out: tl.tensor) -> tl.tensor:
-    """Values for `out`, from the shared memory at a thread's first address."""
-    constraints: tl.constexpr = "=r,=r,=r,=r,r,r,r,r,r,r,r,r"
-    return gl.inline_asm_elementwise(READ_FOUR_WORDS, constraints, [addresses], out.dtype.element_ty, False, 8)
-
-
-@gluon_jit
 def _write_tiles(out: tl.tensor, shared: tl.tensor, work: Work) -> None:
-    """Sixteen threads hold a row of the tile, eight columns each."""
-    layout: tl.constexpr = row_major_layout([32, BLOCK_N], 8, gl.num_warps())
-    column, own = axis_index(BLOCK_N, 1, 2, layout), gl.zeros([32, BLOCK_N], gl.int32, layout)
-    row, piece = thread_number() >> 4 & 7, thread_number() & 15
-    at = own + (shared + C_AT + row * 256 + (piece ^ row) * 16)
     await_earlier_launches()
     for number in range(gl.program_id(0), work.whole_tiles, gl.num_programs(0)):
         tile = own_work_tile(number, work).tile
@@ -46,9 +34,8 @@ def _write_tiles(out: tl.tensor, shared: tl.tensor, work: Work) -> None:
             signal(WRITTEN + warpgroup, WRITTEN_THREADS)
         await_signals(SUMMED, SUMMED_THREADS)
         for first in range(0, tile.rows, 16):
-            top, low = _read_eight(at + 256 * first, out), _read_eight(at + 256 * (first + 8), out)
-            store(out, top, tile, own + (first + row), column)
-            store(out, low, tile, own + (first + 8 + row), column)
+            for slab in gl.static_range(2):
+                store_narrowed(out, shared + C_AT + slab * SLAB_BYTES, tile, slab, first, 16)
 
 
 @gluon_jit(do_not_specialize=UNSPECIALISED)
@@ -89,10 +76,10 @@ def persistent_kernel(
     block_barrier()
     shared, warp = shared_start(), warp_number()
     if warp < 8:
-        ptx("setmaxnreg.inc.sync.aligned.u32 216;", ())
+        take_registers(216)
         multiply_tiles(scales, bias, out, partials, shared, work, P)
     else:
-        ptx("setmaxnreg.dec.sync.aligned.u32 40;", ())
+        give_up_registers(40)
         if warp < 12:
             _write_tiles(out, shared, work)
         else:

@@ -18,8 +18,8 @@ SHORTEST, HEIGHT_STEP = tl.constexpr(128), tl.constexpr(32)  # of the MMAs
 STAGES = tl.constexpr(4)
 SCALES_AT, LOADED_AT, ROWS_AT = tl.constexpr(4096), tl.constexpr(4608), tl.constexpr(5120)
 STAGE_BYTES = tl.constexpr(ROWS_AT + 128 * TALLEST)
-C_AT = tl.constexpr(STAGES * STAGE_BYTES)  # rows of 256 bytes, swizzled in pieces of 16
-ALL_BYTES = tl.constexpr(C_AT + 2 * BLOCK_N * TALLEST)
+C_AT, SLAB_BYTES = tl.constexpr(STAGES * STAGE_BYTES), tl.constexpr(128 * TALLEST)
+ALL_BYTES = tl.constexpr(C_AT + 2 * SLAB_BYTES)
 
 # Named barriers, and the threads that meet at each.
 SUMMED, SUMMED_THREADS = tl.constexpr(1), tl.constexpr(384)  # the multipliers and the writers

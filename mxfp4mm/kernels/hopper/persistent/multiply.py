@@ -10,15 +10,15 @@ import triton.language as tl
 from ...common.base import gl, gluon_jit
 from ...common.epilogue import load_bias
 from ...common.scales import row_scale_at
-from ...common.tiles import Tile
 from ..common.barriers import await_phase, await_signals, signal
 from ..common.chunks import has_large
-from ..common.cluster import in_cluster, store_cluster
-from ..common.decoder import NVFP4_GAIN, decode_in_order, wide_type
+from ..common.cluster import in_cluster
+from ..common.decoder import NVFP4_GAIN, decode_in_order
 from ..common.partials import write_partials
 from ..common.pdl import await_earlier_launches
-from ..common.ptx import ptx, read_four_words, read_matrices, read_word, thread_number, to_pair, warp_number
+from ..common.ptx import ptx, read_four_words, read_matrices, read_word, thread_number, warp_number
 from ..common.scheduler import Work, WorkTile
+from ..common.store import leave_narrowed, store_added
 from ..common.wgmma import biased, finish_mmas, zero_accumulators
 from .layout import (
     BLOCK_N,
@@ -30,6 +30,7 @@ from .layout import (
     ROWS_AT,
     SCALES_AT,
     SHORTEST,
+    SLAB_BYTES,
     STAGE_BYTES,
     STAGES,
     SUMMED,
@@ -112,21 +113,6 @@ def _scaled(acc: tl.tuple, row_scales: tl.tuple) -> tl.tuple:
 
 
 @gluon_jit
-def _hand_over(acc: tl.tuple, tile: Tile, shared: tl.tensor, FP16: tl.constexpr) -> None:
-    """Narrow the accumulators, and leave them for the writers the right way round."""
-    lane, warp = thread_number() & 31, warp_number()
-    await_signals(WRITTEN + warp // 4, WRITTEN_THREADS)
-    at = shared + C_AT + (lane // 16 * 8 + lane % 8) * 256 + ((2 * warp + lane // 8 % 2) ^ lane % 8) * 16
-    for row in gl.static_range(0, 2 * len(acc), 16):
-        if row < tile.rows:
-            operands = (at + 256 * row,)  # type: tuple
-            for i in gl.static_range(row // 2, row // 2 + 8, 2):
-                operands += (to_pair(acc[i], acc[i + 1], wide_type(16, FP16)),)
-            ptx("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$1], {$2, $3, $4, $5};", operands)
-    signal(SUMMED, SUMMED_THREADS)
-
-
-@gluon_jit
 def multiply_tiles(
     scales: tl.tensor,
     bias: tl.tensor,
@@ -160,10 +146,12 @@ def multiply_tiles(
                 if number + gl.num_programs(0) >= work.work_tiles:  # The loaders must end before a cluster can meet.
                     signal(USED + (turn + work_tile.steps - 1 & (STAGES - 1)), USED_THREADS)
                 if number < work.whole_tiles:
-                    _hand_over(acc, tile, shared, P.fp16)
+                    await_signals(WRITTEN + warp // 4, WRITTEN_THREADS)
+                    leave_narrowed(acc, columns, shared + C_AT + warp // 4 * SLAB_BYTES, out.dtype.element_ty)
+                    signal(SUMMED, SUMMED_THREADS)
                 elif in_cluster():
                     await_signals(MULTIPLIED, MULTIPLIED_THREADS)
-                    store_cluster(out, acc, columns, 0, shared, tile, BLOCK_N, 1)
+                    store_added(out, acc, columns, 0, shared, tile, 2, 1, 2)
                 else:
                     write_partials(partials, acc, columns, 0, number, tile, work, BLOCK_N)
         turn += work_tile.steps

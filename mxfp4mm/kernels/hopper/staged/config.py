@@ -7,10 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...common.base import Plan, cdiv, is_power_of_two, power_of_two, require_config
+from ...common.base import Plan, cdiv, power_of_two, require_config
 from ...common.compiling import compile_launcher
 from ...common.problem import Problem, as_constants
 from ..common.launch import SHARED_BYTES, address, allocator, register_limit, sm_count
+from ..common.octaves import samples_for
 from ..common.partials import compile_adding, partial_bytes
 from ..common.scheduler import Work, can_cluster, divide
 from ..common.tma import describer
@@ -60,7 +61,7 @@ class HopperStaged:
     """Warpgroup MMAs. Unless the codes are repacked, a launch beside them prepares A."""
 
     block_m: int  # 8 to 256
-    block_n: int  # 64, 128 or 256
+    block_n: int  # a warpgroup for each 64
     slices: int  # sets of block_n / 16 warps that share K inside a CTA
     splits: int  # CTAs that share K
     stages: int  # steps that the rings hold
@@ -85,50 +86,61 @@ class HopperStaged:
         spare_stage = a_stage * self.stages
         b_ring = spare_stage + a_stage * (layer.bits == 8)  # The spare stage is for turning to 16 bits.
         barriers = max(b_ring + self.stages * b_stage, 4 * self.slices * self.block_m * self.block_n)
-        like = problem._replace(m=power_of_two(problem.m, 8, 1 << 20))  # so that few kernels serve all M
-        if self.work(like).work_tiles <= sm_count():
+        like = next(sample for sample in samples_for(problem) if sample.m >= problem.m)
+        if self.work(like).work_tiles <= sm_count() or self._room(problem) == 1:
             # Over half of the shared memory, or early launches crowd on a few SMs.
             barriers = max(barriers, SHARED_BYTES // 2 + 512)
         shared_bytes = barriers + 8 * self.stages
-        whole = layer.k % (128 * self.slices) == 0 and layer.n % self.block_n == 0
         tiles = self.block_m, self.block_n, self.slices, self.stages
         mode = (16, layer.fp16) if layer.bits == 16 else (8 if layer.bits == 8 else 16, False)  # 4 bits come as bf16.
-        box_rows = power_of_two(cdiv(self.block_m, 3), 8, 128)
+        loop = self._is_whole(problem), self.warps == 12 and self.block_m > 128
+        box_rows = power_of_two(cdiv(self.block_m, self.block_n // 32), 8, 128)  # at most a box for each warp
+        copiers = 2 * self.slices * cdiv(self.block_m, box_rows) if problem.repacked else 1
         memory = a_stage, b_stage, spare_stage, b_ring, barriers, shared_bytes
-        return Tiling(*mode, layer.format, layer.layout, *tiles, whole, box_rows, *memory)
+        return Tiling(*mode, layer.format, layer.layout, *tiles, *loop, box_rows, copiers, *memory)
 
     def kernel(self, problem: Problem) -> Hashable:
         """Equal for the configs that share a compiled kernel, given the types."""
         return self.tiling(problem)
 
-    def together(self, tiling: Tiling) -> int:
-        """The CTAs that can share an SM, if each takes only the registers that it needs."""
-        is_bf16 = (tiling.bits, tiling.fp16) == (16, False)
-        registers = max(104 + self.block_m // 2 + 8 * tiling.fp16 + 8 * (not tiling.whole), 128)
-        if tiling.whole and self.block_m == 16 and is_bf16 and self.stages == 3:
+    def together(self, problem: Problem) -> int:
+        """The CTAs that can share an SM."""
+        return max(min(SHARED_BYTES // self.tiling(problem).shared_bytes, self._room(problem)), 1)
+
+    def _is_whole(self, problem: Problem) -> bool:
+        return problem.k % (128 * self.slices) == 0 and problem.n % self.block_n == 0
+
+    def _room(self, problem: Problem) -> int:
+        """The CTAs that an SM has registers for, if each takes only those that it needs."""
+        bits, whole = problem.activation_bits, self._is_whole(problem)
+        is_fp16 = bits == 16 and problem.layer.fp16
+        is_bf16 = bits != 8 and not is_fp16
+        is_lean = is_bf16 or self.stages == 3
+        registers = max(104 + self.block_m // 2 + 8 * is_fp16 + 8 * (not whole), 128)
+        if whole and self.block_m == 16 and is_bf16 and self.stages == 3:
             registers = 96
-        elif tiling.whole and self.block_m == 64 and (is_bf16 or self.stages == 3):
+        elif (problem.repacked and self.block_m <= 64) or (whole and self.block_m == 64 and is_lean):
             registers = 128
-        elif not tiling.whole and (tiling.bits, self.block_m, self.stages) == (8, 32, 4):
+        elif not whole and (bits, self.block_m, self.stages) == (8, 32, 4):
             registers = 136
-        return max(min(SHARED_BYTES // tiling.shared_bytes, 2048 // (self.warps * registers)), 1)
+        return max(2048 // (self.warps * registers), 1)
 
     def plan(self, problem: Problem) -> Plan:
         """One allocation holds the atoms and any token scales, then any partials."""
         require_config(
             self,
-            block_m=(
-                self.block_m in range(8, 257, 8)
-                and (problem.activation_bits == 16 or is_power_of_two(self.block_m, 8)),
-                "a multiple of 8 up to 256, and with fewer than 16 bits a power of two",
+            block_m=(self.block_m in range(8, 257, 8), "a multiple of 8 up to 256"),
+            block_n=(self.block_n in (64, 128, 192, 256, 512), "192, or a power of two from 64 to 512"),
+            slices=(
+                self.slices == 1 or self.warps in (8, 16, 32),
+                "a power of two that keeps a CTA within 32 warps, and 1 for 192 columns",
             ),
-            block_n=(self.block_n in (64, 128, 256, 512), "a power of two from 64 to 512"),
-            slices=(self.warps in (4, 8, 16, 32), "a power of two that keeps a CTA within 32 warps"),
             splits=(self.splits >= 1, "at least 1"),
             stages=(self.stages >= 2, "at least 2"),
         )
-        work, tiling = self.work(problem), self.tiling(problem)
-        at_once = min(work.work_tiles, self.together(tiling) * sm_count())
+        work, tiling, together = self.work(problem), self.tiling(problem), self.together(problem)
+        warps = power_of_two(self.warps, 4, 32)
+        at_once = min(work.work_tiles, together * sm_count())
         early_chunks = round(_EARLY_BYTES * min(work.row_tiles, 4) / at_once / (68 * self.block_n))
         sizes = (*work, min(early_chunks, _MOST_EARLY_CHUNKS), as_constants(tiling))
         example, prepare, scales_at = _boxes(problem, tiling) if tiling.repacked else _atoms(problem, tiling, work)
@@ -140,8 +152,8 @@ class HopperStaged:
             sizes,
             tiling.shared_bytes,
             can_cluster(work),
-            num_warps=self.warps,
-            maxnreg=register_limit(self.warps, self.together(tiling)),
+            num_warps=warps,
+            maxnreg=register_limit(warps, together),
             launch_pdl=True,
         )
         has_partials = self.has_partials(work)

@@ -2,46 +2,41 @@
 
 import triton.language as tl
 
-from ...common.base import code_offset, compile_time, gl, gluon_jit, scale_offset
+from ...common.base import code_offset, gl, gluon_jit, scale_offset
 from ...common.epilogue import load_bias
 from ...common.scales import block_of, row_bytes, row_scale_at
 from ...common.tiles import Tile, first_weight_row
-from ..common.cluster import in_cluster, store_cluster
+from ..common.cluster import in_cluster
 from ..common.partials import write_partials
 from ..common.pdl import await_earlier_launches, let_next_launch_start, prefetch
-from ..common.ptx import block_barrier, in_any_thread, ptx, shared_start, thread_number, warp_number
+from ..common.ptx import (
+    block_barrier,
+    give_up_registers,
+    in_any_thread,
+    ptx,
+    shared_start,
+    take_registers,
+    thread_number,
+    warp_number,
+)
 from ..common.scheduler import UNSPECIALISED, Work, work_tile_at
-from ..common.store import store_slices
+from ..common.store import leave_narrowed, store_added, store_narrowed
 from ..common.tma import fetch_map
-from ..common.wgmma import biased, joined
+from ..common.wgmma import biased
 from .mainloop import fast_mainloop, general_mainloop
 from .rings import Place, Source, copy_token_scales, fill_rings, init_atom_barriers, read_token_scales
 
 
-@compile_time
-def _power_within(count: int) -> int:
-    return 1 << count.bit_length() - 1
-
-
 @gluon_jit
-def _store(out: tl.tensor, own: tl.tuple, tile: Tile, T: tl.constexpr) -> None:
-    """The threads' accumulators, a power of two of rows at a time."""
-    ROWS: tl.constexpr = _power_within(2 * len(own))
-    acc = joined(own[: ROWS // 2]).reshape(T.slices, T.block_n // 32, 2, 8, 4, ROWS // 8, 2, 2)
-    store_slices(out, acc.permute(0, 5, 4, 7, 1, 6, 2, 3).reshape(T.slices, ROWS, T.block_n), tile)
-    if 2 * len(own) > ROWS:
-        _store(
-            out,
-            own[ROWS // 2 :],
-            Tile(tile.first_row + ROWS, tile.rows - ROWS, tile.first_column, tile.width, tile.split),
-            T,
-        )
+def _strips(T: tl.constexpr) -> tl.tensor:
+    """The tile's first row of this thread's two strips."""
+    return (thread_number() & (32 * gl.num_warps() // T.slices - 64)) // 2
 
 
 @gluon_jit
 def _top_column(T: tl.constexpr) -> tl.tensor:
     """The tile's column of this lane's top accumulators. The low ones lie sixteen on."""
-    return (thread_number() & (2 * T.block_n - 64)) // 2 + (thread_number() >> 2 & 15)
+    return _strips(T) + (thread_number() >> 2 & 15)
 
 
 @gluon_jit
@@ -95,6 +90,11 @@ def staged_kernel(
     While the launch before still runs, L2 fetches `early_chunks` of B.
     """
     let_next_launch_start()
+    if gl.num_warps() > T.warps:  # Triton starts a power of two, so three warpgroups take the registers of a fourth.
+        if warp_number() >= T.warps:
+            give_up_registers(24)
+            ptx("exit;", ())
+        take_registers(160)
     work = Work(
         m, n, k, width, block_m, row_tiles, column_tiles, whole_tiles, split_tiles, work_tiles, steps, split_steps
     )
@@ -115,7 +115,7 @@ def staged_kernel(
             T.format,
         )
 
-    strips = (thread & (2 * T.block_n - 64)) // 2  # the first row of this thread's two
+    strips = _strips(T)
     weight_row = first_weight_row(tile) + strips
     column, group, first_chunk = (thread >> 2 & 8) + (thread & 7), thread >> 3 & 3, first_step * T.slices + k_slice
     codes += weight_row * (k >> 1) + code_offset(column, 4 * first_chunk + group, 0)
@@ -123,11 +123,13 @@ def staged_kernel(
     groups_left = gl.where(tile.first_column + strips < n, (k >> 5) - 4 * first_chunk - group, 0)
     if T.repacked:
         ptx(fetch_map("staged_kernel"), ())
-        last_box = gl.maximum((tile.rows + 7 & -8) - T.box_rows, 0)
-        own_a = (first_step * (128 * T.slices), tile.first_row, last_box)  # type: tuple
+        half, box = warp % (2 * T.slices), warp // (2 * T.slices)
+        row = gl.minimum(box * T.box_rows, gl.maximum((tile.rows + 7 & -8) - T.box_rows, 0))
+        own_a = 128 * T.slices * first_step + 64 * half, tile.first_row + row, 128 * (half * T.block_m + row)
     else:
         own_a = (a + ((tile.first_row.to(gl.uint32) // T.block_m).to(gl.int64) * steps + first_step) * T.a_stage_bytes,)
-    filled_steps, atom_steps = gl.cdiv(groups_left, 4 * T.slices), gl.where(warp == (number >> 2 & 3), own_steps, 0)
+    is_copier = warp < T.copiers if T.repacked else warp == (number >> 2 & 3)
+    filled_steps, atom_steps = gl.cdiv(groups_left, 4 * T.slices), gl.where(is_copier, own_steps, 0)
     source = Source(own_a, codes, codes + 8 * k, own_scales, first_chunk, filled_steps, own_steps, atom_steps)
     init_atom_barriers(place, T)
     await_earlier_launches()
@@ -156,9 +158,14 @@ def staged_kernel(
     top = _top_column(T)
     if bias is not None:
         acc = biased(acc, (load_bias(bias, tile, top, k_slice == 0), load_bias(bias, tile, top + 16, k_slice == 0)))
-    if number < whole_tiles:
-        _store(out, acc, tile, T)
+    if T.slices == 1 and number < whole_tiles:
+        buffer = place.shared + (top >> 6) * (128 * T.block_m)
+        leave_narrowed(acc, (top, top + 16), buffer, out.dtype.element_ty)
+        block_barrier()
+        store_narrowed(out, buffer, tile, top >> 6, 0, T.block_m)
+    elif T.slices > 1 and number < whole_tiles:
+        store_added(out, acc, (top, top + 16), k_slice, place.shared, tile, T.block_n // 64, T.slices, 1)
     elif in_cluster():
-        store_cluster(out, acc, (top, top + 16), k_slice, place.shared, tile, T.block_n, T.slices)
+        store_added(out, acc, (top, top + 16), k_slice, place.shared, tile, T.block_n // 64, T.slices, 2)
     else:
         write_partials(partials, acc, (top, top + 16), k_slice, number, tile, work, T.block_n)

@@ -44,9 +44,9 @@ def _widen_atoms(stage: tl.tensor, U: tl.constexpr, token_scales: tl.tensor, pla
     A thread holds half a row of an atom at a time: its pieces h, which become the pieces p.
     """
     block_barrier()
-    for half in range(place.thread, T.a_stage_bytes // 32, 32 * gl.num_warps()):
+    for half in range(place.thread, T.a_stage_bytes // 32, 32 * T.warps):
         at = place.shared + ((32 * half) ^ ((half << 2) & 48))  # the 64-byte swizzle
-        scale = gl.load(token_scales + (half >> 1 & T.block_m - 1)).to(gl.int32, bitcast=True)
+        scale = gl.load(token_scales + (half >> 1).to(gl.uint32) % T.block_m).to(gl.int32, bitcast=True)
         pieces = read_four_words(at + stage * T.a_stage_bytes), read_four_words((at ^ 16) + stage * T.a_stage_bytes)
         for p in gl.static_range(2):
             to, words = (at ^ 16 * p) + T.spare_stage, ()  # type: tl.tensor, tuple
@@ -105,6 +105,8 @@ def _step(
             following = read_weights(source, step + 1, (stage + 1) % T.stages, place, T)
             block_barrier()  # Only this step's MMAs are in flight now, so the last step's atoms are free.
             copy_atoms(source, step + T.stages - 1, (stage + T.stages - 1) % T.stages, place, T)
+        if T.waits:
+            acc = finish_mmas(acc)
     return acc, following
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from ...common.base import compile_time, gl, gluon_jit
+from ...common.base import gl, gluon_jit
 from ...common.scales import block_of
 from ..common.barriers import await_phase
 from ..common.copies import await_copies
@@ -32,13 +32,19 @@ class Tiling:
     slices: int  # sets of warps that share K inside a CTA; a step is one chunk for each
     stages: int
     whole: bool  # no tile reaches past N or K
+    waits: bool  # for each batch of MMAs, since there are no registers to decode the next meanwhile
     box_rows: int
+    copiers: int  # warps that copy a step of A: one for each box, or one for all atoms
     a_stage_bytes: int
     b_stage_bytes: int
     spare_stage: int  # where A's ring ends; only 8 bits have a stage there
     b_ring: int
     barriers: int
     shared_bytes: int
+
+    @property
+    def warps(self) -> int:
+        return self.slices * self.block_n // 16
 
     @property
     def repacked(self) -> bool:
@@ -56,14 +62,14 @@ class Place(NamedTuple):
 class Source(NamedTuple):
     """Where a thread copies its CTA's work tile from."""
 
-    a: tl.tuple  # the address of its first atom, or its first box's column and row, and how far down its last starts
+    a: tl.tuple  # the address of its first atom, or the column, row and place in a stage of its warp's first box
     top_codes: tl.tensor
     low_codes: tl.tensor
     scales: tl.tensor  # from the start of K
     first_chunk: tl.tensor
     filled_steps: tl.tensor  # The steps from here on lie past K, or all do for a row past N.
     steps: tl.tensor
-    atom_steps: tl.tensor  # `steps` in the warp that copies the atoms, and else none
+    atom_steps: tl.tensor  # `steps` in a warp that copies A, and else none
 
 
 class Weights(NamedTuple):
@@ -86,40 +92,28 @@ _COPY_WEIGHTS = tl.constexpr("""{
     @wanted cp.async.ca.shared.global [$5], [$8], 4, scale_size;
     cp.async.commit_group;
 }""")
-_COPY_SLABS = tl.constexpr("""{
+_COPY_ATOMS = tl.constexpr("""{
     .reg .pred wanted;
     .reg .b64 source;
     setp.lt.s32 wanted, $1, $2;
     @!wanted bra.uni done;
     elect.sync _|wanted, -1;
     mad.wide.u32 source, $1, $6, $5;
-    @wanted mbarrier.arrive.expect_tx.shared.b64 _, [$4], $6;
-    @wanted cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$3], [source], $6, [$4];
+    @wanted mbarrier.arrive.expect_tx.shared.b64 _, [$3], $6;
+    @wanted cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$4], [source], $6, [$3];
     done:
 }""")
 
-
-@compile_time
-def _copy_boxes(halves: int, rows: int, box_rows: int) -> str:
-    """As _COPY_SLABS, for the boxes from column $5 and row $6. None starts more than $7 rows on."""
-    firsts = range(0, rows, box_rows)
-    copies = (
-        f"min.u32 row, $7, {first}; mad.lo.s32 to, row, 128, $3; add.s32 row, row, $6; add.s32 column, $5, {64 * half};"
-        + copy_box(f"to + {128 * half * rows}", "column", "row", "$4")
-        for first in firsts
-        for half in range(halves)
-    )
-    return f"""{{
-        .reg .pred wanted;
-        .reg .b32 column, row, to;
-        setp.lt.s32 wanted, $1, $2;
-        @!wanted bra.uni done;
-        elect.sync _|wanted, -1;
-        @!wanted bra done;
-        mbarrier.arrive.expect_tx.shared.b64 _, [$4], {128 * halves * box_rows * len(firsts)};
-        {"".join(copies)}
-        done:
-    }}"""
+_COPY_BOX = tl.constexpr(f"""{{
+    .reg .pred wanted;
+    setp.lt.s32 wanted, $1, $2;
+    @!wanted bra.uni done;
+    elect.sync _|wanted, -1;
+    @!wanted bra done;
+    mbarrier.arrive.expect_tx.shared.b64 _, [$3], $7;
+    {copy_box("$4", "$5", "$6", "$3")}
+    done:
+}}""")
 
 
 @gluon_jit
@@ -132,7 +126,7 @@ def _own_slot(ring: tl.tensor, thread: tl.tensor) -> tl.tensor:
 def copy_weights(source: Source, first: tl.tensor, stage: tl.tensor, place: Place, T: tl.constexpr) -> None:
     """Start copying this thread's group of two rows of B, for step `first + stage`."""
     shared, thread = place.shared, place.thread
-    THREADS: tl.constexpr = T.b_stage_bytes // THREAD_WEIGHT_BYTES
+    THREADS: tl.constexpr = 32 * T.warps
     ring = shared + T.b_ring + stage * T.b_stage_bytes
     slot = _own_slot(ring, thread)
     size = 16 if T.whole else gl.where(first + stage < source.filled_steps, 16, 0)
@@ -149,7 +143,7 @@ def copy_weights(source: Source, first: tl.tensor, stage: tl.tensor, place: Plac
 @gluon_jit
 def _read_repacked(ring: tl.tensor, chunk: tl.tensor, thread: tl.tensor, T: tl.constexpr) -> tl.tuple:
     """The words and the scales that `decode_half` wants."""
-    THREADS: tl.constexpr = T.b_stage_bytes // THREAD_WEIGHT_BYTES
+    THREADS: tl.constexpr = 32 * T.warps
     slot, words, scales = _own_slot(ring, thread), (), ()  # type: tl.tensor, tuple, tuple
     top, low = read_matrices(slot), read_matrices(slot + 16 * THREADS)
     for group in gl.static_range(4):
@@ -165,7 +159,7 @@ def _read_repacked(ring: tl.tensor, chunk: tl.tensor, thread: tl.tensor, T: tl.c
 def read_weights(source: Source, step: tl.tensor, stage: tl.tensor, place: Place, T: tl.constexpr) -> tl.tuple:
     """Wait for a stage of this warp's ring, and read this lane's top and low row, or what is repacked."""
     shared, thread = place.shared, place.thread
-    THREADS: tl.constexpr = T.b_stage_bytes // THREAD_WEIGHT_BYTES
+    THREADS: tl.constexpr = 32 * T.warps
     ring = shared + T.b_ring + stage * T.b_stage_bytes
     copier = (thread & -32) + (thread & 3) * 8 + (thread >> 2 & 7)
     await_copies(T.stages - 1)
@@ -184,20 +178,20 @@ def read_weights(source: Source, step: tl.tensor, stage: tl.tensor, place: Place
 
 @gluon_jit
 def copy_atoms(source: Source, step: tl.tensor, stage: tl.tensor, place: Place, T: tl.constexpr) -> None:
-    """One thread starts copying a step of A. The stage's barrier counts the bytes."""
+    """One thread of each copier starts on a step of A. The stage's barrier counts the bytes."""
     to, barrier = place.shared + stage * T.a_stage_bytes, place.shared + T.barriers + 8 * stage
-    operands = gl.to_tensor(step), source.atom_steps, to, barrier
+    operands = gl.to_tensor(step), source.atom_steps, barrier
     if T.repacked:
-        text: tl.constexpr = with_map("staged_kernel", _copy_boxes(2 * T.slices, T.block_m, T.box_rows))
-        ptx(text, operands + (source.a[0] + step * (128 * T.slices), source.a[1], source.a[2]))
+        box = to + source.a[2], source.a[0] + step * (128 * T.slices), source.a[1], gl.to_tensor(128 * T.box_rows)
+        ptx(with_map("staged_kernel", _COPY_BOX), operands + box)
     else:
-        ptx(_COPY_SLABS, operands + (source.a[0], gl.to_tensor(T.a_stage_bytes)))
+        ptx(_COPY_ATOMS, operands + (to, source.a[0], gl.to_tensor(T.a_stage_bytes)))
 
 
 @gluon_jit
 def copy_token_scales(token_scales: tl.tensor, place: Place, T: tl.constexpr) -> None:
     """They arrive with the first stage of B, and wait in A's spare stage, which only the general decoder writes."""
-    for first in gl.static_range(0, T.block_m, 32 * gl.num_warps()):
+    for first in gl.static_range(0, T.block_m, 32 * T.warps):
         row = first + place.thread
         if row < T.block_m:
             to = place.shared + T.spare_stage + 4 * row
@@ -223,9 +217,10 @@ def fill_rings(source: Source, place: Place, T: tl.constexpr) -> None:
 def init_atom_barriers(place: Place, T: tl.constexpr) -> None:
     """This also claims the CTA's shared memory, which Gluon would drop if only PTX used it."""
     memory = gl.allocate_shared_memory(gl.int64, [T.shared_bytes // 8, 1], hopper.mbarrier.MBarrierLayout())
-    hopper.mbarrier.init(memory.index(T.barriers // 8), 1)
+    hopper.mbarrier.init(memory.index(T.barriers // 8), T.copiers)
     if place.thread < T.stages - 1:  # Gluon would put a barrier between each two.
-        ptx("mbarrier.init.shared.b64 [$1], 1;", (place.shared + T.barriers + 8 + 8 * place.thread,))
+        barrier = place.shared + T.barriers + 8 + 8 * place.thread
+        ptx("mbarrier.init.shared.b64 [$1], $2;", (barrier, gl.to_tensor(T.copiers)))
     hopper.fence_async_shared()
     block_barrier()
 
