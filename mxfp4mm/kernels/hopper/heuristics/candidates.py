@@ -49,6 +49,8 @@ _BETWEEN = {
         224: [(128, 1, 4)],
     },
 }
+_PAIRED = 128, 64, 1, 3  # Two share an SM.
+_LONGEST_PAIRED_K = 8192  # With 16 bits and more, they took up to a quarter longer than one tile of twice the width.
 _SPLITS = (1, 2, 3, 4, 6, 8)
 # With 16 bits and more outputs, the persistent kernel has enough tall tiles to be faster.
 _MOST_STAGED_OUTPUTS, _MOST_OUTPUTS_BETWEEN = 3e6, 1.3e7
@@ -114,12 +116,14 @@ def _staged_tiles(problem: Problem) -> Iterator[tuple[int, int, int, int]]:
     tallest = power_of_two(problem.m, 8, 512)
     # Only large layers gain by reading so few rows of A half as often.
     is_large = problem.repacked and problem.n > 128 * sm_count() and problem.k > 3072 and tallest == 32
-    left_out = (32, 64, 1, 3) if is_large else (32, 128, 1, 4)
+    left_out = {(32, 64, 1, 3) if is_large else (32, 128, 1, 4)}
+    if is_wide and problem.k > _LONGEST_PAIRED_K:
+        left_out.add(_PAIRED)
     for block_m, variants in _STAGED.items():
         if is_wide and not (32 <= block_m <= 128 and outputs <= _MOST_STAGED_OUTPUTS):
             continue  # With such tiles the skinny or the persistent kernel is faster.
         if tallest // 4 <= block_m <= tallest:
-            yield from (tile for variant in variants if (tile := (block_m, *variant)) != left_out)
+            yield from (tile for variant in variants if (tile := (block_m, *variant)) not in left_out)
     tallest = power_of_two(problem.m, 8, 2048)
     most_outputs = _MOST_OUTPUTS_BETWEEN if problem.repacked and tallest < 2048 else _MOST_STAGED_OUTPUTS
     for block_m, variants in _BETWEEN.get(problem.activation_bits, {}).items():
@@ -133,13 +137,14 @@ def _staged(problem: Problem) -> Iterator[HopperStaged]:
     for tile, splits, last_wave in itertools.product(_staged_tiles(problem), _SPLITS, (False, True)):
         config = HopperStaged(*tile[:3], splits, tile[3], last_wave)
         work = config.work(problem)
-        # An SM has room for two of these, so whole tiles could crowd on some while short splits end on others.
-        crowds = tile == (128, 64, 1, 3) and work.whole_tiles == sm_count()
+        # Where an SM has room for two, whole tiles could crowd on some while short splits end on others.
+        is_paired = tile == _PAIRED or (problem.repacked and config.together(problem) == 2)
+        crowds = is_paired and work.whole_tiles == sm_count() and splits > 2
         if (
             cdiv(work.steps, work.split_steps) == splits
             and work.work_tiles - work.whole_tiles <= 5 * sm_count()
             and (not last_wave or (work.whole_tiles and work.split_tiles))
-            and not (crowds and splits > 2)
+            and not crowds
             and config.tiling(problem).shared_bytes <= SHARED_BYTES
         ):
             yield config

@@ -131,7 +131,7 @@ def _staged(config: HopperStaged, problem: Problem) -> Counts:
             "step of a lone CTA beside an early one": (most > whole + split == 1) * steps,
             "step beside an early CTA": (most > whole + split > 1) * (work.steps if whole else work.split_steps),
         },
-        memory={"weight": n * k},
+        memory={"weight": n * k, "product": problem.m * n * k},
         cache={"byte": work.row_tiles * work.column_tiles * work.steps * (a_bytes + tiling.b_stage_bytes)},
         arithmetic={"warp's step": steps * config.warps, "multiplied row": steps * config.warps * rows},
         latency={
