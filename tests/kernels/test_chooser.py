@@ -254,8 +254,9 @@ def test_any_layer_on_any_card_gets_a_kernel_that_was_warmed(sms):
     with card_with(sms):
         for _ in range(12):
             n, k = (64 * draw.randint(1, 2 ** draw.randint(0, 8)) for _ in "nk")
-            layer = Problem(1, n, k, n, activation_bits=16, layout=draw.choice(["nibbles", "repacked"]))
-            assert _kernels(layer, range(129, 1100, 16)) <= _kernels(layer, dispatch.warming_rows(1100)), layer
+            bits, layout = draw.choice([(8, "nibbles"), (16, "nibbles"), (16, "repacked")])
+            layer = Problem(1, n, k, n, activation_bits=bits, layout=layout)
+            assert _kernels(layer, range(33, 1100, 16)) <= _kernels(layer, dispatch.warming_rows(1100)), layer
 
 
 @pytest.mark.gpu

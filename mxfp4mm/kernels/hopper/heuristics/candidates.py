@@ -14,6 +14,7 @@ from ..skinny import HopperSkinny
 from ..staged import HopperStaged
 
 HopperConfig = HopperDirect | HopperFused | HopperSkinny | HopperStaged | HopperPersistent
+_Tile = tuple[int, int, int, int]  # a staged one's rows, columns, slices and stages
 
 # Rows, columns and warps.
 _DIRECT = [(8, 16, 16), (8, 32, 8), (8, 32, 16), (16, 16, 16), (16, 32, 8), (16, 48, 8), (32, 32, 8)]
@@ -110,31 +111,37 @@ def _skinny(problem: Problem) -> Iterator[HopperSkinny]:
                     yield config
 
 
-def _staged_tiles(problem: Problem) -> Iterator[tuple[int, int, int, int]]:
-    """Rows, columns, slices and stages."""
-    is_wide, outputs = problem.activation_bits == 16, problem.m * problem.n * (problem.m > 128)
-    tallest = power_of_two(problem.m, 8, 512)
+def _is_left_to_persistent(problem: Problem, most_outputs: float) -> bool:
+    return problem.activation_bits == 16 and problem.m > 128 and problem.m * problem.n > most_outputs
+
+
+def _power_of_two_tiles(problem: Problem) -> Iterator[_Tile]:
+    is_wide, tallest = problem.activation_bits == 16, power_of_two(problem.m, 8, 512)
     # Only large layers gain by reading so few rows of A half as often.
     is_large = problem.repacked and problem.n > 128 * sm_count() and problem.k > 3072 and tallest == 32
     left_out = {(32, 64, 1, 3) if is_large else (32, 128, 1, 4)}
     if is_wide and problem.k > _LONGEST_PAIRED_K:
         left_out.add(_PAIRED)
     for block_m, variants in _STAGED.items():
-        if is_wide and not (32 <= block_m <= 128 and outputs <= _MOST_STAGED_OUTPUTS):
+        if is_wide and (not 32 <= block_m <= 128 or _is_left_to_persistent(problem, _MOST_STAGED_OUTPUTS)):
             continue  # With such tiles the skinny or the persistent kernel is faster.
         if tallest // 4 <= block_m <= tallest:
             yield from (tile for variant in variants if (tile := (block_m, *variant)) not in left_out)
+
+
+def _tiles_between(problem: Problem) -> Iterator[_Tile]:
     tallest = power_of_two(problem.m, 8, 2048)
     most_outputs = _MOST_OUTPUTS_BETWEEN if problem.repacked and tallest < 2048 else _MOST_STAGED_OUTPUTS
     for block_m, variants in _BETWEEN.get(problem.activation_bits, {}).items():
-        if tallest // 16 <= block_m <= tallest and not (is_wide and outputs > most_outputs):
+        if tallest // 16 <= block_m <= tallest and not _is_left_to_persistent(problem, most_outputs):
             yield from ((block_m, *variant) for variant in variants)
 
 
 def _staged(problem: Problem) -> Iterator[HopperStaged]:
     if problem.activation_bits == 16 and problem.m <= _ONLY_SKINNY_ROWS:
         return
-    for tile, splits, last_wave in itertools.product(_staged_tiles(problem), _SPLITS, (False, True)):
+    tiles = *_power_of_two_tiles(problem), *_tiles_between(problem)
+    for tile, splits, last_wave in itertools.product(tiles, _SPLITS, (False, True)):
         config = HopperStaged(*tile[:3], splits, tile[3], last_wave)
         work = config.work(problem)
         # Where an SM has room for two, whole tiles could crowd on some while short splits end on others.
