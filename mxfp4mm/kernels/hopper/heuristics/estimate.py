@@ -139,6 +139,7 @@ def _staged(config: HopperStaged, problem: Problem) -> Counts:
             "step of a row": in_series * rows,
             f"{variant}: step": in_series,
             f"{variant}: step of a row": in_series * rows,
+            "step beside another CTA": in_series * (together - 1),
             "step of a row beside another CTA": in_series * rows * (together - 1),
         },
     )
