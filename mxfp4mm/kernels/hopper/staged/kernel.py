@@ -6,13 +6,12 @@ from ...common.base import code_offset, gl, gluon_jit, scale_offset
 from ...common.epilogue import load_bias
 from ...common.scales import block_of, row_bytes, row_scale_at
 from ...common.tiles import Tile, first_weight_row
+from ..common.barriers import any_of
 from ..common.cluster import in_cluster
 from ..common.partials import write_partials
 from ..common.pdl import await_earlier_launches, let_next_launch_start, prefetch
 from ..common.ptx import (
-    block_barrier,
     give_up_registers,
-    in_any_thread,
     ptx,
     shared_start,
     take_registers,
@@ -24,7 +23,7 @@ from ..common.store import leave_narrowed, store_added, store_narrowed
 from ..common.tma import fetch_map
 from ..common.wgmma import biased
 from .mainloop import fast_mainloop, general_mainloop
-from .rings import Place, Source, copy_token_scales, fill_rings, init_atom_barriers, read_token_scales
+from .rings import Place, Source, copy_token_scales, fill_rings, init_atom_barriers, meet_warps, read_token_scales
 
 
 @gluon_jit
@@ -56,6 +55,16 @@ def _prefetch_strip(
     blocks = (1024 * (first & 1) + size + 2047) >> 11 if FORMAT == "mxfp4" else (size + 1023) >> 10
     scales += row * row_bytes(work.k, FORMAT)
     prefetch(scales + block_of(first, FORMAT) * 256, 256 * blocks, wanted & (strip & 1 == 0))
+
+
+@gluon_jit
+def _dismiss_fourth_warpgroup(T: tl.constexpr) -> None:
+    """Triton starts a power of two of warps. Gluon's own barriers count all of them, so those must come first."""
+    init_atom_barriers(Place(shared_start(), thread_number(), gl.to_tensor(0)), T)
+    if warp_number() >= T.warps:
+        give_up_registers(24)
+        ptx("exit;", ())
+    take_registers(160)
 
 
 @gluon_jit(do_not_specialize=[*UNSPECIALISED, "early_chunks"])
@@ -90,11 +99,8 @@ def staged_kernel(
     While the launch before still runs, L2 fetches `early_chunks` of B.
     """
     let_next_launch_start()
-    if gl.num_warps() > T.warps:  # Triton starts a power of two, so three warpgroups take the registers of a fourth.
-        if warp_number() >= T.warps:
-            give_up_registers(24)
-            ptx("exit;", ())
-        take_registers(160)
+    if gl.num_warps() > T.warps:
+        _dismiss_fourth_warpgroup(T)
     work = Work(
         m, n, k, width, block_m, row_tiles, column_tiles, whole_tiles, split_tiles, work_tiles, steps, split_steps
     )
@@ -131,7 +137,8 @@ def staged_kernel(
     is_copier = warp < T.copiers if T.repacked else warp == (number >> 2 & 3)
     filled_steps, atom_steps = gl.cdiv(groups_left, 4 * T.slices), gl.where(is_copier, own_steps, 0)
     source = Source(own_a, codes, codes + 8 * k, own_scales, first_chunk, filled_steps, own_steps, atom_steps)
-    init_atom_barriers(place, T)
+    if gl.num_warps() == T.warps:
+        init_atom_barriers(place, T)
     await_earlier_launches()
     token_scales += tile.first_row
     if T.bits == 8:
@@ -152,8 +159,8 @@ def staged_kernel(
         for i in gl.static_range(4):
             acc += (unscaled[row // 2 + i] * units[i // 2] * tokens[i % 2],)
     if T.format == "nvfp4":
-        block_barrier()  # The accumulators will overwrite the rings.
-    elif in_any_thread(misfit):
+        meet_warps(T)  # The accumulators will overwrite the rings.
+    elif any_of(0, 32 * T.warps, misfit):
         acc = general_mainloop(token_scales, source, place, T)
     top = _top_column(T)
     if bias is not None:
@@ -161,7 +168,7 @@ def staged_kernel(
     if T.slices == 1 and number < whole_tiles:
         buffer = place.shared + (top >> 6) * (128 * T.block_m)
         leave_narrowed(acc, (top, top + 16), buffer, out.dtype.element_ty)
-        block_barrier()
+        meet_warps(T)
         store_narrowed(out, buffer, tile, top >> 6, 0, T.block_m)
     elif T.slices > 1 and number < whole_tiles:
         store_added(out, acc, (top, top + 16), k_slice, place.shared, tile, T.block_n // 64, T.slices, 1)

@@ -6,9 +6,9 @@ from ...common.base import gl, gluon_jit
 from ..common.chunks import decode_half
 from ..common.decoder import LARGEST_PLAIN_SCALE, largest_small_scale, small_gain, wide_pairs, wide_type
 from ..common.lookup import E4M3_SHIFTS, E4M3_UNIT_SHIFT, FIRST_SHIFT, e4m3_table, look_up, row_maximum
-from ..common.ptx import block_barrier, hopper, ptx, read_four_words, thread_number, write_four_words
+from ..common.ptx import hopper, ptx, read_four_words, thread_number, write_four_words
 from ..common.wgmma import batch_text, finish_mmas, update, zero_accumulators
-from .rings import Place, Source, Weights, await_atoms, copy_atoms, copy_weights, fill_rings, read_weights
+from .rings import Place, Source, Weights, await_atoms, copy_atoms, copy_weights, fill_rings, meet_warps, read_weights
 
 # Bytes $3 of the e4m3 words $1 and $2, times $4, as a pair of bf16.
 _WIDEN_PAIR = tl.constexpr("""{
@@ -43,7 +43,7 @@ def _widen_atoms(stage: tl.tensor, U: tl.constexpr, token_scales: tl.tensor, pla
 
     A thread holds half a row of an atom at a time: its pieces h, which become the pieces p.
     """
-    block_barrier()
+    meet_warps(T)
     for half in range(place.thread, T.a_stage_bytes // 32, 32 * T.warps):
         at = place.shared + ((32 * half) ^ ((half << 2) & 48))  # the 64-byte swizzle
         scale = gl.load(token_scales + (half >> 1).to(gl.uint32) % T.block_m).to(gl.int32, bitcast=True)
@@ -56,7 +56,7 @@ def _widen_atoms(stage: tl.tensor, U: tl.constexpr, token_scales: tl.tensor, pla
                 )
             write_four_words(to, words)
     hopper.fence_async_shared()
-    block_barrier()
+    meet_warps(T)
 
 
 @gluon_jit
@@ -103,7 +103,7 @@ def _step(
         if first == 0:
             copy_weights(source, (lap + 1) * T.stages, stage, place, T)
             following = read_weights(source, step + 1, (stage + 1) % T.stages, place, T)
-            block_barrier()  # Only this step's MMAs are in flight now, so the last step's atoms are free.
+            meet_warps(T)  # Only this step's MMAs are in flight now, so the last step's atoms are free.
             copy_atoms(source, step + T.stages - 1, (stage + T.stages - 1) % T.stages, place, T)
         if T.waits:
             acc = finish_mmas(acc)
@@ -184,5 +184,5 @@ def general_mainloop(token_scales: tl.tensor, source: Source, place: Place, T: t
         lap, stage = step // T.stages, step % T.stages
         acc, rows = _step(acc, rows, (0, 0), lap, stage, token_scales, source, place, T, False)
     acc = finish_mmas(acc)
-    block_barrier()  # The accumulators will overwrite the rings.
+    meet_warps(T)  # The accumulators will overwrite the rings.
     return acc

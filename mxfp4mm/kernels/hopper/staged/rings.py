@@ -13,7 +13,7 @@ import triton.language as tl
 
 from ...common.base import gl, gluon_jit
 from ...common.scales import block_of
-from ..common.barriers import await_phase
+from ..common.barriers import await_phase, await_signals
 from ..common.copies import await_copies
 from ..common.ptx import block_barrier, hopper, ptx, read_four_words, read_matrices, read_two_floats, read_word
 from ..common.tma import copy_box, with_map
@@ -114,6 +114,12 @@ _COPY_BOX = tl.constexpr(f"""{{
     {copy_box("$4", "$5", "$6", "$3")}
     done:
 }}""")
+
+
+@gluon_jit
+def meet_warps(T: tl.constexpr) -> None:
+    """Those that multiply. Under racecheck, a barrier without a count may wait for warps that have exited."""
+    await_signals(0, 32 * T.warps)
 
 
 @gluon_jit
