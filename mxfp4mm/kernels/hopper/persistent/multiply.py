@@ -131,7 +131,8 @@ def multiply_tiles(
     await_earlier_launches()
     for number in range(gl.program_id(0), work.work_tiles, gl.num_programs(0)):
         work_tile = own_work_tile(number, work)
-        tile, biases, row_scales = work_tile.tile, (), ()  # type: Tile, tuple, tuple
+        tile = work_tile.tile
+        biases, row_scales = (), ()  # type: tuple, tuple
         columns = 16 * warp + lane // 4, 16 * warp + lane // 4 + 8
         if bias is not None:
             biases = load_bias(bias, tile, columns[0], True), load_bias(bias, tile, columns[1], True)

@@ -131,7 +131,8 @@ def staged_kernel(
         ptx(fetch_map("staged_kernel"), ())
         half, box = warp % (2 * T.slices), warp // (2 * T.slices)
         row = gl.minimum(box * T.box_rows, gl.maximum((tile.rows + 7 & -8) - T.box_rows, 0))
-        own_a = 128 * T.slices * first_step + 64 * half, tile.first_row + row, 128 * (half * T.block_m + row)
+        place_in_stage = 128 * (half * T.block_m + row)
+        own_a = 128 * T.slices * first_step + 64 * half, tile.first_row + row, place_in_stage  # type: tuple
     else:
         own_a = (a + ((tile.first_row.to(gl.uint32) // T.block_m).to(gl.int64) * steps + first_step) * T.a_stage_bytes,)
     is_copier = warp < T.copiers if T.repacked else warp == (number >> 2 & 3)

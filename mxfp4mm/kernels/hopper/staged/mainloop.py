@@ -46,7 +46,7 @@ def _widen_atoms(stage: tl.tensor, U: tl.constexpr, token_scales: tl.tensor, pla
     meet_warps(T)
     for half in range(place.thread, T.a_stage_bytes // 32, 32 * T.warps):
         at = place.shared + ((32 * half) ^ ((half << 2) & 48))  # the 64-byte swizzle
-        scale = gl.load(token_scales + (half >> 1).to(gl.uint32) % T.block_m).to(gl.int32, bitcast=True)
+        scale = gl.load(token_scales + gl.cast(half >> 1, gl.uint32) % T.block_m).to(gl.int32, bitcast=True)
         pieces = read_four_words(at + stage * T.a_stage_bytes), read_four_words((at ^ 16) + stage * T.a_stage_bytes)
         for p in gl.static_range(2):
             to, words = (at ^ 16 * p) + T.spare_stage, ()  # type: tl.tensor, tuple
