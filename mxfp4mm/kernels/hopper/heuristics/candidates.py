@@ -144,8 +144,8 @@ def _staged(problem: Problem) -> Iterator[HopperStaged]:
         config = HopperStaged(*tile[:3], splits, tile[3], last_wave)
         work = config.work(problem)
         # Where an SM has room for two, whole tiles could crowd on some while short splits end on others.
-        is_paired = tile == _PAIRED or (problem.repacked and config.together(problem) == 2)
-        crowds = is_paired and work.whole_tiles == sm_count() and splits > 2
+        ends_unevenly = work.whole_tiles == sm_count() and splits > 2
+        crowds = ends_unevenly and (tile == _PAIRED or (problem.repacked and config.together(problem) == 2))
         if (
             cdiv(work.steps, work.split_steps) == splits
             and work.work_tiles - work.whole_tiles <= 5 * sm_count()
