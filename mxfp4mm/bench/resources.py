@@ -86,6 +86,12 @@ def loaders_multiply_wide(launch: Launch) -> bool:
     return any(re.search(r"\bIMAD\.(WIDE|HI)", step.rpartition("BAR.SYNC")[2]) for step in steps)
 
 
+def between_wait_and_loads(launch: Launch) -> list[str]:
+    """Their names, from a kernel's wait for the launch before up to its last load."""
+    names = re.findall(r"\*/\s+(?:@\S+ )?([A-Z0-9]+)", _sass(launch).partition("ACQBULK")[2])
+    return names[: len(names) - names[::-1].index("LDG")]
+
+
 def spills(launch: Launch) -> bool:
     """Whether the kernel keeps registers in memory, on either vendor's GPU."""
     if "amdgcn" in launch.files:

@@ -98,6 +98,14 @@ def test_one_persistent_kernel_serves_all_prefills_with_its_mmas_in_flight():
     assert not resources.waits_for_each_mma(launches[0][0])
 
 
+def test_the_small_launches_around_a_multiply_start_all_their_loads_soon_after_their_wait():
+    problem = Problem(128, 2048, 4096, 2048, activation_bits=8)
+    rounding, _, adding = offline.compile_problem(offline.HOPPER, HopperStaged(128, 64, 1, 4, 4), problem)
+    assert len(resources.between_wait_and_loads(rounding)) < 24
+    assert len(resources.between_wait_and_loads(adding)) < 72
+    assert "FADD" not in resources.between_wait_and_loads(adding)
+
+
 def test_the_tuners_processes_agree_on_cache_keys():
     script = (
         "import pkgutil, sys; from mxfp4mm.cli import tune; tune.settle_cache_keys(); "
@@ -109,6 +117,7 @@ def test_the_tuners_processes_agree_on_cache_keys():
         "skinny.kernel:skinny_kernel",
         "staged.kernel:staged_kernel",
         "staged.atoms:atom_kernel",
+        "staged.e4m3_atoms:e4m3_atom_kernel",
         "persistent.kernel:persistent_kernel",
         "grouped.kernel:grouped_kernel",
     ]

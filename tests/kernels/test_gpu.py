@@ -11,7 +11,7 @@ import triton
 import mxfp4mm
 from mxfp4mm import reference, submission
 from mxfp4mm.bench import cases, entry
-from mxfp4mm.bench.expected import fault
+from mxfp4mm.bench.expected import fault, rounded
 from mxfp4mm.bench.offline import plan_of
 from mxfp4mm.kernels import hopper
 from mxfp4mm.kernels.common.problem import Problem
@@ -106,6 +106,19 @@ def test_tiles_that_are_no_power_of_two(bits, layout, tile, row_tiles, splits):
     finite = torch.arange(m, device="cuda") != m - 2
     assert output[m - 2].isnan().all()
     assert not fault(output[finite], a[finite], codes[:5047], scales[:5047], bias, bits, a.dtype)
+
+
+@needs_hopper
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("k", [64, 2112, 4160, 12288, 14400, 20480, 20544, 40960, 41024, 70016])
+def test_a_row_of_any_length_is_rounded_to_8_bits_by_its_largest_value(k, dtype):
+    """Row i has that value at the place which column i picks. The last row ends in NaN."""
+    places, a = torch.linspace(0, k - 1, 64).long(), torch.randn(65, k)
+    a[range(64), places], a[64, -1] = 1000 * (-1) ** torch.arange(64.0), torch.nan
+    a, picks = a.to("cuda", dtype), torch.nn.functional.one_hot(places, k).to("cuda", dtype)
+    output = mxfp4mm.matmul(a, mxfp4mm.pack(*mxfp4mm.quantize(picks)), activation_bits=8)
+    assert torch.equal(output[:64].double(), rounded(a[:64], 8)[:, places])
+    assert output[64].isnan().all()
 
 
 @needs_hopper

@@ -29,6 +29,12 @@ def await_earlier_launches() -> None:
 
 
 @gluon_jit
+def await_with_address(address: tl.tensor) -> None:
+    """As `await_earlier_launches`. An exit that never happens has ptxas work out the `address` beforehand."""
+    ptx("{ .reg .pred never; setp.eq.b64 never, $1, 0; @never exit; griddepcontrol.wait; }", (address,))
+
+
+@gluon_jit
 def prefetch(address: tl.tensor, size: tl.tensor, wanted: tl.tensor) -> None:
     """Start `size` bytes, a multiple of 16, on their way to L2. A warp's lanes must agree."""
     ptx(_PREFETCH, (gl.cast(wanted, gl.int32), address, gl.cast(size, gl.int32)))

@@ -15,7 +15,8 @@ from ..common.octaves import samples_for
 from ..common.partials import compile_adding, partial_bytes
 from ..common.scheduler import Work, can_cluster, divide
 from ..common.tma import describer
-from .atoms import HELD_PIECES, atom_kernel
+from .atoms import atom_kernel
+from .e4m3_atoms import MOST_HELD, e4m3_atom_kernel
 from .kernel import staged_kernel
 from .rings import THREAD_WEIGHT_BYTES, Tiling
 
@@ -37,20 +38,26 @@ def _boxes(problem: Problem, tiling: Tiling) -> _Rows:
 
 
 def _atoms(problem: Problem, tiling: Tiling, work: Work) -> _Rows:
-    rows, chunks, bits = work.row_tiles * tiling.block_m, work.steps * tiling.slices, problem.activation_bits
-    if bits == 8:
-        grid, warps = (rows, 1, 1), power_of_two(cdiv(chunks, 4 * HELD_PIECES.value), 4, 16)
-        atom_type = torch.float8_e4m3fn
+    rows, chunks = work.row_tiles * tiling.block_m, work.steps * tiling.slices
+    sizes, atom_bytes = (
+        (problem.m, problem.k, chunks, tiling.block_m),
+        work.row_tiles * work.steps * tiling.a_stage_bytes,
+    )
+    pointers: tuple[torch.dtype, ...]
+    offsets: tuple[int, ...]  # of the atoms, and of any token scales
+    if problem.activation_bits == 8:
+        needed = cdiv(problem.k, 512)  # warps, if each thread held one piece
+        warps = power_of_two(needed, 4, 8 if needed <= 8 * MOST_HELD.value else 16)
+        kernel, grid, constant = e4m3_atom_kernel, (rows, 1, 1), min(cdiv(needed, warps), MOST_HELD.value)
+        pointers, offsets = (problem.dtype, torch.uint8, torch.float32), (0, atom_bytes)
     else:
-        grid, warps = (rows // 8, cdiv(chunks, 2), 1), 4
-        atom_type = problem.dtype if bits == 16 else torch.bfloat16
-    mode = as_constants(dataclasses.replace(problem.layer, n=0, k=0, width=0, format="mxfp4"))
-    sizes, pointers = (problem.m, problem.k, chunks, tiling.block_m, mode), (torch.int32, atom_type, torch.float32)
-    start = compile_launcher(atom_kernel, grid, pointers, sizes, num_warps=warps, launch_pdl=True)
-    atom_bytes = work.row_tiles * work.steps * tiling.a_stage_bytes
+        mode = dataclasses.replace(problem.layer, n=0, k=0, width=0, format="mxfp4")
+        kernel, grid, warps, constant = atom_kernel, (rows // 8, cdiv(chunks, 2), 1), 4, as_constants(mode)
+        pointers, offsets = (torch.int32, problem.dtype if problem.activation_bits == 16 else torch.bfloat16), (0,)
+    start = compile_launcher(kernel, grid, pointers, (*sizes, constant), num_warps=warps, launch_pdl=True)
 
     def prepare(a: Tensor, atoms: int) -> int:
-        start(a.data_ptr(), atoms, atoms + atom_bytes, *sizes)
+        start(a.data_ptr(), *(atoms + offset for offset in offsets), *sizes, constant)
         return atoms
 
     return _Rows(torch.uint8, prepare, atom_bytes)

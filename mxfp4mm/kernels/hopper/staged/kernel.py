@@ -95,7 +95,7 @@ def staged_kernel(
 
     A warp holds 16 rows of B: eight from each of two strips, whose scales lie side by side.
     It copies them through a ring of its own. Lane 4 r + c decodes group c of two of the rows, or repacked word c.
-    A's ring serves all warps of a slice. `a` is the atoms of `atom_kernel`, or with repacked codes A's descriptor.
+    A's ring serves all warps of a slice. `a` is its atoms, or with repacked codes A's descriptor.
     While the launch before still runs, L2 fetches `early_chunks` of B.
     """
     let_next_launch_start()
