@@ -131,9 +131,11 @@ def _power_of_two_tiles(problem: Problem) -> Iterator[_Tile]:
 def _tiles_between(problem: Problem) -> Iterator[_Tile]:
     tallest = power_of_two(problem.m, 8, 2048)
     most_outputs = _MOST_OUTPUTS_BETWEEN if problem.repacked and tallest < 2048 else _MOST_STAGED_OUTPUTS
+    # For more rows, 192 x 128 was up to 9% faster with 8 bits, which the estimate misses.
+    left_out = problem.activation_bits == 8 and tallest > 128 and (96, 192, 1, 4)
     for block_m, variants in _BETWEEN.get(problem.activation_bits, {}).items():
         if tallest // 16 <= block_m <= tallest and not _is_left_to_persistent(problem, most_outputs):
-            yield from ((block_m, *variant) for variant in variants)
+            yield from (tile for variant in variants if (tile := (block_m, *variant)) != left_out)
 
 
 def _staged(problem: Problem) -> Iterator[HopperStaged]:

@@ -195,7 +195,9 @@ def estimate(config: HopperConfig, problem: Problem, costs: Mapping[str, Costs] 
 
 
 def price(config: HopperConfig, problem: Problem, costs: Mapping[str, Costs] = COSTS) -> float:
-    """What the chooser wants least of."""
-    has_partials = isinstance(config, HopperStaged) and config.has_partials(config.work(problem))
+    """What the chooser wants least of. Only servers repack their codes, and they run small batches in graphs."""
+    burdens_host = (
+        isinstance(config, HopperStaged) and not problem.repacked and config.has_partials(config.work(problem))
+    )
     splits = config.splits if isinstance(config, HopperStaged | HopperPersistent) else 1
-    return estimate(config, problem, costs) + _ADDING_LAUNCH * has_partials + _SPLIT * min(splits, 4)
+    return estimate(config, problem, costs) + _ADDING_LAUNCH * burdens_host + _SPLIT * min(splits, 4)
