@@ -159,7 +159,11 @@ def _staged(problem: Problem) -> Iterator[HopperStaged]:
 
 
 def _persistent(problem: Problem) -> Iterator[HopperPersistent]:
-    if problem.activation_bits == 16 and problem.m > 128:
+    # One row of staged tiles took less time on every layer, by up to a sixth, which the estimate misses.
+    is_left_to_staged = (
+        problem.repacked and problem.m <= 160 and not _is_left_to_persistent(problem, _MOST_OUTPUTS_BETWEEN)
+    )
+    if problem.activation_bits == 16 and problem.m > 128 and not is_left_to_staged:
         for block_m, splits in itertools.product(range(128, TALLEST.value + 1, 32), _SPLITS):
             work = HopperPersistent(block_m, splits).work(problem)
             if splits == 1 or (work.split_tiles and cdiv(work.steps, work.split_steps) == splits):
