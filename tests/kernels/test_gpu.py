@@ -62,6 +62,7 @@ def test_random_candidates_for_repacked_codes(kind, powers, seed):
     draw = random.Random(seed)
     most = 2 ** draw.randint(*powers)
     m, n, k = draw.randint(most // 2 + 1, most), *(64 * draw.randint(1, 2 ** draw.randint(2, 8)) for _ in "nk")
+    m = max(m, 161) if kind is HopperPersistent else m  # It is no candidate for fewer rows.
     a, b = varied(m, n, k, seed, "cuda")[:2]
     codes, scales = reference.quantize(b)
     scales[draw.randrange(n), draw.randrange(k // 32)] = 134

@@ -159,7 +159,7 @@ def _staged(problem: Problem) -> Iterator[HopperStaged]:
 
 
 def _persistent(problem: Problem) -> Iterator[HopperPersistent]:
-    # One row of staged tiles took less time on every layer, by up to a sixth, which the estimate misses.
+    # One row of staged tiles was never slower, and up to a fifth faster, which the estimate misses.
     is_left_to_staged = (
         problem.repacked and problem.m <= 160 and not _is_left_to_persistent(problem, _MOST_OUTPUTS_BETWEEN)
     )

@@ -39,25 +39,22 @@ def _boxes(problem: Problem, tiling: Tiling) -> _Rows:
 
 def _atoms(problem: Problem, tiling: Tiling, work: Work) -> _Rows:
     rows, chunks = work.row_tiles * tiling.block_m, work.steps * tiling.slices
-    sizes, atom_bytes = (
-        (problem.m, problem.k, chunks, tiling.block_m),
-        work.row_tiles * work.steps * tiling.a_stage_bytes,
-    )
-    pointers: tuple[torch.dtype, ...]
-    offsets: tuple[int, ...]  # of the atoms, and of any token scales
-    if problem.activation_bits == 8:
-        needed = cdiv(problem.k, 512)  # warps, if each thread held one piece
+    atom_bytes = work.row_tiles * work.steps * tiling.a_stage_bytes
+    sizes: tuple = problem.m, problem.k, chunks, tiling.block_m
+    if tiling.bits == 8:
+        needed = cdiv(chunks, 4)  # warps, if each thread held one piece
         warps = power_of_two(needed, 4, 8 if needed <= 8 * MOST_HELD.value else 16)
-        kernel, grid, constant = e4m3_atom_kernel, (rows, 1, 1), min(cdiv(needed, warps), MOST_HELD.value)
-        pointers, offsets = (problem.dtype, torch.uint8, torch.float32), (0, atom_bytes)
+        sizes += (min(cdiv(needed, warps), MOST_HELD.value),)
+        types: tuple = problem.dtype, torch.uint8, torch.float32
+        start = compile_launcher(e4m3_atom_kernel, (rows, 1, 1), types, sizes, num_warps=warps, launch_pdl=True)
     else:
-        mode = dataclasses.replace(problem.layer, n=0, k=0, width=0, format="mxfp4")
-        kernel, grid, warps, constant = atom_kernel, (rows // 8, cdiv(chunks, 2), 1), 4, as_constants(mode)
-        pointers, offsets = (torch.int32, problem.dtype if problem.activation_bits == 16 else torch.bfloat16), (0,)
-    start = compile_launcher(kernel, grid, pointers, (*sizes, constant), num_warps=warps, launch_pdl=True)
+        sizes += (as_constants(dataclasses.replace(problem.layer, n=0, k=0, width=0, format="mxfp4")),)
+        types, grid = (torch.int32, problem.dtype if tiling.fp16 else torch.bfloat16), (rows // 8, cdiv(chunks, 2), 1)
+        start = compile_launcher(atom_kernel, grid, types, sizes, num_warps=4, launch_pdl=True)
 
     def prepare(a: Tensor, atoms: int) -> int:
-        start(a.data_ptr(), *(atoms + offset for offset in offsets), *sizes, constant)
+        token_scales = (atoms + atom_bytes,) if tiling.bits == 8 else ()
+        start(a.data_ptr(), atoms, *token_scales, *sizes)
         return atoms
 
     return _Rows(torch.uint8, prepare, atom_bytes)

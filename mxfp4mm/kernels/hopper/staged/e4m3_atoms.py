@@ -106,9 +106,8 @@ def e4m3_atom_kernel(
     largest = _largest_of(held, dtype)
     for chunk in range(AT_ONCE * HELD, chunks if HELD == MOST_HELD else 0, AT_ONCE):
         largest = _largest_of(_load_piece(a, values_left, chunk) + (largest,), dtype)
-    write_word(
-        shared + 4 * (thread >> 5), ptx(_LARGEST_IN_WARP, (gl.maximum(largest & 0x7FFF, largest >> 16 & 0x7FFF),))
-    )
+    warps_place = shared + 4 * (thread >> 5)
+    write_word(warps_place, ptx(_LARGEST_IN_WARP, (gl.maximum(largest & 0x7FFF, largest >> 16 & 0x7FFF),)))
     block_barrier()
     largest = ptx(_LARGEST_IN_WARP, (read_word(shared + 4 * (thread & gl.num_warps() - 1)),))
     scale, inverse = token_scale(magnitude_bits(_low_of(largest, dtype)))
