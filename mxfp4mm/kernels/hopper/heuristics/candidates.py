@@ -132,10 +132,10 @@ def _tiles_between(problem: Problem) -> Iterator[_Tile]:
     tallest = power_of_two(problem.m, 8, 2048)
     most_outputs = _MOST_OUTPUTS_BETWEEN if problem.repacked and tallest < 2048 else _MOST_STAGED_OUTPUTS
     # For more rows, 192 x 128 was up to 9% faster with 8 bits, which the estimate misses.
-    left_out = problem.activation_bits == 8 and tallest > 128 and (96, 192, 1, 4)
+    left_out = {(96, 192, 1, 4)} if problem.activation_bits == 8 and tallest > 128 else set()
     for block_m, variants in _BETWEEN.get(problem.activation_bits, {}).items():
         if tallest // 16 <= block_m <= tallest and not _is_left_to_persistent(problem, most_outputs):
-            yield from (tile for variant in variants if (tile := (block_m, *variant)) != left_out)
+            yield from (tile for variant in variants if (tile := (block_m, *variant)) not in left_out)
 
 
 def _staged(problem: Problem) -> Iterator[HopperStaged]:
@@ -145,16 +145,16 @@ def _staged(problem: Problem) -> Iterator[HopperStaged]:
     for tile, splits, last_wave in itertools.product(tiles, _SPLITS, (False, True)):
         config = HopperStaged(*tile[:3], splits, tile[3], last_wave)
         work = config.work(problem)
-        # Where an SM has room for two, whole tiles could crowd on some while short splits end on others.
-        ends_unevenly = work.whole_tiles == sm_count() and splits > 2
-        crowds = ends_unevenly and (tile == _PAIRED or (problem.repacked and config.together(problem) == 2))
         if (
-            cdiv(work.steps, work.split_steps) == splits
-            and work.work_tiles - work.whole_tiles <= 5 * sm_count()
-            and (not last_wave or (work.whole_tiles and work.split_tiles))
-            and not crowds
-            and config.tiling(problem).shared_bytes <= SHARED_BYTES
+            cdiv(work.steps, work.split_steps) != splits
+            or work.work_tiles - work.whole_tiles > 5 * sm_count()
+            or (last_wave and not (work.whole_tiles and work.split_tiles))
         ):
+            continue
+        # Where an SM has room for two, whole tiles could crowd on some while short splits end on others.
+        tiling, ends_unevenly = config.tiling(problem), work.whole_tiles == sm_count() and splits > 2
+        crowds = ends_unevenly and (tile == _PAIRED or (problem.repacked and config.together(tiling) == 2))
+        if not crowds and tiling.shared_bytes <= SHARED_BYTES:
             yield config
 
 

@@ -105,7 +105,7 @@ def _skinny(config: HopperSkinny, problem: Problem) -> Counts:
 def _staged(config: HopperStaged, problem: Problem) -> Counts:
     (_, n, k), work, tiling = problem.shape, config.work(problem), config.tiling(problem)
     whole, split = (cdiv(count, sm_count()) for count in (work.whole_tiles, work.work_tiles - work.whole_tiles))
-    most, tile = config.together(problem), config.block_m * config.block_n
+    most, tile = config.together(tiling), config.block_m * config.block_n
     together, steps = min(most, whole + split), whole * work.steps + split * work.split_steps
     whole_waves, waves = cdiv(whole, together), cdiv(whole + split, together)
     last_steps = work.steps if waves == whole_waves else work.split_steps

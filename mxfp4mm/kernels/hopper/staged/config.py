@@ -86,44 +86,40 @@ class HopperStaged:
     def tiling(self, problem: Problem) -> Tiling:
         layer = problem.layer
         a_stage = (128 if layer.bits == 8 else 256) * self.slices * self.block_m
-        b_stage = THREAD_WEIGHT_BYTES.value * 32 * self.warps
+        b_stage = THREAD_WEIGHT_BYTES * 32 * self.warps
         spare_stage = a_stage * self.stages
         b_ring = spare_stage + a_stage * (layer.bits == 8)  # The spare stage is for turning to 16 bits.
         barriers = max(b_ring + self.stages * b_stage, 4 * self.slices * self.block_m * self.block_n)
+        bits, fp16 = (16, layer.fp16) if layer.bits == 16 else (8 if layer.bits == 8 else 16, False)  # 4 come as bf16.
+        whole = layer.k % (128 * self.slices) == 0 and layer.n % self.block_n == 0
         like = next(sample for sample in samples_for(problem) if sample.m >= problem.m)
-        if self.work(like).work_tiles <= sm_count() or self._room(problem) == 1:
+        if self.work(like).work_tiles <= sm_count() or self._room(bits, fp16, layer.repacked, whole) == 1:
             # Over half of the shared memory, or early launches crowd on a few SMs.
             barriers = max(barriers, SHARED_BYTES // 2 + 512)
         shared_bytes = barriers + 8 * self.stages
         tiles = self.block_m, self.block_n, self.slices, self.stages
-        mode = (16, layer.fp16) if layer.bits == 16 else (8 if layer.bits == 8 else 16, False)  # 4 bits come as bf16.
-        loop = self._is_whole(problem), self.warps == 12 and self.block_m > 128
         box_rows = power_of_two(cdiv(self.block_m, self.block_n // 32), 8, 128)  # at most a box for each warp
         copiers = 2 * self.slices * cdiv(self.block_m, box_rows) if problem.repacked else 1
         memory = a_stage, b_stage, spare_stage, b_ring, barriers, shared_bytes
-        return Tiling(*mode, layer.format, layer.layout, *tiles, *loop, box_rows, copiers, *memory)
+        return Tiling(bits, fp16, layer.format, layer.layout, *tiles, whole, box_rows, copiers, *memory)
 
     def kernel(self, problem: Problem) -> Hashable:
         """Equal for the configs that share a compiled kernel, given the types."""
         return self.tiling(problem)
 
-    def together(self, problem: Problem) -> int:
+    def together(self, tiling: Tiling) -> int:
         """The CTAs that can share an SM."""
-        return max(min(SHARED_BYTES // self.tiling(problem).shared_bytes, self._room(problem)), 1)
+        room = self._room(tiling.bits, tiling.fp16, tiling.repacked, tiling.whole)
+        return max(min(SHARED_BYTES // tiling.shared_bytes, room), 1)
 
-    def _is_whole(self, problem: Problem) -> bool:
-        return problem.k % (128 * self.slices) == 0 and problem.n % self.block_n == 0
-
-    def _room(self, problem: Problem) -> int:
+    def _room(self, bits: int, fp16: bool, repacked: bool, whole: bool) -> int:
         """The CTAs that an SM has registers for, if each takes only those that it needs."""
-        bits, whole = problem.activation_bits, self._is_whole(problem)
-        is_fp16 = bits == 16 and problem.layer.fp16
-        is_bf16 = bits != 8 and not is_fp16
+        is_bf16 = bits == 16 and not fp16
         is_lean = is_bf16 or self.stages == 3
-        registers = max(104 + self.block_m // 2 + 8 * is_fp16 + 8 * (not whole), 128)
+        registers = max(104 + self.block_m // 2 + 8 * fp16 + 8 * (not whole), 128)
         if whole and self.block_m == 16 and is_bf16 and self.stages == 3:
             registers = 96
-        elif (problem.repacked and self.block_m <= 64) or (whole and self.block_m == 64 and is_lean):
+        elif (repacked and self.block_m <= 64) or (whole and self.block_m == 64 and is_lean):
             registers = 128
         elif not whole and (bits, self.block_m, self.stages) == (8, 32, 4):
             registers = 136
@@ -142,8 +138,8 @@ class HopperStaged:
             splits=(self.splits >= 1, "at least 1"),
             stages=(self.stages >= 2, "at least 2"),
         )
-        work, tiling, together = self.work(problem), self.tiling(problem), self.together(problem)
-        warps = power_of_two(self.warps, 4, 32)
+        work, tiling = self.work(problem), self.tiling(problem)
+        warps, together = power_of_two(self.warps, 4, 32), self.together(tiling)
         at_once = min(work.work_tiles, together * sm_count())
         early_chunks = round(_EARLY_BYTES * min(work.row_tiles, 4) / at_once / (68 * self.block_n))
         sizes = (*work, min(early_chunks, _MOST_EARLY_CHUNKS), as_constants(tiling))

@@ -32,7 +32,6 @@ class Tiling:
     slices: int  # sets of warps that share K inside a CTA; a step is one chunk for each
     stages: int
     whole: bool  # no tile reaches past N or K
-    waits: bool  # for each batch of MMAs, since there are no registers to decode the next meanwhile
     box_rows: int
     copiers: int  # warps that copy a step of A: one for each box, or one for all atoms
     a_stage_bytes: int
@@ -45,6 +44,11 @@ class Tiling:
     @property
     def warps(self) -> int:
         return self.slices * self.block_n // 16
+
+    @property
+    def waits(self) -> bool:
+        """For each batch of MMAs, since there are no registers to decode the next meanwhile."""
+        return bool(self.warps == 12 and self.block_m > 128)
 
     @property
     def repacked(self) -> bool:
@@ -79,7 +83,7 @@ class Weights(NamedTuple):
     scale: tl.tensor  # in NVFP4, those of its halves, in bytes 0 and 2
 
 
-THREAD_WEIGHT_BYTES = tl.constexpr(2 * 16 + 4)  # a step's group of two rows, and the word that holds their scales
+THREAD_WEIGHT_BYTES = 2 * 16 + 4  # a step's group of two rows, and the word that holds their scales
 
 _COPY_WEIGHTS = tl.constexpr("""{
     .reg .pred wanted;
