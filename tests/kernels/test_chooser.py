@@ -245,7 +245,7 @@ def test_warming_compiles_every_kernel_that_serving_needs(n, k, bits, layout):
     layer = Problem(1, n, k, n, activation_bits=bits, layout=layout)
     warmed = _kernels(layer, dispatch.warming_rows(3000))
     assert _kernels(layer, [*range(1, 300), *range(300, 3001, 27)]) <= warmed
-    assert len(warmed) <= 20
+    assert len(warmed) <= (13 if bits == 4 else 20)
 
 
 @pytest.mark.parametrize("sms", [16, 78, 114, 132])

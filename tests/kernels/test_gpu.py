@@ -287,7 +287,7 @@ def test_a_server_compiles_few_kernels_and_its_memory_does_not_grow(bits):
             )
     finally:
         triton.knobs.runtime.kernel_load_end_hook.remove(record)
-    assert 1 <= len(loaded) <= 20, loaded
+    assert 1 <= len(loaded) <= (20 if bits == 16 else 12), loaded
     assert torch.cuda.memory_allocated() == before
 
 
