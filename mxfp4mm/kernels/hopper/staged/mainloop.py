@@ -92,6 +92,8 @@ def _step(
                 operands += (top[0], low[0], top[1], low[1])
         if first == 0:
             await_atoms(stage, lap if FAST else lap + (source.steps + T.stages - 1 - stage) // T.stages, place, T)
+        else:  # With this before the decoding, 16 bits take up to 7% longer.
+            meet_warps(T)  # Only this step's MMAs are in flight now, so the last step's atoms are free.
         if WIDENED:
             acc = finish_mmas(acc)
             _widen_atoms(stage, first // BATCH, token_scales, place, T)
@@ -103,7 +105,7 @@ def _step(
         if first == 0:
             copy_weights(source, (lap + 1) * T.stages, stage, place, T)
             following = read_weights(source, step + 1, (stage + 1) % T.stages, place, T)
-            meet_warps(T)  # Only this step's MMAs are in flight now, so the last step's atoms are free.
+        else:
             copy_atoms(source, step + T.stages - 1, (stage + T.stages - 1) % T.stages, place, T)
         if T.waits:
             acc = finish_mmas(acc)
