@@ -27,7 +27,7 @@ from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from mxfp4mm.serving import dense, norm
-from mxfp4mm.serving.vllm import plugin, routers
+from mxfp4mm.serving.vllm import norms, plugin, routers
 from mxfp4mm.serving.vllm.dense import offer_dense
 
 from ..engines.in_vllm import serving
@@ -115,13 +115,15 @@ def _linear(root):
 class _Norms(torch.nn.Module):
     """Three of a model's norms in a row, and one of another width."""
 
-    def __init__(self, *, vllm_config, prefix=""):
+    def __init__(self, *, vllm_config, prefix="", is_packed=False):
         super().__init__()
         self.experts = _plain_layer(vllm_config, prefix)
-        self.qkv_proj = ColumnParallelLinear(1024, 1024, prefix="qkv_proj", return_bias=False)
+        config = vllm_config.quant_config if is_packed else None
+        self.qkv_proj = ColumnParallelLinear(1024, 1024, quant_config=config, prefix="qkv_proj", return_bias=False)
         self.qkv_proj.cpu_linear = torch.nn.functional.linear
         self.norms = torch.nn.ModuleList(RMSNorm(width) for width in (1024, 1024, 1024, 512))
-        offer_dense(vllm_config.quant_config.mxfp4mm_ledger, self.qkv_proj)
+        if not is_packed:
+            offer_dense(vllm_config.quant_config.mxfp4mm_ledger, self.qkv_proj)
 
     def forward(self, x: torch.Tensor, residual: torch.Tensor):
         residual = residual.clone()
@@ -130,30 +132,36 @@ class _Norms(torch.nn.Module):
         return x, residual, self.norms[3](x[:, :512] * 2, x[:, 512:] * 2)[0]
 
 
-def _compiled_norms(root, priority):
+def _compiled_norms(root, is_packed, priority="native", is_hopper=True):
     """The forms in which our kernel was called, the results, and the log."""
 
     def build(settings, prefix):
-        return _Norms(vllm_config=settings, prefix=prefix)
+        return _Norms(vllm_config=settings, prefix=prefix, is_packed=is_packed)
 
     compilation = {"mode": 3, "backend": "inductor", "cudagraph_mode": "NONE", "compile_sizes": []}
     with (
-        mock.patch.dict(os.environ, VLLM_CACHE_ROOT=str(root / priority)),
+        mock.patch.dict(os.environ, VLLM_CACHE_ROOT=str(root / f"{is_packed}-{priority}-{is_hopper}")),
         mock.patch.object(dense, "_gains", return_value=True),
+        mock.patch.object(norms, "has_hopper_kernels", return_value=is_hopper),
         mock.patch.object(FixFunctionalizationPass, "__call__"),  # It names kernels that only vLLM's builds have.
         fused_add_rms_norm.set_priority([priority]),
         _built(root, "qwen3_moe", build, enforce_eager=False, compilation_config=compilation) as (block, lines),
     ):
+        if is_packed:
+            block.qkv_proj.quant_method.process_weights_after_loading(block.qkv_proj)
         for norm_layer in block.norms:
             norm_layer.weight.fill_(1)
         with mock.patch.object(norm, "_outputs", wraps=norm._outputs) as outputs:
             results = block(*torch.randn((2, 5, 1024), device=DEVICE).bfloat16())
-    return [(call.args[2] is not None, call.args[5]) for call in outputs.call_args_list], results, lines[-1]
+    return [(call.args[2] is not None, call.args[5]) for call in outputs.call_args_list], results, "\n".join(lines)
 
 
 def _norms(root):
     fused_add_rms_norm.register_impl("users")(fused_add_rms_norm.impls["native"].impl_fn)
-    return [_compiled_norms(root, priority) for priority in ("native", "users")]
+    return {
+        "the user's kernel": [_compiled_norms(root, False), _compiled_norms(root, False, priority="users")],
+        "4-bit attention off Hopper": [_compiled_norms(root, True), _compiled_norms(root, True, is_hopper=False)],
+    }
 
 
 def _both_routers(experts, dtype, is_biased, options):

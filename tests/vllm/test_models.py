@@ -110,11 +110,12 @@ def test_a_top_k_is_checked_before_it_serves(served):
     assert "routers (1) for their top-k" in summary
 
 
-def test_vllms_compiler_hands_us_the_models_norms_unless_the_user_chose(served):
-    (forms, results, line), (users_forms, users_results, users_line) = served[0]["norms"]
-    assert (forms, users_forms) == ([(False, False), (True, True), (False, True)], [])
-    assert ["layers' norms (1) with their residuals" in each for each in (line, users_line)] == [True, False]
-    torch.testing.assert_close(results, users_results, rtol=0.02, atol=0.02)
+@pytest.mark.parametrize("obstacle", ["the user's kernel", "4-bit attention off Hopper"])
+def test_vllms_compiler_hands_us_the_models_norms_but_for(served, obstacle):
+    (forms, results, log), (their_forms, their_results, their_log) = served[0]["norms"][obstacle]
+    assert (forms, their_forms) == ([(False, False), (True, True), (False, True)], [])
+    assert ["layers' norms (1) with their residuals" in each for each in (log, their_log)] == [True, False]
+    torch.testing.assert_close(results, their_results, rtol=0.02, atol=0.02)
 
 
 @on_hopper

@@ -22,6 +22,7 @@ from . import displaced, policy
 from .dense import GateLinear, offer_dense
 from .experts import method_for_experts
 from .linear import Mxfp4mmLinearMethod
+from .norms import offer_norms
 from .report import ledger_of, warn_of_other_models
 from .routers import ROUTERS, offer_router
 
@@ -77,7 +78,9 @@ class _Taking:
             offer_router(ledger, prefix)
             return method_for_experts(layer.moe_config, declared.naming, bits, report)
         most_tokens = get_current_vllm_config().scheduler_config.max_num_batched_tokens
-        return Mxfp4mmLinearMethod(prefix, declared.naming, bits, report, most_tokens)
+        method = Mxfp4mmLinearMethod(prefix, declared.naming, bits, report, most_tokens)
+        offer_norms(ledger, layer, method)
+        return method
 
 
 class Mxfp4(_Taking, get_quantization_config("mxfp4")):  # type: ignore[misc]

@@ -22,20 +22,17 @@ class Mxfp4mmDenseMethod(UnquantizedLinearMethod):
 
 
 def offer_dense(ledger: Ledger, layer: Any) -> None:
-    settings = get_current_vllm_config()
-    if settings.kernel_config.linear_backend != "auto":
+    if get_current_vllm_config().kernel_config.linear_backend != "auto":
         return
     ours = Mxfp4mmDenseMethod()
-    norms = offer_norms(settings) if short_name(layer.prefix) == "qkv_proj" else None
 
     def take() -> None:
         """Only now is it known that the model has not given the layer a kernel of its own."""
         if type(layer.quant_method) is UnquantizedLinearMethod and getattr(layer, "out_dtype", None) is None:
             take_dense(ledger.report, short_name(layer.prefix), layer, ours)
-        if norms and layer.quant_method is ours:
-            norms.take(ledger.report, layer.weight)
 
     ledger.when_whole.append(take)
+    offer_norms(ledger, layer, ours)
 
 
 class GateLinear(gate_linear.GateLinear):

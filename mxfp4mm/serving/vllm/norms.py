@@ -5,13 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from vllm.compilation.passes.inductor_pass import InductorPass
-from vllm.config import CompilationMode
+from vllm.config import CompilationMode, get_current_vllm_config
 from vllm.ir.ops import fused_add_rms_norm
 from vllm.platforms import current_platform
 
+from ...kernels.common.base import architecture_of
+from ...kernels.dispatch import has_hopper_kernels
 from ...kernels.hopper import WIDEST_NORM
+from ..ledger import Ledger
 from ..norm import add_norm
-from ..report import Report
+from ..report import Report, short_name
 from ..trials import norm_trials
 
 
@@ -24,11 +27,10 @@ class NormPass(InductorPass):
     def __init__(self) -> None:
         self.taken: set[tuple[int, torch.dtype]] = set()
 
-    def take(self, report: Report, projection: Tensor) -> None:
-        """The norms that are as wide as the input of the `projection`'s weights."""
-        if projection.shape[1] <= WIDEST_NORM:
-            self.taken.add(like := (projection.shape[1], projection.dtype))
-            report.warm_up("norms", projection.device, norm_trials, like)
+    def take(self, report: Report, width: int, dtype: torch.dtype, device: torch.device) -> None:
+        if width <= WIDEST_NORM and device.type != "meta" and has_hopper_kernels(architecture_of(device)):
+            self.taken.add((width, dtype))
+            report.warm_up("norms", device, norm_trials, (width, dtype))
             report.taken["with their residuals"]["layers' norms"] += 1
 
     def uuid(self) -> str:
@@ -58,7 +60,7 @@ class NormPass(InductorPass):
             node.meta["val"] = add_norm(*fx.map_arg(node.args, lambda argument: argument.meta["val"]))
 
 
-def offer_norms(settings: Any) -> NormPass | None:
+def _our_pass(settings: Any) -> NormPass | None:
     """vLLM reads its passes once a model is built. None if it compiles nothing, or the user has a kernel or a pass."""
     compilation = settings.compilation_config
     is_compiled = compilation.mode == CompilationMode.VLLM_COMPILE and compilation.backend == "inductor"
@@ -66,3 +68,14 @@ def offer_norms(settings: Any) -> NormPass | None:
         return None
     found = compilation.inductor_compile_config.setdefault(current_platform.pass_key, NormPass())
     return found if isinstance(found, NormPass) else None
+
+
+def offer_norms(ledger: Ledger, layer: Any, ours: object) -> None:
+    """Those as wide as a `qkv_proj`'s input, if it ends up with the method `ours`, whose launch can start early."""
+    if short_name(layer.prefix) == "qkv_proj" and (norms := _our_pass(get_current_vllm_config())):
+
+        def take() -> None:
+            if layer.quant_method is ours:
+                norms.take(ledger.report, layer.input_size, layer.params_dtype, next(layer.parameters()).device)
+
+        ledger.when_whole.append(take)
