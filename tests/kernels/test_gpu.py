@@ -184,7 +184,7 @@ def test_two_streams_at_once(case):
     ("shape", "tiles"),
     [
         pytest.param((64, 4096, 7168), (64, 128, 2, 4), id="all blocks at once"),
-        pytest.param((29, 1600, 7168), (32, 64, 4, 5), id="ragged"),
+        pytest.param((29, 1600, 7168), (32, 64, 2, 5), id="ragged"),
         pytest.param((300, 4160, 2048), (256, 128, 1, 2), id="pairs"),
         pytest.param((5, 32768, 896), (8, 64, 1, 7), id="many waves"),
     ],
@@ -301,10 +301,8 @@ def test_scratch_is_at_most_the_partials_and_a(shape):
     submission.custom_kernel(data)
     scratch = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - 2 * m * n
     path = submission.plan_for(data[0], *data[3:], race=True).path
-    splits, slices = (
-        int(found[1]) if (found := re.search(rf"{name}=(\d+)", path)) else 1 for name in ("splits", "slices")
-    )
+    splits = int(found[1]) if (found := re.search(r"splits=(\d+)", path)) else 1
     if path.startswith("Aiter"):  # It pads C to 32 rows, and A's scales to 256.
         assert scratch <= m * k // 2 + (m + 255) * k // 32 + 2 * 31 * n
     else:
-        assert scratch <= 2 * max(m, 8) * 2 * k + (splits * slices * 4 * max(m, 8) * n if splits > 1 else 0)
+        assert scratch <= 2 * max(m, 8) * 2 * k + (splits * 4 * max(m, 8) * n if splits > 1 else 0)

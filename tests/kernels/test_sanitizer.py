@@ -31,7 +31,7 @@ RAGGED = [
     (HopperSkinny(8, 96, 4, 3), BF16, 16),
     (HopperStaged(16, 64, 2, 2, 3), FP16, 16),
     (HopperStaged(32, 128, 1, 1, 4), BF16, 8),
-    (HopperStaged(16, 64, 4, 3, 3), BF16, 4),
+    (HopperStaged(16, 64, 2, 3, 3), BF16, 4),
     (HopperStaged(24, 192, 1, 2, 4), BF16, 8),
     (HopperFused(16, 128, 1), FP16, 4),
     (HopperFused(32, 192, 2, True), FP16, 4),

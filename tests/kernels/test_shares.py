@@ -21,7 +21,7 @@ from ..support.paths import needs_hopper
         (HopperPersistent(256, 8), (256, 128, 320), 0, 3),
         (HopperStaged(16, 64, 1, 8, 3, last_wave=True), (16, 34816, 5120), 528, 656),
         (HopperStaged(16, 64, 1, 8, 3), (16, 34816, 5120), 0, 4352),
-        (HopperStaged(16, 64, 4, 3, 3), (16, 64, 512), 1, 1),
+        (HopperStaged(16, 64, 2, 3, 3), (16, 64, 256), 1, 1),
     ],
     ids=str,
 )
@@ -74,7 +74,7 @@ def _check_repeated_calls(config, problem):
 @pytest.mark.parametrize(
     "config",
     [
-        *(HopperStaged(*tile, 1, 2) for tile in [(8, 64, 4), (16, 512, 1), (32, 64, 2), (64, 256, 1), (128, 128, 2)]),
+        *(HopperStaged(*tile, 1, 2) for tile in [(8, 64, 2), (16, 512, 1), (40, 64, 2), (64, 256, 1), (128, 128, 2)]),
         HopperStaged(104, 192, 1, 1, 2),
         *map(HopperPersistent, (16, 144, 192, 208, 256)),
     ],

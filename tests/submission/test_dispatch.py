@@ -94,7 +94,7 @@ def test_threads_at_once(device, shape):
         (HopperFused(16, 256, 1), "block_n"),
         (HopperFused(16, 64, 0), "splits"),
         (HopperStaged(16, 32, 2, 1, 3), "block_n"),
-        (HopperStaged(16, 64, 3, 1, 3), "slices"),
+        (HopperStaged(16, 64, 4, 1, 3), "slices"),
         (HopperStaged(16, 192, 2, 1, 3), "slices"),
         (HopperStaged(16, 64, 1, 1, 1), "stages"),
     ],

@@ -173,7 +173,7 @@ _HOPPER_DENSE = [
     _hopper("hopper-skinny-split", HopperSkinny(4, 32, 4, 1, 2), (16,)),
     _hopper("hopper-two-runs", HopperDirect(16, 48, 4), (4,)),
     _hopper("hopper-split", HopperStaged(8, 64, 2, 2, 2)),
-    _hopper("hopper-slices", HopperStaged(16, 64, 4, 3, 3)),
+    _hopper("hopper-slices", HopperStaged(16, 64, 2, 3, 3)),
     _hopper("hopper-persistent-split", HopperPersistent(32, 3), (16,)),
     _hopper("hopper-three-slabs-split", HopperStaged(160, 192, 1, 2, 4), (16,)),
     _hopper("hopper-fused", HopperFused(16, 64, 1), (4,)),

@@ -137,5 +137,5 @@ PATHS = [
     _hopper("hopper-fused-split", HopperFused(32, 192, 2)),
     _hopper("hopper-staged", HopperStaged(64, 128, 1, 1, 3)),
     _hopper("hopper-split", HopperStaged(8, 64, 2, 2, 3)),
-    _hopper("hopper-slices", HopperStaged(16, 64, 4, 3, 3)),
+    _hopper("hopper-slices", HopperStaged(16, 64, 2, 3, 3)),
 ]

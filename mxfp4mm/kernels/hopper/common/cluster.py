@@ -12,7 +12,7 @@ from .ptx import ptx
 _MEET = tl.constexpr("""fence.release.sync_restrict::shared::cta.cluster;
     barrier.cluster.arrive.relaxed.aligned;
     barrier.cluster.wait.aligned;""")
-READ_FOUR_REMOTE = tl.constexpr("ld.shared::cluster.v4.b32 {$0, $1, $2, $3}, [$4];")
+_READ_FOUR_REMOTE = tl.constexpr("ld.shared::cluster.v4.b32 {$0, $1, $2, $3}, [$4];")
 
 
 @gluon_jit
@@ -34,4 +34,4 @@ def in_memory_of(split: tl.tensor, at: tl.tensor) -> tl.tensor:
 def read_from(split: tl.tensor, at: tl.tensor, further: tl.tensor) -> tl.tuple:
     """Four words of the shared memory of that CTA."""
     theirs = in_memory_of(split, at) + further
-    return gl.inline_asm_elementwise(READ_FOUR_REMOTE, "=r,=r,=r,=r,r", [theirs], (gl.int32,) * 4, False, 1)
+    return gl.inline_asm_elementwise(_READ_FOUR_REMOTE, "=r,=r,=r,=r,r", [theirs], (gl.int32,) * 4, False, 1)

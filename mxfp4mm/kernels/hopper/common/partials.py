@@ -1,6 +1,6 @@
 """Where a tile's splits are not clustered, each writes fp32 *partials*, and one more launch adds them in a fixed order.
 
-They lie as [slice][split][split tile][rows / 8][column][8 rows]. A *slot* holds one tile's worth.
+They lie as [split][split tile][rows / 8][column][8 rows]. A *slot* holds one tile's worth.
 """
 
 from collections.abc import Callable
@@ -24,15 +24,13 @@ def write_partials(
     partials: tl.tensor,
     acc: tl.tuple,
     columns: tl.tuple,
-    k_slice: tl.tensor,
     number: tl.tensor,
     tile: Tile,
     work: Work,
     BLOCK_N: tl.constexpr,
 ) -> None:
     """Those of work tile `number`. `columns` are those of a lane's top and low accumulators."""
-    slot = k_slice * (work.work_tiles - work.whole_tiles) + number - work.whole_tiles
-    partials += slot.to(gl.int64) * (work.block_m * BLOCK_N) + 2 * (thread_number() & 3)
+    partials += (number - work.whole_tiles).to(gl.int64) * (work.block_m * BLOCK_N) + 2 * (thread_number() & 3)
     for row in gl.static_range(0, 2 * len(acc), 8):
         if row < tile.rows:
             for low in gl.static_range(2):
@@ -96,17 +94,17 @@ def add_partials_kernel(
         store_pair(out + i * width, to_pair(totals[i], totals[i], out.dtype.element_ty), i < rows, "low")
 
 
-def partial_bytes(work: Work, block_n: int, slices: int) -> int:
-    return 4 * slices * (work.work_tiles - work.whole_tiles) * work.block_m * block_n
+def partial_bytes(work: Work, block_n: int) -> int:
+    return 4 * (work.work_tiles - work.whole_tiles) * work.block_m * block_n
 
 
-def compile_adding(work: Work, block_n: int, slices: int, dtype: torch.dtype) -> Callable[[int, int], None]:
+def compile_adding(work: Work, block_n: int, dtype: torch.dtype) -> Callable[[int, int], None]:
     """A way to add the partials at one address into the C at another.
 
     Plans without partials call this too, so that a server's warming leaves nothing to compile for another M.
     """
     grid = work.split_tiles, work.block_m // 8, block_n // _COLUMNS.value
-    sizes = (*work, block_n, slices * cdiv(work.steps, work.split_steps))
+    sizes = (*work, block_n, cdiv(work.steps, work.split_steps))
     # Without a limit, ptxas saves registers by waiting for half of the loads before it starts the others.
     start = compile_launcher(add_partials_kernel, grid, (torch.float32, dtype), sizes, maxnreg=64, launch_pdl=True)
     return lambda partials, out: start(partials, out, *sizes)

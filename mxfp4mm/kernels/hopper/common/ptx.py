@@ -200,10 +200,26 @@ def pair_fma(x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tensor:
     return gl.inline_asm_elementwise(text, "=r,r,r,r", [x, y, z], gl.int32, True, 1)
 
 
+@compile_time
+def _larger_text(dtype: object, keeps_nan: bool) -> str:
+    return f"max{'.NaN' * keeps_nan}.xorsign.abs.{'f16x2' if dtype == gl.float16 else 'bf16x2'} $0, $1, $2;"
+
+
+@gluon_jit
+def largest_of(pairs: tl.tuple, dtype: tl.constexpr, KEEPS_NAN: tl.constexpr) -> tl.tensor:
+    """A pair of the largest magnitudes, with any signs."""
+    if len(pairs) == 1:
+        largest = pairs[0]
+    else:
+        HALF: tl.constexpr = len(pairs) // 2
+        both = largest_of(pairs[:HALF], dtype, KEEPS_NAN), largest_of(pairs[HALF:], dtype, KEEPS_NAN)
+        largest = gl.inline_asm_elementwise(_larger_text(dtype, KEEPS_NAN), "=r,r,r", both, gl.int32, True, 1)
+    return largest
+
+
 @gluon_jit
 def pair_larger_magnitude(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    text: tl.constexpr = "max.xorsign.abs.bf16x2 $0, $1, $2;"
-    return gl.inline_asm_elementwise(text, "=r,r,r", [x, y], gl.int32, True, 1)
+    return largest_of((x, y), gl.bfloat16, False)
 
 
 @gluon_jit

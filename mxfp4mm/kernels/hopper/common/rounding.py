@@ -4,7 +4,7 @@ import triton.language as tl
 
 from ...common.base import compile_time, gl, gluon_jit, scale_byte
 from .decoder import in_decoder_order, wide_type
-from .ptx import pair_larger_magnitude, pair_mul, scale_pair
+from .ptx import largest_of, pair_larger_magnitude, pair_mul, scale_pair
 
 # Rounds the pair $1 to FP4, in units of its scale: $2 is the scale's inverse. A magic number of
 # 96 times the value's binade (at least 1) has a last bit worth one FP4 step, so adding it
@@ -98,21 +98,12 @@ def _round_any(pairs: tl.tensor, byte: tl.tensor) -> tl.tensor:
 
 
 @gluon_jit
-def _largest_of(pairs: tl.tuple) -> tl.tensor:
-    if len(pairs) == 1:
-        largest = pairs[0]
-    else:
-        largest = pair_larger_magnitude(_largest_of(pairs[: len(pairs) // 2]), _largest_of(pairs[len(pairs) // 2 :]))
-    return largest
-
-
-@gluon_jit
 def round_group(loaded: tl.tuple, IS_FP16: tl.constexpr, SMALL: tl.constexpr) -> tl.tuple:
     """A lane's sixteen pairs, rounded to MXFP4 and in bf16, and whether they were too large for SMALL."""
     pairs, rounded = (), ()  # type: tuple, tuple
     for i in gl.static_range(16):
         pairs += (_to_odd(loaded[i]) if IS_FP16 else loaded[i],)
-    largest = _largest_of(pairs)
+    largest = largest_of(pairs, gl.bfloat16, False)
     least, byte = least_binade(largest, False), _scale_of(largest)
     for i in gl.static_range(16):
         rounded += (round_small(pairs[i], least) if SMALL else _round_any(pairs[i], byte),)

@@ -4,19 +4,10 @@ import triton.language as tl
 
 from ...common.base import gl, gluon_jit
 from ...common.tiles import Tile
-from ..common.barriers import await_phase, init_barrier
-from ..common.cluster import in_memory_of
-from ..common.ptx import further, ptx, read_four_words, store_pair, to_pair
+from ..common.barriers import init_barrier
+from ..common.exchange import expect_sums, trade_sums
+from ..common.ptx import further, ptx, store_pair, to_pair
 from .layout import Place
-
-_EXPECT = tl.constexpr("""{
-    .reg .pred leader;
-    elect.sync _|leader, -1;
-    @leader mbarrier.arrive.expect_tx.shared.b64 _, [$1], $2;
-}""")
-_SEND_FOUR = tl.constexpr(
-    "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [$1], {$3, $4, $5, $6}, [$2];"
-)
 
 
 @gluon_jit
@@ -26,7 +17,7 @@ def open_inbox(place: Place, F: tl.constexpr) -> None:
     init_barrier(barrier, 1, place.lane == 0)
     ptx("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;", ())
     if place.warp < F.strips:
-        ptx(_EXPECT, (barrier, gl.to_tensor(32 * F.block_m)))
+        expect_sums(barrier, F.block_m // 4)
 
 
 @gluon_jit
@@ -35,16 +26,7 @@ def _add_splits(acc: tl.tuple, split: tl.tensor, place: Place, F: tl.constexpr) 
     HALF: tl.constexpr = len(acc) // 2
     inbox = place.shared + F.inbox_at + 512 * place.warp + 16 * place.lane
     barrier = place.shared + F.barriers_at + 8 * place.warp
-    theirs, their_barrier = in_memory_of(split ^ 1, inbox), in_memory_of(split ^ 1, barrier)
-    for first in gl.static_range(0, HALF, 4):
-        ptx(_SEND_FOUR, (theirs + 128 * F.strips * first, their_barrier) + acc[HALF + first : HALF + first + 4])
-    await_phase(barrier, 0)
-    totals = ()  # type: tuple
-    for first in gl.static_range(0, HALF, 4):
-        words = read_four_words(inbox + 128 * F.strips * first)
-        for i in gl.static_range(4):
-            totals += (acc[first + i] + words[i].to(gl.float32, bitcast=True),)
-    return totals
+    return trade_sums(acc[:HALF], acc[HALF:], split, inbox, barrier, 32 * F.strips)
 
 
 @gluon_jit

@@ -111,7 +111,7 @@ def _staged(config: HopperStaged, problem: Problem) -> Counts:
     last_steps = work.steps if waves == whole_waves else work.split_steps
     in_series = whole_waves * work.steps + (waves - whole_waves) * work.split_steps
     last_ctas = work.whole_tiles if waves == whole_waves else work.work_tiles
-    partials = config.has_partials(work) * (work.work_tiles - work.whole_tiles) * config.slices
+    partials = config.has_partials(work) * (work.work_tiles - work.whole_tiles)
     a_bytes = 128 * tiling.box_rows * tiling.copiers if problem.repacked else tiling.a_stage_bytes
     variant, rows = f"{config.block_n} columns, {config.slices} slices, {config.stages} stages", config.block_m
     return Counts(

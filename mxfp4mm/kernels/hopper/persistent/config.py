@@ -62,10 +62,10 @@ class HopperPersistent:
             maxnreg=128,  # The warps' registers, which they then trade, must add up to the SM's.
             launch_pdl=True,
         )
-        start_adding = compile_adding(work, BLOCK_N.value, 1, problem.dtype)
+        start_adding = compile_adding(work, BLOCK_N.value, problem.dtype)
         has_partials = self.has_partials(work)
         new_out = allocator(problem.m, problem.width, problem.dtype)
-        new_partials = allocator(1, partial_bytes(work, BLOCK_N.value, 1), torch.uint8)
+        new_partials = allocator(1, partial_bytes(work, BLOCK_N.value), torch.uint8)
 
         def run(a: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensor:
             out, partials = new_out(), new_partials() if has_partials else None

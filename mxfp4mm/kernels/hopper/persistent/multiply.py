@@ -14,11 +14,12 @@ from ..common.barriers import await_phase, await_signals, signal
 from ..common.chunks import has_large
 from ..common.cluster import in_cluster
 from ..common.decoder import NVFP4_GAIN, decode_in_order
+from ..common.exchange import add_splits
 from ..common.partials import write_partials
 from ..common.pdl import await_earlier_launches
 from ..common.ptx import ptx, read_four_words, read_matrices, read_word, thread_number, warp_number
 from ..common.scheduler import Work, WorkTile
-from ..common.store import leave_narrowed, store_added
+from ..common.store import leave_narrowed, store_sums
 from ..common.wgmma import biased, finish_mmas, zero_accumulators
 from .layout import (
     BLOCK_N,
@@ -152,7 +153,8 @@ def multiply_tiles(
                     signal(SUMMED, SUMMED_THREADS)
                 elif in_cluster():
                     await_signals(MULTIPLIED, MULTIPLIED_THREADS)
-                    store_added(out, acc, columns, 0, shared, tile, 2, 1, 2)
+                    totals, rows, free = add_splits(acc, tile, shared, MULTIPLIED_THREADS)
+                    store_sums(out, totals, columns, rows, free, MULTIPLIED, MULTIPLIED_THREADS)
                 else:
-                    write_partials(partials, acc, columns, 0, number, tile, work, BLOCK_N)
+                    write_partials(partials, acc, columns, number, tile, work, BLOCK_N)
         turn += work_tile.steps

@@ -5,9 +5,15 @@ atoms in 16 bits, and two in 8. In memory they are [tile of BLOCK_M rows][atom][
 with zeros past M and K.
 """
 
+import dataclasses
+from collections.abc import Callable
+
+import torch
 import triton.language as tl
 
-from ...common.base import axis_index, gl, gluon_jit, row_major_layout
+from ...common.base import axis_index, cdiv, gl, gluon_jit, row_major_layout
+from ...common.compiling import compile_launcher
+from ...common.problem import Problem, as_constants
 from ..common.pdl import await_earlier_launches, let_next_launch_start
 from ..common.ptx import claim_shared_memory
 from ..common.rounding import activations, before_rounding
@@ -49,3 +55,12 @@ def atom_kernel(
     offsets = atom * block_m * 32 + (piece ^ piece // 8) * 8 + axis_index(8, 2, 3, out_layout)
     gl.store(atoms + offsets, values, atom < 4 * chunks)
     claim_shared_memory(INVITING_BYTES * gl.num_warps())
+
+
+def compile_atoms(problem: Problem, rows: int, chunks: int, block_m: int) -> Callable[[int, int], None]:
+    """A way to write the A at one address as atoms at another. Its `rows` and `chunks` count the padding."""
+    mode = dataclasses.replace(problem.layer, n=0, k=0, width=0, format="mxfp4")
+    sizes = problem.m, problem.k, chunks, block_m, as_constants(mode)
+    types = torch.int32, problem.dtype if mode.bits == 16 else torch.bfloat16
+    start = compile_launcher(atom_kernel, (rows // 8, cdiv(chunks, 2), 1), types, sizes, num_warps=4, launch_pdl=True)
+    return lambda a, atoms: start(a, atoms, *sizes)

@@ -15,8 +15,8 @@ from ..common.octaves import samples_for
 from ..common.partials import compile_adding, partial_bytes
 from ..common.scheduler import Work, can_cluster, divide
 from ..common.tma import describer
-from .atoms import atom_kernel
-from .e4m3_atoms import MOST_HELD, e4m3_atom_kernel
+from .atoms import compile_atoms
+from .e4m3_atoms import compile_e4m3_atoms
 from .kernel import staged_kernel
 from .rings import THREAD_WEIGHT_BYTES, Tiling
 
@@ -40,21 +40,11 @@ def _boxes(problem: Problem, tiling: Tiling) -> _Rows:
 def _atoms(problem: Problem, tiling: Tiling, work: Work) -> _Rows:
     rows, chunks = work.row_tiles * tiling.block_m, work.steps * tiling.slices
     atom_bytes = work.row_tiles * work.steps * tiling.a_stage_bytes
-    sizes: tuple = problem.m, problem.k, chunks, tiling.block_m
-    if tiling.bits == 8:
-        needed = cdiv(chunks, 4)  # warps, if each thread held one piece
-        warps = power_of_two(needed, 4, 8 if needed <= 8 * MOST_HELD.value else 16)
-        sizes += (min(cdiv(needed, warps), MOST_HELD.value),)
-        types: tuple = problem.dtype, torch.uint8, torch.float32
-        start = compile_launcher(e4m3_atom_kernel, (rows, 1, 1), types, sizes, num_warps=warps, launch_pdl=True)
-    else:
-        sizes += (as_constants(dataclasses.replace(problem.layer, n=0, k=0, width=0, format="mxfp4")),)
-        types, grid = (torch.int32, problem.dtype if tiling.fp16 else torch.bfloat16), (rows // 8, cdiv(chunks, 2), 1)
-        start = compile_launcher(atom_kernel, grid, types, sizes, num_warps=4, launch_pdl=True)
+    compile_writing = compile_e4m3_atoms if tiling.bits == 8 else compile_atoms
+    start = compile_writing(problem, rows, chunks, tiling.block_m)
 
     def prepare(a: Tensor, atoms: int) -> int:
-        token_scales = (atoms + atom_bytes,) if tiling.bits == 8 else ()
-        start(a.data_ptr(), atoms, *token_scales, *sizes)
+        start(a.data_ptr(), atoms)
         return atoms
 
     return _Rows(torch.uint8, prepare, atom_bytes)
@@ -89,7 +79,8 @@ class HopperStaged:
         b_stage = THREAD_WEIGHT_BYTES * 32 * self.warps
         spare_stage = a_stage * self.stages
         b_ring = spare_stage + a_stage * (layer.bits == 8)  # The spare stage is for turning to 16 bits.
-        barriers = max(b_ring + self.stages * b_stage, 4 * self.slices * self.block_m * self.block_n)
+        sums = 4 * self.slices * (self.block_m + 16) * self.block_n  # Inboxes and then C take the rings' place.
+        barriers = max(b_ring + self.stages * b_stage, sums)
         bits, fp16 = (16, layer.fp16) if layer.bits == 16 else (8 if layer.bits == 8 else 16, False)  # 4 come as bf16.
         whole = layer.k % (128 * self.slices) == 0 and layer.n % self.block_n == 0
         like = next(sample for sample in samples_for(problem) if sample.m >= problem.m)
@@ -131,10 +122,7 @@ class HopperStaged:
             self,
             block_m=(self.block_m in range(8, 257, 8), "a multiple of 8 up to 256"),
             block_n=(self.block_n in (64, 128, 192, 256, 512), "192, or a power of two from 64 to 512"),
-            slices=(
-                self.slices == 1 or self.warps in (8, 16, 32),
-                "a power of two that keeps a CTA within 32 warps, and 1 for 192 columns",
-            ),
+            slices=(self.slices == 1 or (self.slices == 2 and self.block_n in (64, 128)), "1, or 2 up to 128 columns"),
             splits=(self.splits >= 1, "at least 1"),
             stages=(self.stages >= 2, "at least 2"),
         )
@@ -157,9 +145,9 @@ class HopperStaged:
             launch_pdl=True,
         )
         has_partials = self.has_partials(work)
-        start_adding = compile_adding(work, self.block_n, self.slices, problem.dtype)
+        start_adding = compile_adding(work, self.block_n, problem.dtype)
         partials_at = scales_at + (4 * work.row_tiles * self.block_m if tiling.bits == 8 else 0)
-        scratch_bytes = partials_at + has_partials * partial_bytes(work, self.block_n, self.slices)
+        scratch_bytes = partials_at + has_partials * partial_bytes(work, self.block_n)
         new_out = allocator(problem.m, problem.width, problem.dtype)
         new_scratch = allocator(1, scratch_bytes, torch.uint8)
 

@@ -3,15 +3,20 @@
 It stands between two multiplies, with few warps on an SM, so each of its instructions delays the second.
 """
 
+from collections.abc import Callable
+
+import torch
 import triton.language as tl
 
-from ...common.base import compile_time, gl, gluon_jit
+from ...common.base import cdiv, gl, gluon_jit, power_of_two
+from ...common.compiling import compile_launcher
+from ...common.problem import Problem
 from ...common.rounding import magnitude_bits, token_scale, widen
 from ..common.pdl import await_with_address, let_next_launch_start
-from ..common.ptx import block_barrier, claim_shared_memory, ptx, read_word, thread_number, write_word
+from ..common.ptx import block_barrier, claim_shared_memory, largest_of, ptx, read_word, thread_number, write_word
 from .atoms import INVITING_BYTES
 
-MOST_HELD = tl.constexpr(5)
+_MOST_HELD = tl.constexpr(5)
 _LOAD_PIECE = tl.constexpr("""{
     .reg .pred first, second;
     setp.gt.s32 first, $9, 0;
@@ -36,25 +41,11 @@ _STORE_PIECE = tl.constexpr("""{
 _LARGEST_IN_WARP = tl.constexpr("redux.sync.max.u32 $0, $1, -1;")
 
 
-@compile_time
-def _larger_text(dtype: object) -> str:
-    return f"max.NaN.xorsign.abs.{'f16x2' if dtype == gl.float16 else 'bf16x2'} $0, $1, $2;"
-
-
 @gluon_jit
 def _load_piece(a: tl.tensor, values_left: tl.tensor, chunk: tl.tensor) -> tl.tuple:
     """Its eight pairs, from so many chunks on. Past the row's end they are zeros."""
     operands = a + 128 * chunk, values_left - 128 * chunk
     return gl.inline_asm_elementwise(_LOAD_PIECE, "=&r," * 8 + "l,r", operands, (gl.int32,) * 8, False, 1)
-
-
-@gluon_jit
-def _largest_of(pairs: tl.tuple, dtype: tl.constexpr) -> tl.tensor:
-    """A pair of the largest magnitudes, with any signs. NaN is on top."""
-    largest = pairs[0]
-    for i in gl.static_range(1, len(pairs)):
-        largest = gl.inline_asm_elementwise(_larger_text(dtype), "=r,r,r", (largest, pairs[i]), gl.int32, True, 1)
-    return largest
 
 
 @gluon_jit
@@ -88,7 +79,7 @@ def e4m3_atom_kernel(
 ) -> None:
     """A CTA holds a row of A. A thread holds *pieces*: four values of each group in a chunk, or 16 bytes of an atom.
 
-    It keeps HELD of them. Only with MOST_HELD may there be more, which it reads twice.
+    It keeps HELD of them. Only with _MOST_HELD may there be more, which it reads twice.
     """
     dtype: tl.constexpr = a.dtype.element_ty
     AT_ONCE: tl.constexpr = 4 * gl.num_warps()  # chunks
@@ -103,9 +94,9 @@ def e4m3_atom_kernel(
     held = ()  # type: tuple
     for i in gl.static_range(HELD):
         held += _load_piece(a, values_left, AT_ONCE * i)
-    largest = _largest_of(held, dtype)
-    for chunk in range(AT_ONCE * HELD, chunks if HELD == MOST_HELD else 0, AT_ONCE):
-        largest = _largest_of(_load_piece(a, values_left, chunk) + (largest,), dtype)
+    largest = largest_of(held, dtype, True)
+    for chunk in range(AT_ONCE * HELD, chunks if HELD == _MOST_HELD else 0, AT_ONCE):
+        largest = largest_of(_load_piece(a, values_left, chunk) + (largest,), dtype, True)
     warps_place = shared + 4 * (thread >> 5)
     write_word(warps_place, ptx(_LARGEST_IN_WARP, (gl.maximum(largest & 0x7FFF, largest >> 16 & 0x7FFF),)))
     block_barrier()
@@ -113,6 +104,16 @@ def e4m3_atom_kernel(
     scale, inverse = token_scale(magnitude_bits(_low_of(largest, dtype)))
     for i in gl.static_range(HELD):
         _store_piece(atoms + AT_ONCE * i * pitch, chunks_left - AT_ONCE * i, held[8 * i : 8 * i + 8], inverse, dtype)
-    for chunk in range(AT_ONCE * HELD, chunks if HELD == MOST_HELD else 0, AT_ONCE):
+    for chunk in range(AT_ONCE * HELD, chunks if HELD == _MOST_HELD else 0, AT_ONCE):
         _store_piece(atoms + chunk * pitch, chunks_left - chunk, _load_piece(a, values_left, chunk), inverse, dtype)
     gl.store(token_scales + row, scale)
+
+
+def compile_e4m3_atoms(problem: Problem, rows: int, chunks: int, block_m: int) -> Callable[[int, int], None]:
+    """As `compile_atoms`. The tokens' scales follow the atoms."""
+    needed, most = cdiv(chunks, 4), _MOST_HELD.value  # warps, if each thread held one piece
+    warps = power_of_two(needed, 4, 8 if needed <= 8 * most else 16)
+    sizes, atom_bytes = (problem.m, problem.k, chunks, block_m, min(cdiv(needed, warps), most)), 128 * rows * chunks
+    types = problem.dtype, torch.uint8, torch.float32
+    start = compile_launcher(e4m3_atom_kernel, (rows, 1, 1), types, sizes, num_warps=warps, launch_pdl=True)
+    return lambda a, atoms: start(a, atoms, atoms + atom_bytes, *sizes)

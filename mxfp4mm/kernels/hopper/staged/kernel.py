@@ -8,6 +8,7 @@ from ...common.scales import block_of, row_bytes, row_scale_at
 from ...common.tiles import Tile, first_weight_row
 from ..common.barriers import any_of
 from ..common.cluster import in_cluster
+from ..common.exchange import add_slices, add_splits
 from ..common.partials import write_partials
 from ..common.pdl import await_earlier_launches, let_next_launch_start, prefetch
 from ..common.ptx import (
@@ -19,7 +20,7 @@ from ..common.ptx import (
     warp_number,
 )
 from ..common.scheduler import UNSPECIALISED, Work, work_tile_at
-from ..common.store import leave_narrowed, store_added, store_narrowed
+from ..common.store import store_sums
 from ..common.tma import fetch_map
 from ..common.wgmma import biased
 from .mainloop import fast_mainloop, general_mainloop
@@ -99,7 +100,7 @@ def staged_kernel(
     While the launch before still runs, L2 fetches `early_chunks` of B.
     """
     let_next_launch_start()
-    if gl.num_warps() > T.warps:
+    if gl.num_warps() > T.warps:  # Any later, and the kernel would spill.
         _dismiss_fourth_warpgroup(T)
     work = Work(
         m, n, k, width, block_m, row_tiles, column_tiles, whole_tiles, split_tiles, work_tiles, steps, split_steps
@@ -166,14 +167,14 @@ def staged_kernel(
     top = _top_column(T)
     if bias is not None:
         acc = biased(acc, (load_bias(bias, tile, top, k_slice == 0), load_bias(bias, tile, top + 16, k_slice == 0)))
-    if T.slices == 1 and number < whole_tiles:
-        buffer = place.shared + (top >> 6) * (128 * T.block_m)
-        leave_narrowed(acc, (top, top + 16), buffer, out.dtype.element_ty)
-        meet_warps(T)
-        store_narrowed(out, buffer, tile, top >> 6, 0, T.block_m)
-    elif T.slices > 1 and number < whole_tiles:
-        store_added(out, acc, (top, top + 16), k_slice, place.shared, tile, T.block_n // 64, T.slices, 1)
+    rows, free, columns = tile, place.shared, (top, top + 16)
+    if T.slices > 1:
+        acc, rows, free = add_slices(acc, tile, k_slice, free, 32 * T.warps)
+    if number < whole_tiles:
+        store_sums(out, acc, columns, rows, free, 0, 32 * T.warps)
     elif in_cluster():
-        store_added(out, acc, (top, top + 16), k_slice, place.shared, tile, T.block_n // 64, T.slices, 2)
+        totals, own_rows, still_free = add_splits(acc, rows, free, 32 * T.warps)
+        store_sums(out, totals, columns, own_rows, still_free, 0, 32 * T.warps)
     else:
-        write_partials(partials, acc, (top, top + 16), k_slice, number, tile, work, T.block_n)
+        partials += (rows.first_row - tile.first_row) * T.block_n
+        write_partials(partials, acc, columns, number, rows, work, T.block_n)
