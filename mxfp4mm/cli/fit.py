@@ -12,35 +12,36 @@ from tabulate import tabulate
 from ..bench import saved_timings
 from ..bench.cases import InputError
 from ..bench.saved_timings import Timed
+from ..kernels.common.base import Shape
 from ..kernels.common.problem import Problem
 from ..kernels.hopper.heuristics.candidates import candidates
 from ..kernels.hopper.heuristics.estimate import COSTS, Costs, Counts, counts, microseconds, price
 
+Race = Sequence[Timed]  # One problem's configs in one file: another file may be of another card.
 _RESTRAINT = 0.05  # on a variant's own costs, so that the shared ones explain what they can
 
 
-def _by_problem(timings: Sequence[Timed]) -> dict[Problem, list[Timed]]:
+def read_races(file: Path) -> list[Race]:
     races: dict[Problem, list[Timed]] = {}
-    for timed in timings:
+    for timed in saved_timings.read(file):
         races.setdefault(timed.problem, []).append(timed)
-    return races
+    return list(races.values())
 
 
-def _pick(race: Sequence[Timed], costs: Mapping[str, Costs]) -> Timed:
+def _pick(race: Race, costs: Mapping[str, Costs]) -> Timed:
     """Among the present candidates, if any was timed."""
     present = set(candidates(race[0].problem))
     race = [timed for timed in race if timed.config in present] or race
     return min(race, key=lambda timed: price(timed.config, timed.problem, costs))
 
 
-def _fastest(race: Sequence[Timed]) -> Timed:
+def _fastest(race: Race) -> Timed:
     return min(race, key=lambda timed: timed.microseconds)
 
 
-def losses(timings: Sequence[Timed], costs: Mapping[str, Costs] = COSTS) -> dict[Problem, float]:
-    """For each problem, the time of the config with the least price over that of the fastest."""
-    races = _by_problem(timings)
-    return {problem: _pick(race, costs).microseconds / _fastest(race).microseconds for problem, race in races.items()}
+def loss(race: Race, costs: Mapping[str, Costs] = COSTS) -> float:
+    """The time of the config with the least price over that of the fastest."""
+    return _pick(race, costs).microseconds / _fastest(race).microseconds
 
 
 def _fit_kernel(rows: Sequence[tuple[Counts, float, float]]) -> Costs:
@@ -68,10 +69,10 @@ def _fit_kernel(rows: Sequence[tuple[Counts, float, float]]) -> Costs:
     return {name: float(f"{cost:.4g}") for name, cost in costs(found.x.round(6)).items()}
 
 
-def fit(timings: Sequence[Timed]) -> dict[str, Costs]:
+def fit(races: Sequence[Race]) -> dict[str, Costs]:
     """Configs near the fastest matter most. Costs that the timings do not touch stay as they are."""
     rows: dict[str, list] = {}
-    for race in _by_problem(timings).values():
+    for race in races:
         fastest = _fastest(race).microseconds
         for problem, config, time in race:
             name, counted = counts(config, problem)
@@ -79,25 +80,27 @@ def fit(timings: Sequence[Timed]) -> dict[str, Costs]:
     return COSTS | {name: _fit_kernel(rows[name]) for name in sorted(rows)}
 
 
-def _report(title: str, timings: Sequence[Timed], costs: Mapping[str, Costs]) -> str:
-    found, rows = losses(timings, costs), []
-    for mode in sorted({(problem.activation_bits, problem.repacked) for problem in found}):
-        lost = {problem: loss for problem, loss in found.items() if (problem.activation_bits, problem.repacked) == mode}
-        bits = f"{mode[0]}{', repacked' * mode[1]}"
-        worst = max(lost, key=lost.__getitem__)
-        rows.append([bits, len(lost), statistics.geometric_mean(lost.values()), lost[worst], worst.shape])
+def _report(title: str, races: Sequence[Race], costs: Mapping[str, Costs]) -> str:
+    by_mode: dict[tuple[int, bool], list[tuple[float, Shape]]] = {}
+    for race in races:
+        problem = race[0].problem
+        by_mode.setdefault((problem.activation_bits, problem.repacked), []).append((loss(race, costs), problem.shape))
+    rows = []
+    for (bits, repacked), lost in sorted(by_mode.items()):
+        mean = statistics.geometric_mean(ratio for ratio, _ in lost)
+        rows.append([f"{bits}{', repacked' * repacked}", len(lost), mean, *max(lost)])
     table = tabulate(rows, ["Bits", "Shapes", "Geometric mean", "Worst", "at"], "pipe", ".3f")
     return f"With {title}, the choice's time over the fastest config's:\n\n{table}\n"
 
 
 def run(files: Sequence[Path], check_only: bool) -> int:
-    timings = [timed for file in files for timed in saved_timings.read(file)]
-    print(_report("the present costs", timings, COSTS), file=sys.stdout if check_only else sys.stderr)
+    races = [race for file in files for race in read_races(file)]
+    print(_report("the present costs", races, COSTS), file=sys.stdout if check_only else sys.stderr)
     if not check_only:
         try:
-            costs = fit(timings)
+            costs = fit(races)
         except ImportError:
             raise InputError("fitting needs SciPy: pip install scipy") from None
-        print(_report("the new costs", timings, costs), file=sys.stderr)
+        print(_report("the new costs", races, costs), file=sys.stderr)
         print(json.dumps(costs, indent=1))
     return 0

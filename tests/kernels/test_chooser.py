@@ -47,7 +47,15 @@ def test_the_costs_are_what_the_saved_timings_give(capsys):
 @pytest.mark.usefixtures("_on_an_h100")
 @pytest.mark.parametrize("name", ["h100-unseen", "h100-repacked", "h200"])
 def test_the_choice_is_good_on_timings_that_it_was_not_fitted_to(name):
-    assert statistics.geometric_mean(fit.losses(saved_timings.read(TIMINGS / f"{name}.csv")).values()) < 1.03
+    assert statistics.geometric_mean(map(fit.loss, fit.read_races(TIMINGS / f"{name}.csv"))) < 1.03
+
+
+def test_a_pick_is_not_held_against_the_times_of_another_card(tmp_path, capsys):
+    files = [tmp_path / "slow.csv", tmp_path / "fast.csv"]
+    for file, time in zip(files, (4, 2), strict=True):
+        file.write_text(f"{HEAD}8,64,512,4,direct,{time},8,16,8,2,0")
+    assert cli.main(["fit", "--check", *map(str, files)]) == 0
+    assert [cell.strip() for cell in capsys.readouterr().out.strip().split("|")[-5:-2]] == ["2", "1.000", "1.000"]
 
 
 @pytest.mark.parametrize(
@@ -192,9 +200,9 @@ def test_a_server_rounds_to_8_bits_where_that_was_faster(card, mean_loss):
 
 @pytest.mark.usefixtures("_on_an_h100")
 def test_fitting_follows_the_timings():
-    timings = [timed for timed in saved_timings.read(TIMINGS / "h100.csv") if timed.problem.activation_bits == 8]
-    costs = fit.fit([timed._replace(microseconds=2 * timed.microseconds) for timed in timings])
-    problem, config, _ = timings[0]
+    races = [race for race in fit.read_races(TIMINGS / "h100.csv") if race[0].problem.activation_bits == 8]
+    costs = fit.fit([[timed._replace(microseconds=2 * timed.microseconds) for timed in race] for race in races])
+    problem, config, _ = races[0][0]
     assert estimate(config, problem, costs) == pytest.approx(2 * estimate(config, problem), rel=0.02)
     assert costs["skinny, 16 bits"] == COSTS["skinny, 16 bits"]
 

@@ -114,10 +114,11 @@ def _staged(config: HopperStaged, problem: Problem) -> Counts:
     partials = config.has_partials(work) * (work.work_tiles - work.whole_tiles)
     a_bytes = 128 * tiling.box_rows * tiling.copiers if problem.repacked else tiling.a_stage_bytes
     variant, rows = f"{config.block_n} columns, {config.slices} slices, {config.stages} stages", config.block_m
+    widens_nibbles = problem.activation_bits == 16 and not problem.repacked
     return Counts(
         serial={
             "launch": 1,
-            "launch to reorder A": problem.activation_bits == 16 and not problem.repacked,
+            "launch to reorder A": widens_nibbles,
             "rounded activation": problem.m * k * (not problem.repacked),
             "launch of clusters": can_cluster(work),
             "value added in a cluster": can_cluster(work) * config.slices * tile,
@@ -133,7 +134,11 @@ def _staged(config: HopperStaged, problem: Problem) -> Counts:
         },
         memory={"weight": n * k, "product": problem.m * n * k},
         cache={"byte": work.row_tiles * work.column_tiles * work.steps * (a_bytes + tiling.b_stage_bytes)},
-        arithmetic={"warp's step": steps * config.warps, "multiplied row": steps * config.warps * rows},
+        arithmetic={
+            "warp's step": steps * config.warps,
+            "warp's step of nibbles": steps * config.warps * widens_nibbles,
+            "multiplied row": steps * config.warps * rows,
+        },
         latency={
             "step": in_series,
             "step of a row": in_series * rows,
