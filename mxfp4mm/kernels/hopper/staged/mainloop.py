@@ -92,7 +92,7 @@ def _step(
                 operands += (top[0], low[0], top[1], low[1])
         if first == 0:
             await_atoms(stage, lap if FAST else lap + (source.steps + T.stages - 1 - stage) // T.stages, place, T)
-        else:  # With this before the decoding, 16 bits take up to 7% longer.
+        else:  # With this before the decoding, 16 bits take up to 8% longer.
             meet_warps(T)  # Only this step's MMAs are in flight now, so the last step's atoms are free.
         if WIDENED:
             acc = finish_mmas(acc)
