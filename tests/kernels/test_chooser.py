@@ -87,7 +87,12 @@ def test_a_size_inside_its_octave_gets_the_height_that_fills_the_card(m, block_m
 
 @pytest.mark.parametrize(
     ("shape", "bits", "tile"),
-    [((448, 6144, 4096), 16, (112, 192)), ((96, 37888, 3584), 16, (96, 192)), ((768, 4096, 4096), 8, (192, 128))],
+    [
+        ((448, 6144, 4096), 16, (112, 192)),
+        ((96, 37888, 3584), 16, (96, 192)),
+        ((80, 4608, 3584), 16, (80, 128)),
+        ((768, 4096, 4096), 8, (192, 128)),
+    ],
     ids=str,
 )
 def test_tiles_between_the_powers_of_two_are_chosen_where_they_were_much_faster(shape, bits, tile):
